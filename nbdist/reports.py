@@ -1,0 +1,85 @@
+"""What the guarded group and the notebook tell each other. Plain data, with no torch."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Transport = Literal["gloo", "zmq", "nccl"]
+Outcome = Literal["finished", "raised", "stopped"]
+
+
+class Peer(Struct, frozen=True):
+    """Where a rank listens for the other ranks. A replaced rank has a new key."""
+
+    rank: int
+    host: str
+    address: str
+    port: int
+    key: bytes
+
+
+class Cell(Struct, frozen=True):
+    """One run of code on some of the ranks."""
+
+    id: int  # Grows with every cell, across notebook restarts too.
+    number: int  # What the user sees, as in "cell 7".
+    ranks: tuple[int, ...]
+    capture: bool = False  # Keep samples of the tensors, for `--show`.
+
+
+class Wait(Struct, frozen=True):
+    """The operation that a rank is blocked in."""
+
+    operation: str
+    ranks: tuple[int, ...]  # Those it waits for; none while data is moving.
+    where: str  # "cell 7, line 3"
+    seconds: float
+
+
+class GroupReport(Struct, frozen=True):
+    """How a cell's communication ended on one rank."""
+
+    error: str = ""  # A fault that the cell's code never saw, such as an unmatched async call.
+    released: str = ""  # One line, if another rank's fault ended an operation here.
+    released_by: tuple[int, ...] = ()
+    half_written: tuple[str, ...] = ()  # Tensors that an abandoned transfer may have changed.
+
+
+class Sample(Struct, frozen=True):
+    """The start of a tensor."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    values: tuple[str, ...]  # The first elements in row-major order, as `repr(item)`.
+
+
+class Operation(Struct, frozen=True):
+    """One collective, send or recv on one rank. Times are that machine's `time.time()`."""
+
+    key: str  # Equal on all ranks that took part in it, and on a send and its recv.
+    kind: str  # torch.distributed's name: "all_reduce", "send", ...
+    ranks: tuple[int, ...]  # The group's members; for send and recv, (source, destination).
+    where: str
+    called: float
+    matched: float  # When the last rank had arrived.
+    done: float
+    nbytes: int
+    asynchronous: bool = False
+    root: int | None = None
+    reduction: str = ""
+    failed: bool = False
+    # Only when captured. Where a tensor is split among the ranks, there is a sample for each part.
+    before: tuple[Sample, ...] = ()
+    after: tuple[Sample, ...] = ()
+
+
+class Journal(Struct, frozen=True):
+    """A rank's last cell: totals for all of it, and a bounded list of its operations."""
+
+    started: float
+    ended: float
+    waiting: float  # Seconds blocked until others arrived.
+    transferring: float  # Seconds blocked while data moved.
+    count: int
+    operations: tuple[Operation, ...]
+    blocked: tuple[tuple[float, float, float], ...]  # (from, matched, until) of each listed wait.
