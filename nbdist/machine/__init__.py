@@ -1,0 +1,1 @@
+"""Facts about this computer. Nothing here imports torch or IPython."""

@@ -1,0 +1,23 @@
+"""Where nbdist keeps its files. NBDIST_HOME moves them all."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def config_folder() -> Path:
+    """For keys and pairings. Created on first use, for this user alone."""
+    return _folder("config", platformdirs.user_config_path("nbdist", appauthor=False))
+
+
+def log_folder() -> Path:
+    """For logs. Created on first use, for this user alone."""
+    return _folder("logs", platformdirs.user_log_path("nbdist", appauthor=False))
+
+
+def _folder(name: str, usual: Path) -> Path:
+    home = os.environ.get("NBDIST_HOME")
+    folder = Path(home).expanduser().absolute() / name if home else usual
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
