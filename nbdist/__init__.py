@@ -1,0 +1,46 @@
+"""Run PyTorch on several machines from a notebook: `%load_ext nbdist`, or `nbdist.Cluster`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from nbdist.errors import (
+    CollectiveAbandoned,
+    CollectiveError,
+    CollectiveMismatch,
+    Deadlock,
+    NbdistError,
+    RemoteError,
+)
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from nbdist.cluster.api import Cluster
+    from nbdist.collectives.script import init_process_group
+
+__all__ = [
+    "Cluster",
+    "CollectiveAbandoned",
+    "CollectiveError",
+    "CollectiveMismatch",
+    "Deadlock",
+    "NbdistError",
+    "RemoteError",
+    "init_process_group",
+]
+
+# Imported on first use: the notebook and the agent must start without torch.
+_LAZY = {
+    "Cluster": "nbdist.cluster.api",
+    "init_process_group": "nbdist.collectives.script",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'nbdist' has no attribute {name!r}")
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    import_module("nbdist.notebook.extension").load(shell)

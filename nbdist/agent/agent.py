@@ -1,0 +1,269 @@
+"""The agent: starts this machine's ranks, and relays between them and the notebook."""
+
+import contextlib
+import os
+import platform
+import secrets
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import zmq
+
+from nbdist.agent.kernel import Kernel
+from nbdist.agent.offer import Offer, rank_environment
+from nbdist.agent.uplink import Uplink
+from nbdist.errors import NbdistError
+from nbdist.machine.addresses import address_towards
+from nbdist.machine.awake import KeepAwake
+from nbdist.machine.firewall import base_python
+from nbdist.machine.gpus import gpus
+from nbdist.ranks import name_ranks
+from nbdist.wire import messages as m
+from nbdist.wire.frames import TICK_SECONDS, Held, Hello, Host
+from nbdist.wire.keys import KeyPair
+from nbdist.wire.launch import Launch
+from nbdist.wire.loop import Loop, waiting_messages
+from nbdist.wire.packets import Caller, Packet, Switchboard, pack, sendable, unpack
+from nbdist.wire.sockets import new_socket
+
+# Output beyond this is dropped while the notebook is not reading. Nothing else ever is.
+_OUTPUT_BACKLOG_BYTES = 16 * 2**20
+# The seat of a worker that was just killed takes a moment to come free.
+_PATIENCE_SECONDS = 3
+
+
+class Agent:
+    def __init__(
+        self,
+        offer: Offer,
+        address: str,
+        link_port: int,
+        notebook_key: bytes,
+        keys: KeyPair,
+        say: Callable[[str], None],
+    ) -> None:
+        self.loop = Loop()
+        self.board = Switchboard()
+        self._offer, self._notebook_address, self._say = offer, address, say
+        self._kernels: dict[int, Kernel] = {}
+        self._ranks: tuple[int, ...] = ()
+        self._starting: list[Caller] = []
+        self._dropped: Counter[int] = Counter()
+        self._last_news = ""
+        self._first_refusal: float | None = None
+        self._has_served = False
+        self._failure = ""
+        self._awake = KeepAwake()
+
+        self._rank_socket = new_socket(zmq.Context.instance(), zmq.ROUTER)
+        self._endpoint = (
+            f"tcp://127.0.0.1:{self._rank_socket.bind_to_random_port('tcp://127.0.0.1')}"
+        )
+        self.loop.watch(self._rank_socket, self._read_ranks)
+        self._uplink = Uplink(self.loop, self, address, link_port, notebook_key, keys)
+        self.loop.every(TICK_SECONDS, self._tick)
+
+        self.board.on(m.Start, self._start)
+        self.board.on(m.Shutdown, self._shut_down)
+        self.board.serve(m.GetLoad, self._measure_load)
+
+    def run(self) -> None:
+        """Serve until stopped. Raises NbdistError if the notebook turns this machine away."""
+        try:
+            self.loop.run()
+        finally:
+            self._end_kernels()
+            self._awake.set(False)
+            self._uplink.close()
+            self._rank_socket.close()
+            zmq.Context.instance().destroy(linger=300)
+        if self._failure:
+            raise NbdistError(self._failure)
+
+    # What the uplink asks of us.
+
+    def hello(self) -> Hello:
+        address = self._offer.address or ""
+        with contextlib.suppress(OSError, NbdistError):  # With no route, no Hello leaves anyway.
+            address = address or address_towards(self._notebook_address)
+        name, folder = sendable(socket.gethostname()), sendable(os.getcwd())
+        host = Host(name, platform.system(), base_python(), folder, address, self._notebook_address)
+        return Hello(host, self._offer.procs, self._offer.first_rank, self._held())
+
+    def _held(self) -> Held | None:
+        if not self._kernels:
+            return None
+        heard = self._uplink.delivery.acknowledged
+        unreported = {
+            slot: kernel.cell
+            for slot, kernel in self._kernels.items()
+            if kernel.cell and (kernel.running or kernel.end_number > heard)
+        }
+        last_cell = max(kernel.cell.id if kernel.cell else 0 for kernel in self._kernels.values())
+        return Held(self._ranks, last_cell, unreported)
+
+    def say(self, news: str) -> None:
+        if news != self._last_news:
+            self._last_news = news
+            self._say(news)
+
+    def on_welcome(self) -> None:
+        self._has_served = True
+        self._starting.clear()
+        for kernel in self._kernels.values():
+            kernel.end_number = min(kernel.end_number, self._uplink.delivery.sent)
+            self._to_rank(kernel, pack(m.NewNotebook()))
+
+    def on_refusal(self, reason: str) -> None:
+        if self._has_served:  # It may hold variables, and the next %dist_init may want it.
+            self.say(reason)
+            return
+        self._first_refusal = self._first_refusal or time.monotonic()
+        if time.monotonic() - self._first_refusal >= _PATIENCE_SECONDS:
+            self._failure = reason
+            self.loop.stop()
+
+    def on_payload(self, payload: memoryview) -> None:
+        packet = unpack(payload)
+        if not packet.slots:
+            self.board.dispatch(packet, None, Caller(self._send_from_any_thread, (), packet.call))
+        for slot in packet.slots:
+            kernel = self._kernels.get(slot)
+            if kernel and kernel.pid:
+                self._note_request(kernel, packet)
+                self._to_rank(kernel, payload)
+            else:
+                Caller(self._uplink.send, (slot,), packet.call).fail("it is not running")
+
+    def _send_from_any_thread(self, payload: bytes) -> None:
+        self.loop.post(lambda: self._uplink.send(payload))
+
+    # The ranks' lives.
+
+    def _start(self, start: m.Start, caller: Caller) -> None:
+        self._ranks = start.ranks
+        for slot in start.fresh:
+            if kernel := self._kernels.pop(slot, None):
+                kernel.end()
+        env = rank_environment(self._offer.procs, start.env)
+        for slot, gpu in enumerate(self._offer.gpus):
+            if slot not in self._kernels:
+                token = secrets.token_hex(16)
+                launch = Launch(
+                    self._endpoint, token, slot, self._offer.procs, self._offer.device, gpu
+                )
+                self._kernels[slot] = Kernel(self.loop, launch, env, self._on_text, self._on_death)
+        self._starting.append(caller)
+        self._report_if_started()
+
+    def _report_if_started(self) -> None:
+        if self._starting and all(kernel.pid for kernel in self._kernels.values()):
+            self.say(f"Running {name_ranks(self._ranks)} in {os.getcwd()}. Ctrl-C ends them.")
+            while self._starting:
+                self._starting.pop().reply()
+
+    def _on_death(self, kernel: Kernel, death: m.Died) -> None:
+        slot = kernel.launch.slot
+        if self._kernels.get(slot) is not kernel:  # We ended it.
+            return
+        self._read_ranks()  # Its last words come first.
+        del self._kernels[slot]
+        self.say(f"Rank {self._ranks[slot]} died with {death.how}.")
+        if kernel.pid:
+            self._uplink.send(pack(death, (slot,)))
+        while self._starting:
+            self._starting.pop().fail(
+                f"rank {self._ranks[slot]} could not start ({death.how}). "
+                f"`nbdist doctor` on that machine checks its setup.\n{death.last_output}".strip()
+            )
+
+    def _shut_down(self, _: m.Shutdown, caller: Caller) -> None:
+        self._end_kernels()
+        caller.reply()
+        self.loop.post(self._uplink.discard_backlog)
+        self.say("The notebook shut its cluster down. Waiting for the next %dist_init.")
+
+    def _end_kernels(self) -> None:
+        self._starting.clear()
+        self._dropped.clear()
+        while self._kernels:
+            self._kernels.popitem()[1].end()
+
+    def _measure_load(self, _: m.GetLoad) -> list[m.Load]:
+        cards = {gpu.index: gpu for gpu in gpus()}
+        loads = []
+        for slot, index in enumerate(self._offer.gpus):
+            load = m.Load(self._kernels[slot].memory() if slot in self._kernels else 0)
+            if index is not None and (card := cards.get(index)):
+                load = m.Load(load.memory, card.load, card.memory_used, card.memory_total)
+            loads.append(load)
+        return loads
+
+    def _tick(self) -> None:
+        self._awake.set(any(kernel.running for kernel in self._kernels.values()))
+        if self._has_room():
+            for kernel in self._kernels.values():
+                self._state_gap(kernel)
+
+    # Relaying.
+
+    def _to_rank(self, kernel: Kernel, payload: bytes | memoryview) -> None:
+        self._rank_socket.send_multipart([kernel.launch.inbound, payload], copy=False)
+
+    def _note_request(self, kernel: Kernel, packet: Packet) -> None:
+        if packet.kind == m.Execute.__name__:
+            kernel.begin(packet.read(m.Execute).cell)
+        elif packet.kind == m.Interrupt.__name__:
+            kernel.interrupt_seen = False
+            self.loop.after(0.5, kernel.signal_if_deaf)
+
+    def _read_ranks(self) -> None:
+        by_name = {kernel.launch.outbound: kernel for kernel in self._kernels.values()}
+        for sender, *parts in waiting_messages(self._rank_socket):
+            if kernel := by_name.get(sender.bytes):
+                self._from_rank(kernel, parts[0].bytes)
+
+    def _from_rank(self, kernel: Kernel, payload: bytes) -> None:
+        packet = unpack(payload)
+        if packet.kind in (m.Text.__name__, m.Display.__name__, m.Clear.__name__):
+            self._send_output(kernel, payload)
+        elif packet.kind == m.CellEnd.__name__:
+            kernel.when_output_is_read(lambda: self._send_end(kernel, payload))
+        elif packet.kind == m.Ready.__name__:
+            kernel.pid = packet.read(m.Ready).pid
+            self._report_if_started()
+        elif packet.kind == m.InterruptSeen.__name__:
+            kernel.interrupt_seen = True
+        elif packet.kind != m.Activity.__name__ or self._has_room():
+            self._uplink.send(payload)
+
+    def _on_text(self, kernel: Kernel, stream: str, text: str) -> None:
+        if self._kernels.get(kernel.launch.slot) is kernel:
+            self._send_output(kernel, _text_from(kernel, stream, text))
+
+    def _has_room(self) -> bool:
+        return self._uplink.delivery.backlog_bytes < _OUTPUT_BACKLOG_BYTES
+
+    def _send_output(self, kernel: Kernel, payload: bytes) -> None:
+        if self._has_room():
+            self._state_gap(kernel)
+            self._uplink.send(payload)
+        else:
+            self._dropped[kernel.launch.slot] += len(payload)
+
+    def _state_gap(self, kernel: Kernel) -> None:
+        if size := self._dropped.pop(kernel.launch.slot, 0):
+            gap = f"\n[{size:,} bytes of output were lost: the notebook was away or behind]\n"
+            self._uplink.send(_text_from(kernel, "stderr", gap))
+
+    def _send_end(self, kernel: Kernel, payload: bytes) -> None:
+        if self._kernels.get(kernel.launch.slot) is kernel:
+            self._state_gap(kernel)
+            self._uplink.send(payload)
+            kernel.running, kernel.end_number = False, self._uplink.delivery.sent
+
+
+def _text_from(kernel: Kernel, stream: str, text: str) -> bytes:
+    return pack(m.Text(kernel.cell.id if kernel.cell else 0, stream, text), (kernel.launch.slot,))

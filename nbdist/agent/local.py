@@ -1,0 +1,17 @@
+"""The agent that a notebook starts for its own machine. It needs no pairing."""
+
+import sys
+
+import msgspec
+
+from nbdist.agent.agent import Agent
+from nbdist.agent.offer import Offer, assign_gpus
+from nbdist.wire.keys import KeyPair
+from nbdist.wire.launch import LocalAgentLaunch
+
+
+def main() -> None:
+    launch = msgspec.json.decode(sys.stdin.buffer.read(), type=LocalAgentLaunch)
+    offer = Offer(assign_gpus(launch.procs, launch.gpus, launch.device), launch.device, 0)
+    keys = KeyPair.from_secret(launch.secret)
+    Agent(offer, launch.address, launch.port, launch.notebook_key, keys, lambda news: None).run()

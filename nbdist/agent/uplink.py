@@ -1,0 +1,136 @@
+"""The agent's connection to the notebook, which outlasts sleep, lost Wi-Fi and restarts."""
+
+import secrets
+import time
+from typing import Protocol
+
+from nbdist.wire import frames
+from nbdist.wire.delivery import Data, Delivery, Outgoing, Sync
+from nbdist.wire.frames import Goodbye, Header, Hello, Ping, Pong, Queued, Refused, Welcome
+from nbdist.wire.keys import KeyPair
+from nbdist.wire.loop import Loop, waiting_messages
+from nbdist.wire.sockets import Answer, Line
+
+# A connection that died while the laptop slept looks merely quiet, so silence means dial again.
+_REDIAL_AFTER_TICKS = 5
+
+
+class Owner(Protocol):
+    def hello(self) -> Hello: ...
+    def say(self, news: str) -> None: ...
+    def on_welcome(self) -> None: ...
+    def on_refusal(self, reason: str) -> None: ...
+    def on_payload(self, payload: memoryview) -> None: ...
+
+
+class Uplink:
+    def __init__(
+        self, loop: Loop, owner: Owner, address: str, port: int, their_key: bytes, keys: KeyPair
+    ) -> None:
+        self.delivery = Delivery()
+        self._loop, self._owner = loop, owner
+        self._target = address, port, their_key, keys, b"agent" + secrets.token_bytes(12)
+        self._epoch = 0
+        self._seated = False
+        self._silent_ticks = 0
+        self._lost = False
+        self._dial()
+        loop.every(frames.TICK_SECONDS, self._tick)
+
+    def send(self, payload: bytes) -> None:
+        outgoing = self.delivery.send(payload)
+        if self._seated:
+            self._transmit(outgoing)
+
+    def discard_backlog(self) -> None:
+        """Leave the epoch, once its ranks are gone and nobody wants what they said."""
+        self._seated = False
+        self.delivery = Delivery()
+
+    def close(self) -> None:
+        self._say(Goodbye())
+        self._line.close(linger=300)
+
+    def _dial(self) -> None:
+        self._line = Line(*self._target)
+        self._loop.watch(self._line.socket, self._read)
+        self._loop.watch(self._line.events, self._on_attempt)
+
+    def _on_attempt(self) -> None:
+        answer = self._line.answer(0)
+        if answer is Answer.ADMITTED:
+            self._loop.after(0.001, self._speak_up)
+        elif answer is Answer.DENIED:
+            self._owner.on_refusal(
+                "The notebook no longer knows this machine: start the worker again with a new --code."
+            )
+
+    def _tick(self) -> None:
+        self._silent_ticks += 1
+        if self._silent_ticks % _REDIAL_AFTER_TICKS == 0:
+            if self._seated and not self._lost:
+                self._lost = True
+                self._owner.say("The notebook is out of reach. The ranks go on; still dialling.")
+            self._loop.unwatch(self._line.socket)
+            self._loop.unwatch(self._line.events)
+            self._line.close()
+            self._dial()
+        self._speak_up()
+
+    def _speak_up(self) -> None:
+        if self._seated:
+            self._transmit(self.delivery.tick())
+        else:
+            self._say(self._owner.hello())
+
+    def _say(self, header: Header) -> None:
+        self._line.send(frames.encode(self._epoch, header))
+
+    def _transmit(self, outgoing: Outgoing) -> None:
+        self._line.send(frames.encode(self._epoch, *outgoing))
+
+    def _read(self) -> None:
+        for parts in waiting_messages(self._line.socket):
+            self._silent_ticks = 0
+            try:
+                epoch, header, payload = frames.decode(parts)
+            except frames.OtherProtocol as error:
+                self._owner.on_refusal(str(error))
+                continue
+            if isinstance(header, Welcome):
+                self._begin(epoch)
+            elif isinstance(header, Queued):
+                self._owner.say("Joined. Waiting for the other machines.")
+            elif isinstance(header, Refused):
+                self._owner.on_refusal(header.reason)
+            elif self._seated and epoch == self._epoch:
+                self._on_frame(header, payload)
+
+    def _begin(self, epoch: int) -> None:
+        if epoch == self._epoch:
+            return
+        self._epoch, self._seated, self._lost = epoch, True, False
+        unheard, self.delivery = self.delivery.backlog, Delivery()
+        for payload in unheard:
+            self.send(payload)
+        self._owner.on_welcome()
+        self._speak_up()
+
+    def _on_frame(self, header: Header, payload: memoryview) -> None:
+        if isinstance(header, Data | Sync):
+            if self._lost:
+                self._lost = False
+                self._owner.say("The notebook is back.")
+            deliver, answers = self.delivery.receive(header, len(payload))
+            for answer in answers:
+                self._transmit(answer)
+            if deliver:
+                self._owner.on_payload(payload)
+        elif isinstance(header, Ping):
+            self._say(Pong(header.sent, time.time()))
+        else:  # Stranger or Goodbye: this epoch is over.
+            self._seated = False
+            if isinstance(header, Goodbye):
+                self._owner.say("Waiting for the notebook.")
+            else:
+                self._speak_up()

@@ -1,0 +1,84 @@
+"""The `nbdist` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from nbdist.errors import NbdistError
+from nbdist.options import DEVICES, Parser, gpu_list, port_number
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = _parser().parse_args(argv)
+    except NbdistError as error:
+        print(error, file=sys.stderr)
+        return 2
+    try:
+        return arguments.run(arguments)
+    except NbdistError as error:
+        print(error, file=sys.stderr)
+        return 1
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="nbdist", description="Run PyTorch on several machines from a notebook.")
+    commands = parser.add_subparsers(required=True, metavar="{worker,doctor,store}")
+    code_help = "the pairing code that %%dist_init shows; also read from NBDIST_CODE"
+
+    worker = commands.add_parser("worker", help="offer this machine's ranks to a notebook")
+    worker.set_defaults(run=_worker)
+    worker.add_argument("address", metavar="ADDRESS[:PORT]", help="as %%dist_init shows it")
+    worker.add_argument("--code", default=os.environ.get("NBDIST_CODE"), help=code_help)
+    worker.add_argument("--procs", type=int, metavar="N", help="ranks here (one per GPU, or one)")
+    worker.add_argument("--gpus", type=gpu_list, metavar="0,1", help="the GPUs to use (all)")
+    worker.add_argument("--rank", type=int, metavar="R", help="the first rank here (by host name)")
+    worker.add_argument("--device", choices=DEVICES, default="auto")
+    worker.add_argument(
+        "--interface", metavar="NAME|IP", help="the adapter for traffic between the ranks"
+    )
+    worker.add_argument("--workdir", metavar="DIR", help="the ranks' folder (the current one)")
+
+    doctor = commands.add_parser("doctor", help="check this machine and its way to the notebook")
+    doctor.set_defaults(run=_doctor)
+    doctor.add_argument("address", nargs="?", metavar="ADDRESS[:PORT]")
+    doctor.add_argument("--code", default=os.environ.get("NBDIST_CODE"), help=code_help)
+
+    store = commands.add_parser("store", help="host an open TCPStore for plain scripts")
+    store.set_defaults(run=_store)
+    store.add_argument("--address", metavar="IP", help="the one address to listen on")
+    store.add_argument("--port", type=port_number, default=12355)
+    return parser
+
+
+def _worker(arguments: argparse.Namespace) -> int:
+    from nbdist.agent.offer import Offer, assign_gpus
+    from nbdist.agent.worker import serve
+    from nbdist.machine.addresses import interface_address, parse_endpoint
+    from nbdist.wire.frames import DEFAULT_PORT
+    from nbdist.wire.pairing import normalise_code
+
+    address, port = parse_endpoint(arguments.address, DEFAULT_PORT)
+    if port == 65535:
+        raise NbdistError("A notebook cannot use port 65535: copy the line that %dist_init shows.")
+    code = normalise_code(arguments.code) if arguments.code else None
+    offer = Offer(
+        assign_gpus(arguments.procs, arguments.gpus, arguments.device),
+        arguments.device,
+        arguments.rank,
+        interface_address(arguments.interface) if arguments.interface else None,
+    )
+    return serve(address, port, code, offer, arguments.workdir)
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from nbdist.doctor import run_doctor
+
+    return run_doctor(arguments.address, arguments.code)
+
+
+def _store(arguments: argparse.Namespace) -> int:
+    from nbdist.meeting.store import serve
+
+    return serve(arguments.address, arguments.port)

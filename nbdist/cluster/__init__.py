@@ -1,0 +1,1 @@
+"""The notebook's side: who is in the cluster, and what they are running."""

@@ -1,0 +1,150 @@
+"""`nbdist.Cluster`: what the magics call, and what a script can use without IPython."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from nbdist.cluster import scripts
+from nbdist.cluster.diagnosis import without_colour
+from nbdist.cluster.runs import Run
+from nbdist.cluster.session import Session
+from nbdist.cluster.settings import Settings
+from nbdist.cluster.status import RankStatus
+from nbdist.errors import NbdistError, RemoteError
+from nbdist.output.screen import Screen
+from nbdist.ranks import RankSpec, name_ranks, parse_ranks
+from nbdist.wire.frames import DEFAULT_PORT
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a cell showed."""
+
+    text: str  # Labelled and merged, as on the screen.
+    by_rank: dict[int, str]
+
+
+class Cluster:
+    """Ranks on this and other machines, in one process group.
+
+    Blocks until they have all joined. The arguments are `%dist_init`'s flags.
+
+        with nbdist.Cluster(2) as cluster:
+            cluster.run("x = torch.ones(1); dist.all_reduce(x); print(x)")
+    """
+
+    def __init__(
+        self,
+        n: int | None = None,
+        *,
+        remote: int = 0,
+        gpus: Sequence[int] | None = None,
+        device: str = "auto",
+        address: str | None = None,
+        port: int = DEFAULT_PORT,
+        timeout: float | None = None,
+        backend: str = "auto",
+        env: Mapping[str, str] | None = None,
+        plain: bool = False,
+    ) -> None:
+        settings = Settings.checked(n, remote, gpus, device, address, port, backend, env, plain)
+        self._session = Session(settings, Screen())
+        self._session.start(timeout)
+
+    @classmethod
+    def _around(cls, session: Session) -> Self:
+        cluster = cls.__new__(cls)
+        cluster._session = session
+        return cluster
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    @property
+    def world_size(self) -> int:
+        return self._session.settings.size
+
+    def run(
+        self,
+        code: str,
+        ranks: RankSpec = None,
+        *,
+        timeout: float | None = None,
+        background: bool = False,
+        show: bool = False,
+    ) -> Result:
+        """Run a cell, showing its output as it comes. Raises RemoteError if a rank fails."""
+        session = self._session
+        if timeout is not None and not timeout > 0:
+            raise NbdistError("A time limit is a number of seconds above zero.")
+        if background and (timeout or show):
+            raise NbdistError(
+                "--background takes no --timeout or --show: %dist_interrupt stops it."
+            )
+        chosen = session.select(ranks)
+        run = session.runs.prepare(session.screen.cell_number(), chosen, capture=show)
+        if background:
+            session.runs.begin_unfollowed(run, code)
+            session.screen.say(
+                f"Cell {run.cell.number} runs in the background on {name_ranks(chosen)}: "
+                "%dist_wait follows it, and %dist_interrupt stops it."
+            )
+        else:
+            session.follower(run).follow(code, timeout)
+        return _result(run)
+
+    def run_script(self, path: str | Path, arguments: Sequence[str] = ()) -> Result:
+        """Send a torchrun-style script, and run it on all ranks as `__main__`."""
+        return self.run(scripts.cell_that_runs(Path(path), arguments))
+
+    def wait(self) -> Result:
+        """Follow the cells that run, or ran, in the background. Returns the last one's output."""
+        result = Result("", {})
+        if not (runs := self._session.unclaimed()):
+            self._session.screen.say("Nothing is running.")
+        for run in runs:
+            self._session.follower(run).follow()
+            result = _result(run)
+        return result
+
+    def interrupt(self) -> None:
+        """Stop every running cell. Raises RemoteError if a rank will not stop."""
+        session = self._session
+        session.hub.check_open()
+        runs = list(dict.fromkeys(list(session.runs.busy.values())))
+        if not runs:
+            session.screen.say("Nothing is running.")
+        for run in runs[1:]:
+            session.runs.stop(run)
+        for run in runs:
+            lines = session.follower(run).stop()
+            if not run.done:
+                raise RemoteError(without_colour("\n".join(lines)), sorted(run.execution.running))
+            session.screen.say("\n".join([f"Stopped cell {run.cell.number}.", *lines]))
+
+    def status(self, stacks: bool = False) -> list[RankStatus]:
+        """Answers even while the ranks are busy. `stacks` adds where the busy ones are."""
+        return self._session.status(stacks)
+
+    def restart(self, ranks: RankSpec = None) -> None:
+        """Give these ranks fresh kernels. The others keep their variables."""
+        restarted = self._session.restart(ranks)
+        self._session.screen.say(f"Restarted {name_ranks(restarted)}, with no variables.")
+
+    def resync(self, *names: str, source: int = 0) -> None:
+        """Copy these models' or optimizers' state from rank `source` to the others."""
+        parse_ranks(source, self.world_size)
+        self.run(scripts.cell_that_resyncs(names, source))
+        self._session.screen.say(f"All ranks now have rank {source}'s {', '.join(names)}.")
+
+    def shutdown(self) -> None:
+        """End the ranks and free the ports. Remote workers go back to waiting."""
+        self._session.shutdown()
+
+
+def _result(run: Run) -> Result:
+    return Result(run.output.text(), {rank: run.output.text_of(rank) for rank in run.cell.ranks})

@@ -1,0 +1,236 @@
+"""Putting a cell's trouble into words: the cause first, then what it did to the others. Pure."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from nbdist.cluster.execution import Execution
+from nbdist.errors import RemoteError
+from nbdist.output.merge import group_equal, label
+from nbdist.ranks import format_ranks, name_ranks
+from nbdist.reports import Wait
+from nbdist.wire.frames import Host
+from nbdist.wire.messages import CellEnd, Died, Fault
+
+SLOW_SECONDS = 3
+_FULL_TRACEBACKS = 3
+_HOSTS_NAMED = 3
+_LAST_LINES = 12
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    hosts: Mapping[int, Host]
+    has_variable: Callable[[str], bool] = lambda name: False
+    path_of_module: Callable[[str], str] = lambda name: ""
+
+
+def name_with_hosts(ranks: Iterable[int], hosts: Mapping[int, Host]) -> str:
+    ranks = sorted(ranks)
+    names = list(dict.fromkeys(hosts[rank].name for rank in ranks if rank in hosts))
+    shown = ", ".join(names[:_HOSTS_NAMED]) + (", …" if len(names) > _HOSTS_NAMED else "")
+    return f"{name_ranks(ranks)} ({shown})" if names else name_ranks(ranks)
+
+
+def describe_death(ranks: Iterable[int], death: Died, hosts: Mapping[int, Host]) -> str:
+    lines = [f"{name_with_hosts(ranks, hosts)} {death.how}."]
+    last = death.last_output.partition("\nExtension modules:")[0].strip().splitlines()
+    # faulthandler lists every thread and the kernel's own frames; the cell's frames say enough.
+    last = [
+        line
+        for line in last
+        if line.strip()
+        and not line.startswith("Thread 0x")
+        and (not line.startswith('  File "') or "<ipython-input" in line)
+    ]
+    if last:
+        lines += ["Its last output:", *(f"  {line}" for line in last[-_LAST_LINES:])]
+    return "\n".join(lines)
+
+
+def describe_gone(ranks: Iterable[int], hosts: Mapping[int, Host]) -> str:
+    return (
+        f"{name_with_hosts(ranks, hosts)}: the machine is gone or out of reach. It rejoins by "
+        "itself when it is back; start `nbdist worker` there again if that has ended. "
+        "Meanwhile --ranks runs cells on the others."
+    )
+
+
+def describe_wait(wait: Wait) -> str:
+    waiting = f"waiting for {name_ranks(wait.ranks)}" if wait.ranks else "moving data"
+    return f"{waiting} in {wait.operation} ({wait.where})"
+
+
+def progress_note(
+    execution: Execution, hosts: Mapping[int, Host], unreachable: Collection[int]
+) -> str:
+    """What a cell that is still running is held up by, or ""."""
+    lines = []
+    running, ends = execution.running, dict(execution.ends)
+    faults = {
+        rank: _headline(end.fault) for rank, end in ends.items() if end.fault and _is_cause(end)
+    }
+    faults |= {rank: death.how for rank, death in dict(execution.deaths).items()}
+    for ranks, headline in group_equal(faults):
+        lines.append(f"… {name_ranks(ranks)}: {headline}; still running: {name_ranks(running)}")
+    if away := running.intersection(unreachable):
+        lines.append(
+            f"… {name_with_hosts(away, hosts)}: out of reach. The cell goes on there and its "
+            "output follows when the link is back. Stop gives up."
+        )
+    slow = {
+        rank: describe_wait(wait)
+        for rank, wait in dict(execution.waits).items()
+        if wait and wait.ranks and wait.seconds >= SLOW_SECONDS and rank not in away
+    }
+    lines += [f"… {name_ranks(ranks)}: {text}" for ranks, text in group_equal(slow)]
+    return "\n".join(lines) if running else ""
+
+
+def failure(
+    execution: Execution, surroundings: Surroundings, checksums: Mapping[int, Mapping[str, str]]
+) -> RemoteError:
+    """For a cell that ended by itself, badly."""
+    lines, culprits = _causes(execution, surroundings)
+    if execution.running:
+        lines.insert(0, describe_gone(execution.running, surroundings.hosts))
+    released = {
+        rank: end.group.released
+        for rank, end in execution.ends.items()
+        if end.fault and end.group.released and not _is_cause(end)
+    }
+    if lines:
+        lines += [f"{label(ranks)} {text}" for ranks, text in group_equal(released)]
+    else:  # Nobody raised: some rank just never came, and the waiting ranks know which.
+        faults = {rank: end.fault for rank, end in execution.ends.items() if end.fault}
+        lines = _tracebacks(faults, surroundings)
+    lines += _aftermath(execution, checksums)
+    return _error(lines, culprits | execution.running or released.keys())
+
+
+def interruption(
+    execution: Execution,
+    surroundings: Surroundings,
+    unreachable: Collection[int],
+    checksums: Mapping[int, Mapping[str, str]],
+) -> list[str]:
+    """For a cell that Stop or a time limit ended, or tried to."""
+    lines, _ = _causes(execution, surroundings)
+    places = {
+        rank: end.fault.message
+        for rank, end in execution.ends.items()
+        if end.fault and end.outcome == "stopped" and end.fault.message
+    }
+    lines += [f"{label(ranks)} stopped at {place}" for ranks, place in group_equal(places)]
+    if away := execution.running.intersection(unreachable):
+        lines.append(
+            f"{name_with_hosts(away, surroundings.hosts)}: out of reach. "
+            "The cell stops there when the link is back."
+        )
+    if stuck := execution.running - away:
+        lines.append(
+            f"{name_with_hosts(stuck, surroundings.hosts)} will not stop: perhaps in a native "
+            "call, or catching KeyboardInterrupt. %dist_wait waits for it, and "
+            f"`%dist_restart --ranks {format_ranks(stuck)}` restarts it alone, without its variables."
+        )
+    return lines + _aftermath(execution, checksums)
+
+
+def timed_out(seconds: float, lines: list[str], ranks: Iterable[int]) -> RemoteError:
+    return _error([f"The cell was stopped by its --timeout of {seconds:g} s.", *lines], ranks)
+
+
+def without_colour(text: str) -> str:
+    return _COLOURS.sub("", text)
+
+
+def _error(lines: list[str], ranks: Iterable[int]) -> RemoteError:
+    text = "\n".join(lines)
+    return RemoteError(without_colour(text), sorted(ranks), f"RemoteError: {text}")
+
+
+def _is_cause(end: CellEnd) -> bool:
+    if end.fault is None or end.outcome == "stopped":
+        return False
+    # DDP and torch's C++ hand our exception on as a RuntimeError.
+    wrapped = end.fault.name == "RuntimeError" and "CollectiveAbandoned" in end.fault.message
+    return not (end.group.released and (wrapped or end.fault.name == "CollectiveAbandoned"))
+
+
+def _causes(execution: Execution, surroundings: Surroundings) -> tuple[list[str], set[int]]:
+    hosts, ends = surroundings.hosts, execution.ends
+    lines = [
+        describe_death([rank], death, hosts) for rank, death in sorted(execution.deaths.items())
+    ]
+    faults = {rank: end.fault for rank, end in ends.items() if end.fault and _is_cause(end)}
+    lines += _tracebacks(faults, surroundings)
+    unseen = {
+        rank: end.group.error for rank, end in ends.items() if end.group.error and not end.fault
+    }
+    lines += [f"{name_with_hosts(ranks, hosts)}: {text}" for ranks, text in group_equal(unseen)]
+    return lines, {*execution.deaths, *faults, *unseen}
+
+
+def _tracebacks(faults: Mapping[int, Fault], surroundings: Surroundings) -> list[str]:
+    lines = []
+    alike = group_equal({rank: (fault.name, fault.message) for rank, fault in faults.items()})
+    for position, (ranks, _) in enumerate(alike):
+        fault, who = faults[ranks[0]], name_with_hosts(ranks, surroundings.hosts)
+        if position >= _FULL_TRACEBACKS:
+            lines.append(f"{who} raised {_headline(fault)}")
+        elif fault.traceback.startswith(f"{fault.name}: "):
+            lines.append(f"{who} raised {fault.traceback}")
+        else:
+            lines += [f"{who} raised {_headline(fault)}", fault.traceback.strip("\n")]
+        if position < _FULL_TRACEBACKS and (hint := _hint(ranks[0], fault, surroundings)):
+            lines.append(hint)
+    return lines
+
+
+def _headline(fault: Fault) -> str:
+    first = fault.message.strip().partition("\n")[0][:200]
+    return f"{fault.name}: {first}" if first else fault.name
+
+
+def _hint(rank: int, fault: Fault, surroundings: Surroundings) -> str:
+    host = surroundings.hosts[rank]
+    if not fault.missing:
+        return ""
+    if fault.name == "NameError" and surroundings.has_variable(fault.missing):
+        return (
+            f"{fault.missing} exists only in the notebook: `%dist_push {fault.missing}` sends it."
+        )
+    if fault.name == "ModuleNotFoundError":
+        if path := surroundings.path_of_module(fault.missing.partition(".")[0]):
+            return (
+                f"{path} lies beside the notebook, not on {host.name}: run `%dist_upload {path}`."
+            )
+        return f"To install a package on {host.name}: `%distributed --ranks {rank} %pip install …`."
+    if fault.name == "FileNotFoundError":
+        return (
+            f"Rank {rank} works in {host.folder} on {host.name}, and machines do not share files: "
+            "%dist_download fetches one from the rank that has it, and %dist_upload sends it to all."
+        )
+    return ""
+
+
+def _aftermath(execution: Execution, checksums: Mapping[int, Mapping[str, str]]) -> list[str]:
+    touched = {
+        r: end.group.half_written for r, end in execution.ends.items() if end.group.half_written
+    }
+    lines = [
+        f"{label(ranks)} may be half written: {'; '.join(tensors)}"
+        for ranks, tensors in group_equal(touched)
+    ]
+    for name in sorted({name for models in checksums.values() for name in models}):
+        versions = group_equal(
+            {r: models[name] for r, models in checksums.items() if name in models}
+        )
+        if len(versions) > 1:
+            sides = " against ".join(name_ranks(ranks) for ranks, _ in versions)
+            lines.append(
+                f"The weights of `{name}` now differ: {sides}. Before training on, run "
+                f"`%dist_resync {name}`, and name its optimizer too."
+            )
+    return lines

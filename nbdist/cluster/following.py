@@ -1,0 +1,119 @@
+"""Waiting for a cell on the caller's thread: showing it, stopping it, and raising its error."""
+
+import contextlib
+import time
+from concurrent.futures import wait
+from pathlib import Path
+from queue import Empty
+
+from nbdist.cluster import diagnosis
+from nbdist.cluster.hub import Hub
+from nbdist.cluster.runs import Run, Runs
+from nbdist.errors import Stopped
+from nbdist.output.merge import label
+from nbdist.output.screen import Screen, Viewer
+from nbdist.wire.packets import describe, sendable
+
+_FRAME_SECONDS = 0.02
+_STOP_SECONDS = 1.4  # Stop hands control back within two seconds, whatever the ranks do.
+_CHECKSUM_SECONDS = 5
+
+
+class Follower:
+    def __init__(self, hub: Hub, runs: Runs, screen: Screen, run: Run) -> None:
+        self._hub, self._runs, self._screen, self._run = hub, runs, screen, run
+        self._viewer: Viewer = screen.viewer(run.output)
+
+    def follow(self, code: str | None = None, timeout: float | None = None) -> None:
+        """Start the run, if `code` is given, and wait for its end."""
+        run = self._run
+        try:
+            if code is not None:
+                self._runs.begin(run, code)
+            in_time = self._wait(time.monotonic() + (timeout or float("inf")))
+        except KeyboardInterrupt:
+            lines = self.stop()
+            kept = "" if run.execution.deaths else " The ranks keep their variables."
+            raise Stopped("\n".join([f"KeyboardInterrupt: stopped.{kept}", *lines])) from None
+        if not in_time:
+            late = run.execution.running
+            raise diagnosis.timed_out(timeout or 0, self.stop(), late)
+        self._let_go()
+        if run.refusal:
+            raise run.refusal
+        if run.execution.failed or not run.done:
+            checksums = self._checksums(time.monotonic() + _CHECKSUM_SECONDS)
+            raise diagnosis.failure(run.execution, self._surroundings(), checksums)
+
+    def stop(self) -> list[str]:
+        """Stop the run, and say where that left the ranks."""
+        run, deadline = self._run, time.monotonic() + _STOP_SECONDS
+        self._runs.stop(run)
+        checksums = {}
+        with contextlib.suppress(KeyboardInterrupt):
+            self._wait(deadline)
+            checksums = self._checksums(deadline + 0.2)
+        self._let_go()
+        unreachable = self._hub.unreachable(run.execution.running)
+        return diagnosis.interruption(run.execution, self._surroundings(), unreachable, checksums)
+
+    def _wait(self, deadline: float) -> bool:
+        """False if the deadline came first."""
+        run, execution = self._run, self._run.execution
+        while True:
+            if not run.done:
+                with contextlib.suppress(Empty):
+                    run.bell.get(timeout=_FRAME_SECONDS)
+            if run.done:
+                return True
+            self._hub.check_open()
+            unreachable = self._hub.unreachable(execution.running)
+            if unreachable and execution.is_over(unreachable):
+                self._runs.stop(run)  # In case that machine does come back.
+                return True
+            if time.monotonic() > deadline:
+                return False
+            if run.prompts and not run.stopping:
+                self._answer_prompt()
+            self._viewer.refresh(diagnosis.progress_note(execution, self._hub.hosts, unreachable))
+
+    def _answer_prompt(self) -> None:
+        prompt, caller = self._run.prompts.popleft()
+        self._viewer.refresh("", now=True)
+        try:
+            answer = self._screen.ask(f"{label([caller.rank])} {prompt.text}", prompt.password)
+        except Exception as error:
+            caller.fail(f"The notebook cannot take input here ({describe(error)}).")
+            return
+        with self._run.output.editing(caller.rank) as transcript:
+            transcript.write("stdout", f"{prompt.text}{'' if prompt.password else answer}\n")
+        caller.reply(sendable(answer))
+
+    def _let_go(self) -> None:
+        run, unclaimed = self._run, self._runs.unclaimed
+        self._viewer.finish(run.lingering)
+        if run.done and run in unclaimed:
+            unclaimed.remove(run)
+        elif not run.done and run not in unclaimed:
+            unclaimed.append(run)
+
+    def _checksums(self, deadline: float) -> dict[int, dict[str, str]]:
+        asked = {
+            rank: answer
+            for rank, answer in self._run.checksums.items()
+            if rank not in self._runs.busy and self._hub.is_reachable(rank)
+        }
+        while wait(asked.values(), 0.05).not_done and time.monotonic() < deadline:
+            pass
+        return {
+            rank: answer.result()
+            for rank, answer in asked.items()
+            if answer.done() and not answer.exception()
+        }
+
+    def _surroundings(self) -> diagnosis.Surroundings:
+        return diagnosis.Surroundings(self._hub.hosts, self._screen.has_variable, _path_of_module)
+
+
+def _path_of_module(name: str) -> str:
+    return next((path for path in (f"{name}.py", name) if name and Path(path).exists()), "")

@@ -1,0 +1,64 @@
+"""The process that runs this machine's ranks. It ends with the notebook."""
+
+import subprocess
+import threading
+
+import msgspec
+
+from nbdist.cluster.hub import Hub
+from nbdist.errors import NbdistError
+from nbdist.machine.processes import ProcessTree, describe_exit, python_running
+from nbdist.wire.launch import LocalAgentLaunch
+
+
+class LocalAgent:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._failure = ""
+        self._ending = False
+        self._lock = threading.Lock()
+        self._launch()
+
+    def check(self) -> None:
+        if self._failure:
+            raise NbdistError(self._failure)
+
+    def end(self) -> None:
+        with self._lock:
+            self._ending = True
+            self._tree.end()
+
+    def _launch(self) -> None:
+        hub, settings = self._hub, self._hub.settings
+        launch = LocalAgentLaunch(
+            *hub.local_endpoint,
+            hub.keys.public,
+            hub.local_keys.secret,
+            settings.local,
+            settings.gpus,
+            settings.device,
+        )
+        self._tree = ProcessTree(
+            python_running("nbdist.agent.local"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        order = msgspec.json.encode(launch)
+        threading.Thread(target=self._watch, args=[order], name="nbdist-agent", daemon=True).start()
+
+    def _watch(self, order: bytes) -> None:
+        output, _ = self._tree.process.communicate(order)
+        how = describe_exit(self._tree.process.returncode)
+        with self._lock:
+            self._tree.end()
+            member = self._hub.seats.get(0)
+            if self._ending:
+                return
+            if member is None or member.left:  # It never came up, and would only fail again.
+                last = output.decode(errors="replace")[-2000:]
+                self._failure = f"The local ranks could not start ({how}).\n{last}".strip()
+                return
+            news = f"died with its agent ({how}). A fresh, empty kernel takes its place"
+            self._hub.loop.post(lambda: self._hub.retire(member, news))
+            self._launch()

@@ -1,0 +1,125 @@
+"""How a set of ranks can form a group: addresses and transport. Pure."""
+
+from collections.abc import Collection, Mapping
+
+from nbdist.errors import NbdistError
+from nbdist.machine.firewall import firewall_advice
+from nbdist.ranks import name_ranks
+from nbdist.reports import Transport
+from nbdist.wire.frames import Host
+from nbdist.wire.messages import Seated
+
+_SYSTEM_NAMES = {"Darwin": "macOS"}
+_PAIRS_NAMED = 3
+
+
+def system_name(host: Host) -> str:
+    return _SYSTEM_NAMES.get(host.system, host.system)
+
+
+def advertised_addresses(hosts: Mapping[int, Host], local: Collection[int]) -> dict[int, str]:
+    """Ranks on the notebook's machine take the address by which the other machines reach it."""
+    dialled = [host.dialled for rank, host in sorted(hosts.items()) if rank not in local]
+    shared = next((address for address in dialled if not _is_loopback(address)), None)
+    return {
+        rank: shared if shared and (rank in local or _is_loopback(host.address)) else host.address
+        for rank, host in hosts.items()
+    }
+
+
+def _is_loopback(address: str) -> bool:
+    return address.startswith("127.")
+
+
+def check_paths(
+    hosts: Mapping[int, Host], seated: Mapping[int, Seated], undialled: Mapping[int, list[int]]
+) -> None:
+    """Raises unless each pair of ranks can connect in at least one direction."""
+    blocked = {(rank, other) for rank, others in undialled.items() for other in others}
+    pairs = sorted((a, b) for a, b in blocked if a < b and (b, a) in blocked)
+    if not pairs:
+        return
+
+    def name(rank: int) -> str:
+        return f"rank {rank} ({hosts[rank].name}, {seated[rank].peer.address})"
+
+    shown = pairs[:_PAIRS_NAMED]
+    lines = [f"{name(a)} and {name(b)} cannot reach each other." for a, b in shown]
+    if len(pairs) > len(shown):
+        lines.append(f"Nor can {len(pairs) - len(shown)} more pairs.")
+    lines.append("A firewall is the usual cause; a guest Wi-Fi network is another.")
+    lines += dict.fromkeys(
+        f"On {host.name}: {firewall_advice(host.system, host.python)}"
+        for host in (hosts[rank] for pair in shown for rank in pair)
+    )
+    raise NbdistError("\n".join(lines))
+
+
+def choose_transport(
+    backend: str,
+    plain: bool,
+    hosts: Mapping[int, Host],
+    seated: Mapping[int, Seated],
+    undialled: Mapping[int, list[int]],
+) -> tuple[Transport, str]:
+    """The transport and, if it is a fallback, the reason."""
+    if backend == "zmq":
+        return "zmq", ""
+    if backend == "nccl":
+        _check_nccl(hosts, seated)
+        return "nccl", ""
+    if not (obstacle := _obstacle_to_gloo(hosts, seated, undialled)):
+        return "gloo", ""
+    return fall_back(backend, plain, obstacle)
+
+
+def fall_back(backend: str, plain: bool, obstacle: str) -> tuple[Transport, str]:
+    if backend == "auto" and not plain:
+        return "zmq", obstacle
+    flag = "--backend nccl" if backend == "nccl" else "--plain" if plain else "--backend gloo"
+    raise NbdistError(f"The group cannot form: {obstacle}. Drop {flag} to use the zmq transport.")
+
+
+def _obstacle_to_gloo(
+    hosts: Mapping[int, Host], seated: Mapping[int, Seated], undialled: Mapping[int, list[int]]
+) -> str:
+    systems = sorted({system_name(host) for host in hosts.values()})
+    if len(systems) > 1:
+        return f"Gloo cannot join {' with '.join(systems)}"
+    for rank, facts in sorted(seated.items()):
+        if facts.gloo_problem:
+            return (
+                f"Gloo does not start with torch {facts.torch} on rank {rank} "
+                f"({hosts[rank].name}): {' '.join(facts.gloo_problem.split()).rstrip('.')}"
+            )
+    versions = sorted({facts.torch.partition("+")[0] for facts in seated.values()})
+    if len(versions) > 1:
+        return f"Gloo cannot join torch {' with '.join(versions)}"
+    for rank, others in sorted(undialled.items()):
+        if others:
+            return (
+                f"Gloo connects both ways, and rank {rank} ({hosts[rank].name}) cannot dial "
+                f"{name_ranks(others)} ({hosts[others[0]].name})"
+            )
+    return ""
+
+
+def _check_nccl(hosts: Mapping[int, Host], seated: Mapping[int, Seated]) -> None:
+    taken: set[tuple[str, str]] = set()
+    for rank, facts in sorted(seated.items()):
+        card = facts.peer.address, facts.device
+        if hosts[rank].system != "Linux":
+            problem = f"runs {system_name(hosts[rank])}"
+        elif not facts.device.startswith("cuda"):
+            problem = "has no GPU"
+        elif not facts.has_nccl:
+            problem = "has a torch without NCCL"
+        elif card in taken:
+            problem = "shares its GPU with another rank"
+        else:
+            taken.add(card)
+            continue
+        raise NbdistError(
+            f"NCCL needs Linux or WSL2 and a GPU for each rank, but rank {rank} "
+            f"({hosts[rank].name}) {problem}: drop --backend nccl."
+        )

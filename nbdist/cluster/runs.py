@@ -1,0 +1,216 @@
+"""The cells that are running or lately ran, and the ranks' reports about them."""
+
+import time
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+from nbdist.cluster.diagnosis import describe_death, name_with_hosts
+from nbdist.cluster.execution import Execution
+from nbdist.cluster.formation import Formation
+from nbdist.cluster.hub import Hub
+from nbdist.cluster.member import Member
+from nbdist.errors import NbdistError
+from nbdist.machine.folders import log_folder
+from nbdist.output.cell_output import CellOutput
+from nbdist.output.logs import RankLogs
+from nbdist.ranks import format_ranks
+from nbdist.reports import Cell
+from nbdist.wire import messages as m
+from nbdist.wire.packets import Caller
+
+_RUNS_KEPT = 32  # For output from threads that outlive their cell.
+_UNCLAIMED_KEPT = 8
+
+
+@dataclass(eq=False)
+class Run:
+    execution: Execution
+    output: CellOutput
+    refusal: NbdistError | None = None
+    stopping: bool = False
+    prompts: deque[tuple[m.Prompt, Caller]] = field(default_factory=deque)
+    checksums: dict[int, Future[dict[str, str]]] = field(default_factory=dict)
+    done: bool = False
+    announced: bool = False
+    bell: SimpleQueue[None] = field(default_factory=SimpleQueue)
+
+    @property
+    def cell(self) -> Cell:
+        return self.execution.cell
+
+    @property
+    def lingering(self) -> bool:
+        return any(end.lingering for end in list(self.execution.ends.values()))
+
+
+class Runs:
+    def __init__(self, hub: Hub, formation: Formation) -> None:
+        self.logs = RankLogs(log_folder())
+        self.busy: dict[int, Run] = {}  # By rank.
+        self.unclaimed: deque[Run] = deque(maxlen=_UNCLAIMED_KEPT)  # Nobody is following these.
+        self.notices: deque[str] = deque(maxlen=32)  # To be said before the next command.
+        self.latest: Run | None = None
+        self._hub, self._formation = hub, formation
+        self._runs: dict[int, Run] = {}
+        self._last_id = 0
+        hub.on_seated.append(self._adopt)
+        hub.on_death.insert(0, self._on_death)
+        hub.board.on(m.Text, self._on_text)
+        hub.board.on(m.Display, self._on_display)
+        hub.board.on(m.Clear, self._on_clear)
+        hub.board.on(m.Prompt, self._on_prompt)
+        hub.board.on(m.Activity, self._on_activity)
+        hub.board.on(m.CellEnd, self._on_end)
+        hub.loop.every(1, self.logs.flush)
+
+    def prepare(self, number: int, ranks: list[int], capture: bool) -> Run:
+        self._last_id = max(self._last_id + 1, time.time_ns() // 1000)
+        return self._new_run(Cell(self._last_id, number, tuple(ranks), capture), ranks)
+
+    def begin(self, run: Run, code: str) -> None:
+        self._hub.loop.post(lambda: self._begin(run, code))
+
+    def begin_unfollowed(self, run: Run, code: str) -> None:
+        self._hub.loop.submit(lambda: self._begin(run, code)).result()
+        if run.refusal:
+            raise run.refusal
+        self.unclaimed.append(run)
+
+    def stop(self, run: Run) -> None:
+        run.stopping = True
+        self._hub.loop.post(lambda: self._stop(run))
+
+    def check_idle(self, ranks: list[int]) -> None:
+        running = {rank: run for rank in ranks if (run := self.busy.get(rank))}
+        if running:
+            number = next(iter(running.values())).cell.number
+            raise NbdistError(
+                f"{name_with_hosts(running, self._hub.hosts)}: still busy with cell {number}. "
+                "%dist_wait follows it, %dist_interrupt stops it, and "
+                f"`%dist_restart --ranks {format_ranks(running)}` is the last resort."
+            )
+
+    # The rest runs on the I/O thread.
+
+    def _new_run(self, cell: Cell, running: list[int]) -> Run:
+        return Run(Execution(cell, frozenset(running)), CellOutput(cell.ranks, self.logs.path))
+
+    def _begin(self, run: Run, code: str) -> None:
+        ranks = list(run.cell.ranks)
+        try:
+            self.check_idle(ranks)
+            if missing := set(ranks) - self._formation.ready:
+                who = name_with_hosts(missing, self._hub.hosts)
+                raise NbdistError(f"{who} has just ended, so nothing ran: run the cell again.")
+            self._hub.send(ranks, m.Execute(run.cell, code))
+        except NbdistError as refusal:
+            run.refusal = refusal
+            run.execution.running = frozenset()
+            self._finish(run)
+            return
+        self._register(run, ranks)
+
+    def _stop(self, run: Run) -> None:
+        if run.cell.id in self._runs:
+            self._hub.send(run.execution.running, m.Interrupt(run.cell.id))
+        else:  # Stopped before it was sent.
+            run.execution.running = frozenset()
+            self._finish(run)
+
+    def _register(self, run: Run, ranks: list[int]) -> None:
+        self.latest = self._runs[run.cell.id] = run
+        self.busy.update(dict.fromkeys(ranks, run))
+        spare = [old for old in self._runs.values() if old.done and old is not run]
+        if len(spare) > _RUNS_KEPT:
+            del self._runs[min(spare, key=lambda old: old.lingering).cell.id]
+
+    def _adopt(self, member: Member) -> None:
+        """Take over the cells that a restarted notebook finds on its workers."""
+        if (held := member.hello.held) is None:
+            return
+        self._last_id = max(self._last_id, held.last_cell)
+        for slot, cell in held.unreported.items():
+            rank = member.ranks[slot]
+            run = self._runs.get(cell.id)
+            if run is None:
+                run = self._new_run(cell, [])
+                self.unclaimed.append(run)
+            run.execution.running |= {rank}
+            self._register(run, [rank])
+            with run.output.editing(rank) as transcript:
+                gap = "[output that reached the notebook before it restarted is not shown again]\n"
+                transcript.write("stderr", gap)
+
+    def _run_for(self, cell: int, rank: int) -> Run | None:
+        """Where output belongs: in its own cell if that can still show it."""
+        run = self._runs.get(cell)
+        shown = run is not None and (not run.done or run.lingering)
+        return run if shown else self.busy.get(rank, run)
+
+    def _on_text(self, text: m.Text, caller: Caller) -> None:
+        run = self._run_for(text.cell, caller.rank)
+        self.logs.write(caller.rank, run.cell.number if run else 0, text.text)
+        if run:
+            with run.output.editing(caller.rank) as transcript:
+                transcript.write(text.stream, text.text)
+
+    def _on_display(self, display: m.Display, caller: Caller) -> None:
+        if display.update:
+            for run in self._runs.values():
+                run.output.update(caller.rank, display.data, display.metadata, display.id)
+        elif target := self._run_for(display.cell, caller.rank):
+            self.logs.write(caller.rank, target.cell.number, f"{display.data.get('text/plain')}\n")
+            with target.output.editing(caller.rank) as transcript:
+                transcript.display(display.data, display.metadata, display.id)
+
+    def _on_clear(self, clear: m.Clear, caller: Caller) -> None:
+        if run := self._runs.get(clear.cell):
+            with run.output.editing(caller.rank) as transcript:
+                transcript.clear(clear.wait)
+
+    def _on_prompt(self, prompt: m.Prompt, caller: Caller) -> None:
+        run = self.busy.get(caller.rank)
+        if run is None:
+            caller.fail("input() works only while a cell is running.")
+            return
+        run.prompts.append((prompt, caller))
+        run.bell.put(None)
+
+    def _on_activity(self, activity: m.Activity, caller: Caller) -> None:
+        if run := self._runs.get(activity.cell):
+            run.execution.on_activity(caller.rank, activity)
+
+    def _on_end(self, end: m.CellEnd, caller: Caller) -> None:
+        run = self.busy.get(caller.rank)
+        if run and run.cell.id == end.cell:
+            del self.busy[caller.rank]
+            if end.fault:
+                self.logs.write(
+                    caller.rank, run.cell.number, f"{end.fault.name}: {end.fault.message}\n"
+                )
+            run.execution.on_end(caller.rank, end)
+            self._finish_if_over(run)
+
+    def _on_death(self, rank: int, death: m.Died) -> None:
+        if run := self.busy.pop(rank, None):
+            run.execution.on_death(rank, death)
+            self._finish_if_over(run)
+        if rank in self._formation.ready and (run is None or run.stopping):
+            self.notices.append(describe_death([rank], death, self._hub.hosts))
+
+    def _finish_if_over(self, run: Run) -> None:
+        if run.execution.running:
+            return
+        if run.execution.failed:
+            # Every rank, or DDP would be reset on only some of those that share a model.
+            alive = self._formation.ready.difference(run.execution.deaths)
+            run.checksums = self._hub.call(alive, m.Recover(), dict[str, str])
+        if run.output.is_cut:
+            self.logs.flush()  # The output is about to point to the log.
+        self._finish(run)
+
+    def _finish(self, run: Run) -> None:
+        run.done = True
+        run.bell.put(None)

@@ -1,0 +1,74 @@
+"""What the user asked a cluster to be."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nbdist.errors import NbdistError
+from nbdist.machine.addresses import parse_address
+from nbdist.options import BACKENDS, DEVICES
+from nbdist.wire.frames import DEFAULT_PORT, MAX_RANKS
+
+
+@dataclass(frozen=True)
+class Settings:
+    local: int
+    remote: int
+    gpus: list[int] | None
+    device: str
+    address: str | None
+    port: int
+    backend: str
+    env: dict[str, str]
+    plain: bool
+
+    @property
+    def size(self) -> int:
+        return self.local + self.remote
+
+    @classmethod
+    def checked(
+        cls,
+        n: int | None = None,
+        remote: int = 0,
+        gpus: Sequence[int] | None = None,
+        device: str = "auto",
+        address: str | None = None,
+        port: int = DEFAULT_PORT,
+        backend: str = "auto",
+        env: Mapping[str, str] | None = None,
+        plain: bool = False,
+    ) -> "Settings":
+        local = n if n is not None else len(gpus) if gpus else 0 if remote else 2
+        if min(local, remote) < 0 or not 1 <= local + remote <= MAX_RANKS:
+            raise NbdistError(f"A cluster has 1 to {MAX_RANKS} ranks: change -n or --remote.")
+        for flag, value, choices in (("device", device, DEVICES), ("backend", backend, BACKENDS)):
+            if value not in choices:
+                raise NbdistError(
+                    f"There is no {flag} {value!r}: choose from {', '.join(choices)}."
+                )
+        if gpus and not local:
+            raise NbdistError("-g names this machine's GPUs: on a PC, use `nbdist worker --gpus`.")
+        if gpus and device in ("cpu", "mps"):
+            raise NbdistError(f"GPUs were named, but the device is {device}: drop one of the two.")
+        if not 1 <= port <= 65534:
+            raise NbdistError(f"{port} is not a usable port: choose one from 1 to 65534.")
+        if plain and backend == "zmq":
+            raise NbdistError(
+                "--plain is torch's own group, which has no zmq: drop one of the two."
+            )
+        variables = {str(name): str(value) for name, value in (env or {}).items()}
+        for name, value in variables.items():
+            if not name or "=" in name or "\0" in name + value:
+                raise NbdistError(f"{name!r} cannot be set in the environment: write NAME=VALUE.")
+        listening = parse_address(address) if address else None
+        return cls(
+            local,
+            remote,
+            list(gpus) if gpus else None,
+            device,
+            None if listening == "0.0.0.0" else listening,
+            port,
+            backend,
+            variables,
+            plain or backend == "nccl",
+        )

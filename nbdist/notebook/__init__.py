@@ -1,0 +1,1 @@
+"""The magics, and the way a cluster looks in a notebook."""

@@ -1,0 +1,46 @@
+"""Parsing a magic's line."""
+
+import argparse
+import re
+import shlex
+
+from nbdist.errors import NbdistError
+from nbdist.options import Parser
+
+# `0, 2-3` and `[0, 1]` hold spaces, so they are quoted before the line is split.
+_RANK_LIST = r"\[[^\]]*\]|[0-9]+(?:\s*[,-]\s*[0-9]+)+"
+_SPACED_RANKS = re.compile(rf"(?<!\S)(--ranks|--gpus|--gpu-ids|-g)(?:\s+|=)({_RANK_LIST})(?!\S)")
+_LEADING_FLAG = re.compile(rf"\s*(--[a-z]+)(?:\s+|=|$)({_RANK_LIST}|\S*)")
+
+
+def magic_parser(name: str) -> Parser:
+    """`name` as it is typed, such as "%dist_init"."""
+    return Parser(prog=name, add_help=False, allow_abbrev=False)
+
+
+def split_line(line: str) -> list[str]:
+    """Like a shell, except that a backslash stays, for Windows paths."""
+    lexer = shlex.shlex(_SPACED_RANKS.sub(r'\1 "\2"', line), posix=True)
+    lexer.whitespace_split = True
+    lexer.escape = lexer.commenters = ""
+    words = []
+    try:
+        while not re.match(r"\s*#", lexer.instream.getvalue()[lexer.instream.tell() :]):  # type: ignore[attr-defined]
+            if (word := lexer.get_token()) is None:
+                break
+            words.append(word)
+    except ValueError:
+        raise NbdistError("A quote on that line is never closed: add the other one.") from None
+    return words
+
+
+def parse_line(parser: Parser, line: str) -> argparse.Namespace:
+    return parser.parse_args(split_line(line))
+
+
+def split_statement(line: str, switches: tuple[str, ...]) -> tuple[str, str]:
+    """The leading flags, and the Python after them untouched. `switches` take no value."""
+    end = 0
+    while match := _LEADING_FLAG.match(line, end):
+        end = match.end(1) if match[1] in switches else match.end()
+    return line[:end], line[end:].strip()

@@ -1,0 +1,160 @@
+"""A cluster's screen in Jupyter: displays that are replaced in place, and plain text when saved."""
+
+import secrets
+import threading
+import time
+from typing import Any
+from weakref import WeakSet
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from nbdist.output.cell_output import CellOutput
+from nbdist.output.merge import Bundle
+from nbdist.output.screen import Panel, Screen, Viewer
+
+_FIRST_FRAME_SECONDS = 0.015  # A quick cell then needs only its final frame.
+_FRAME_SECONDS = 0.1
+_BYTES_PER_SECOND = 400_000
+_LIVE_HEAD_LINES, _LIVE_TAIL_LINES = 50, 250
+_EMPTY = Bundle({}, {})
+
+
+class ShellScreen(Screen):
+    """IPython in a terminal."""
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__()
+        self.shell = shell
+        self._number = shell.execution_count
+        shell.events.register("post_run_cell", self._note_number)
+
+    def _note_number(self, _: object = None) -> None:
+        # Between cells is the one time at which every IPython release agrees on the count.
+        self._number = self.shell.execution_count
+
+    def cell_number(self) -> int:
+        return self._number
+
+    def has_variable(self, name: str) -> bool:
+        return name in self.shell.user_ns and name not in self.shell.user_ns_hidden
+
+
+class NotebookScreen(ShellScreen):
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__(shell)
+        self._kernel: Any = shell.kernel  # type: ignore[attr-defined]
+        self._request = self._kernel.get_parent("shell")
+        self._drawn_late: WeakSet[_Viewer] = WeakSet()
+        shell.events.register("pre_run_cell", self._on_cell)
+
+    def panel(self) -> Panel:
+        return _Panel(self)
+
+    def viewer(self, output: CellOutput) -> Viewer:
+        return _Viewer(self, output)
+
+    def publish(self, bundle: Bundle, display_id: str, update: bool) -> None:
+        transient = {"display_id": display_id}
+        if threading.current_thread() is threading.main_thread():
+            self.shell.display_pub.publish(*bundle, transient=transient, update=update)
+            return
+        # Clients listen only to the request that they sent last; the id finds the older cell.
+        content = {"data": bundle.data, "metadata": bundle.metadata, "transient": transient}
+        kind = "update_display_data" if update else "display_data"
+        self._kernel.session.send(self._kernel.iopub_socket, kind, content, parent=self._request)
+
+    def note_late(self, viewer: "_Viewer") -> None:
+        self._drawn_late.add(viewer)
+
+    def _on_cell(self, _: object = None) -> None:
+        self._request = self._kernel.get_parent("shell")
+        # Between cells, a client such as nbclient was not listening at all.
+        for viewer in list(self._drawn_late):
+            self._drawn_late.discard(viewer)
+            viewer.draw_late(again=True)
+
+
+class _Panel(Panel):
+    def __init__(self, screen: NotebookScreen) -> None:
+        self.bundle: Bundle | None = None
+        self._screen = screen
+        self._id = secrets.token_hex(8)
+
+    def show(self, bundle: Bundle, again: bool = False) -> int:  # type: ignore[override]
+        """Returns about how many bytes that sent."""
+        if bundle == self.bundle and not again:
+            return 0
+        self._screen.publish(bundle, self._id, update=self.bundle is not None)
+        self.bundle = bundle
+        return sum(len(str(value)) for value in bundle.data.values())
+
+
+class _Viewer(Viewer):
+    """Jupyter can only add displays or replace them, so the output is dealt out over a row."""
+
+    def __init__(self, screen: NotebookScreen, output: CellOutput) -> None:
+        self._screen, self._output = screen, output
+        self._panels: list[_Panel] = []
+        self._drawn = (0, "")
+        self._next_frame = time.monotonic() + _FIRST_FRAME_SECONDS
+        self._late_lock = threading.Lock()
+        self._late_pending = False
+
+    def refresh(self, note: str, now: bool = False) -> None:
+        started, state = time.monotonic(), (self._output.version, note)
+        if state == self._drawn or (started < self._next_frame and not now):
+            return
+        self._drawn = state
+        bundles = [_shortened(bundle) for bundle in self._output.bundles()]
+        if note and bundles and bundles[-1].is_text:
+            note = f"{bundles.pop().text}\n{note}"
+        sent = self._draw([*bundles, Bundle.of_text(note)] if note else bundles)
+        # Large frames come less often, so traffic and drawing time stay bounded.
+        spent = time.monotonic() - started
+        pause = max(_FRAME_SECONDS, min(2, sent / _BYTES_PER_SECOND), 4 * spent)
+        self._next_frame = started + pause
+
+    def finish(self, lingering: bool = False) -> None:
+        self._output.on_change = self._schedule_late
+        with self._late_lock:
+            bundles = self._output.bundles()
+            if lingering and not (bundles and bundles[-1].is_text):
+                bundles.append(_EMPTY)  # A finished cell can gain no display, so keep one ready.
+            self._draw(bundles)
+
+    def draw_late(self, again: bool = False) -> None:
+        with self._late_lock:
+            self._late_pending = False
+            if not self._panels:
+                return
+            bundles, last = self._output.bundles(), len(self._panels) - 1
+            if len(bundles) > last + 1:
+                bundles[last:] = [Bundle.of_text("\n".join(it.text for it in bundles[last:]))]
+            self._draw(bundles, again)
+        if not again:
+            self._screen.note_late(self)
+
+    def _schedule_late(self) -> None:
+        if not self._late_pending:
+            self._late_pending = True
+            timer = threading.Timer(2 * _FRAME_SECONDS, self.draw_late)
+            timer.daemon = True
+            timer.start()
+
+    def _draw(self, bundles: list[Bundle], again: bool = False) -> int:
+        self._panels += [_Panel(self._screen) for _ in bundles[len(self._panels) :]]
+        padded = bundles + [_EMPTY] * (len(self._panels) - len(bundles))
+        return sum(panel.show(it, again) for panel, it in zip(self._panels, padded, strict=True))
+
+
+def _shortened(bundle: Bundle) -> Bundle:
+    lines = bundle.text.split("\n") if bundle.is_text else []
+    hidden = len(lines) - _LIVE_HEAD_LINES - _LIVE_TAIL_LINES
+    if hidden <= 0:
+        return bundle
+    gap = f"… {hidden:,} more lines appear here when the cell ends"
+    return Bundle.of_text("\n".join([*lines[:_LIVE_HEAD_LINES], gap, *lines[-_LIVE_TAIL_LINES:]]))
+
+
+def screen_for(shell: InteractiveShell) -> ShellScreen:
+    return NotebookScreen(shell) if hasattr(shell, "kernel") else ShellScreen(shell)

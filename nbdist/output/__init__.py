@@ -1,0 +1,1 @@
+"""What the ranks printed and displayed, merged and made readable. No sockets here."""

@@ -1,0 +1,103 @@
+"""All the ranks' output in one cell. The I/O thread writes it while another draws it."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from nbdist.output.merge import Bundle, Item, itemise, merge
+from nbdist.output.transcript import Entry, Line, Transcript
+
+_LINES_PER_RANK = 2000
+_LINES_IN_ALL = 16_000
+_CHARS_PER_LINE = 100
+
+
+class CellOutput:
+    def __init__(self, ranks: Sequence[int], log_of: Callable[[int], str]) -> None:
+        self.version = 0
+        self.on_change: Callable[[], None] = lambda: None
+        self._log_of = log_of
+        self._lines = max(200, min(_LINES_PER_RANK, _LINES_IN_ALL // max(1, len(ranks))))
+        self._transcripts: dict[int, Transcript] = {}
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def editing(self, rank: int) -> Iterator[Transcript]:
+        with self._lock:
+            if rank not in self._transcripts:
+                self._transcripts[rank] = Transcript(self._lines, self._lines * _CHARS_PER_LINE)
+            yield self._transcripts[rank]
+            self.version += 1
+        self.on_change()
+
+    def update(
+        self, rank: int, data: dict[str, Any], metadata: dict[str, Any], display_id: str
+    ) -> None:
+        """Replace that rank's display, if it is in this cell."""
+        with self._lock:
+            transcript = self._transcripts.get(rank)
+            if not (transcript and transcript.update(data, metadata, display_id)):
+                return
+            self.version += 1
+        self.on_change()
+
+    @property
+    def is_cut(self) -> bool:
+        with self._lock:
+            return any(transcript.cut for transcript in self._transcripts.values())
+
+    def bundles(self) -> list[Bundle]:
+        displays: dict[str, Bundle] = {}
+        with self._lock:
+            items = {
+                rank: self._items(rank, transcript.head, transcript.cut, transcript.tail, displays)
+                for rank, transcript in self._transcripts.items()
+            }
+        return merge(items, displays)
+
+    def text(self) -> str:
+        return "\n".join(bundle.text for bundle in self.bundles())
+
+    def text_of(self, rank: int) -> str:
+        """One rank's output, without labels."""
+        with self._lock:
+            transcript = self._transcripts.get(rank) or Transcript()
+            return "\n".join(entry.text for entry in (*transcript.head, *transcript.tail))
+
+    def take_new(self, seen: dict[int, int], unfinished_too: bool) -> str:
+        """For a screen that cannot redraw: what follows the entries in `seen`, which it advances."""
+        displays: dict[str, Bundle] = {}
+        items = {}
+        with self._lock:
+            for rank, transcript in self._transcripts.items():
+                last = seen.get(rank, 0)
+                head, tail = (
+                    [entry for entry in part if entry.serial > last]
+                    for part in (transcript.head, transcript.tail)
+                )
+                missed = transcript.cut if tail and tail[0] is transcript.tail[0] else 0
+                newest = tail or head
+                if not unfinished_too and newest and _is_unfinished(newest[-1]):
+                    newest.pop()
+                if head or tail:
+                    seen[rank] = max(entry.serial for entry in (*head, *tail))
+                    items[rank] = self._items(rank, head, missed, tail, displays)
+        return "\n".join(bundle.text for bundle in merge(items, displays))
+
+    def _items(
+        self,
+        rank: int,
+        head: Sequence[Entry],
+        cut: int,
+        tail: Sequence[Entry],
+        displays: dict[str, Bundle],
+    ) -> list[Item]:
+        if not cut:
+            return itemise(rank, (*head, *tail), displays)
+        notice = Item(f"… {cut:,} lines cut here; the full log is {self._log_of(rank)}")
+        return [*itemise(rank, head, displays), notice, *itemise(rank, tail, displays)]
+
+
+def _is_unfinished(entry: Entry) -> bool:
+    return isinstance(entry, Line) and not entry.complete

@@ -1,0 +1,1 @@
+"""Inside a rank: an ipykernel whose messages travel through its agent."""

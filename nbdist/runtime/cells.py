@@ -1,0 +1,181 @@
+"""Running a cell, and stopping it."""
+
+import builtins
+import contextlib
+import ctypes
+import getpass
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+from functools import partial
+from typing import cast
+
+from IPython.core.error import UsageError
+
+from nbdist.reports import Cell, GroupReport, Outcome
+from nbdist.runtime import faults
+from nbdist.runtime.interrupts import Interrupts, interrupt_children
+from nbdist.runtime.kernel import RankKernel, RankShell
+from nbdist.runtime.link import Link
+from nbdist.runtime.main_thread import MainThread
+from nbdist.runtime.origins import Origins
+from nbdist.runtime.seat import Seating
+from nbdist.runtime.streams import Outlet
+from nbdist.wire import messages as m
+from nbdist.wire.packets import Caller, result_of, sendable
+
+_ACTIVITY_SECONDS = 0.5
+_POST_MORTEM = re.compile(r"\s*%(debug|tb)\b|.*\b(pm|post_mortem)\(", re.DOTALL)
+_C_LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+
+
+class Cells:
+    def __init__(
+        self,
+        link: Link,
+        kernel: RankKernel,
+        main: MainThread,
+        seating: Seating,
+        outlet: Outlet,
+        origins: Origins,
+        marker: bytes,
+    ) -> None:
+        self._link, self._kernel, self._seating = link, kernel, seating
+        self._outlet, self._origins, self._marker = outlet, origins, marker
+        self._main = main
+        self._interrupts = Interrupts()
+        self._lock = threading.Lock()  # So that a Stop meant for one cell never hits the next.
+        self._stopped_cell = 0
+        self._started = 0.0
+        self._last_activity: m.Activity | None = None
+        self._last_error: BaseException | None = None
+        self._native_streams = os.dup(1), os.dup(2)  # The user may redirect the originals.
+
+        self._shell = cast(RankShell, kernel.shell)
+        self._shell.around_statement = self._interrupts.allowed
+        self._shell.skip_traceback = self._is_stopping
+        kernel.prompt = self._prompt
+        builtins.input, getpass.getpass = kernel.raw_input, kernel.getpass
+
+        link.board.on(m.Execute, lambda execute, _: main.post(partial(self._run, execute)))
+        link.board.on(m.Interrupt, self._interrupt)
+        link.board.serve(m.GetStack, lambda _: self._stack())
+        link.loop.every(_ACTIVITY_SECONDS, self._report_activity)
+
+    async def _run(self, execute: m.Execute) -> None:
+        cell, world = execute.cell, self._seating.formed_world()
+        self._origins.enter(cell.id)
+        if self._last_error and not _POST_MORTEM.match(execute.code):
+            faults.release(self._last_error)
+            self._last_error = None
+        self._shell.shown_traceback = []
+        self._interrupts.reset()
+        self._started = time.time()
+        error: BaseException | None = None
+        try:
+            with self._lock:
+                if world:
+                    world.begin_cell(cell)
+                self._main.cell = cell
+            if self._is_stopping():
+                raise KeyboardInterrupt
+            error = await self._run_in_shell(cell, execute.code)
+        except BaseException as escaped:
+            error = escaped
+        self._interrupts.reset()
+        outcome: Outcome = "finished" if error is None else "raised"
+        if self._is_stopping() and error is not None:
+            outcome = "stopped"
+        end = m.CellEnd(cell.id, outcome)
+        try:
+            if world:
+                end.group, end.lost = world.end_cell(outcome), world.lost_peers()
+            if error is not None:
+                self._last_error = error
+                shown = self._shell.shown_traceback
+                end.fault = (
+                    faults.stop_of(error) if outcome == "stopped" else faults.fault_of(error, shown)
+                )
+            end.lingering = self._origins.lingers(cell.id, own_tasks=2)
+        except Exception:
+            end.group = GroupReport(error=sendable(traceback.format_exc()))
+        self._finish(end)
+
+    async def _run_in_shell(self, cell: Cell, code: str) -> BaseException | None:
+        shell = self._shell
+        shell.execution_count = cell.number
+        self._kernel.set_parent([], self._kernel.session.msg("execute_request"))
+        try:
+            transformed, failure = shell.transform_cell(code), None
+        except Exception:
+            transformed, failure = code, sys.exc_info()
+        result = None
+        try:
+            result = await shell.run_cell_async(
+                code,
+                store_history=True,
+                transformed_cell=transformed,
+                preprocessing_exc_tuple=failure,
+            )
+        finally:
+            shell.events.trigger("post_execute")
+            shell.events.trigger("post_run_cell", result)
+            getattr(shell.history_manager, "outputs", {}).clear()
+            shell.payload_manager.clear_payload()
+        error = result.error_before_exec or result.error_in_exec
+        if isinstance(error, UsageError):
+            shell.shown_traceback = []
+        return error
+
+    def _finish(self, end: m.CellEnd) -> None:
+        with self._lock:
+            self._main.cell = None
+        self._outlet.flush()
+        _C_LIBRARY.fflush(None)
+        for descriptor in self._native_streams:
+            with contextlib.suppress(OSError):
+                os.write(descriptor, self._marker)
+        self._link.send(end)
+
+    def _is_stopping(self) -> bool:
+        return self._main.cell is not None and self._main.cell.id == self._stopped_cell
+
+    def _interrupt(self, interrupt: m.Interrupt, _: Caller) -> None:
+        self._link.send(m.InterruptSeen())
+        with self._lock:
+            self._stopped_cell = interrupt.cell
+            if not self._is_stopping():
+                return
+            self._interrupts.request()
+            if world := self._seating.formed_world():
+                world.abort()
+        self._link.loop.after(
+            0.5, lambda: self._is_stopping() and interrupt_children(self._started)
+        )
+
+    def _prompt(self, text: str, password: bool) -> str:
+        self._outlet.flush()
+        return result_of(
+            self._link.call(m.Prompt(self._origins.current(), sendable(text), password), str)
+        )
+
+    def _report_activity(self) -> None:
+        cell, world = self._main.cell, self._seating.formed_world()
+        if cell is None or world is None:
+            return
+        activity = m.Activity(cell.id, world.waiting(), world.lost_peers())
+        if activity != self._last_activity:
+            self._last_activity = activity
+            self._link.send(activity)
+
+    def _stack(self) -> str:
+        frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        in_cell = [faults.cell_number_of(frame.filename) is not None for frame in frames]
+        if not any(in_cell):
+            return "between statements"
+        package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+        shown = (f for f in frames[in_cell.index(True) :] if not f.filename.startswith(package))
+        return sendable("\n".join(map(faults.place, shown)))

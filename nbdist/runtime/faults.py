@@ -1,0 +1,72 @@
+"""Describing a cell's exception for the notebook, and letting go of it afterwards."""
+
+import re
+import sys
+import traceback
+from pathlib import Path
+
+from nbdist.errors import CollectiveError, NbdistError
+from nbdist.wire.messages import Fault
+from nbdist.wire.packets import sendable
+
+_CELL_FILE = re.compile(r"<ipython-input-([0-9]+)-")
+_MAX_CHARS = 50_000
+
+
+def cell_number_of(filename: str) -> int | None:
+    match = _CELL_FILE.match(filename)
+    return int(match[1]) if match else None
+
+
+def fault_of(error: BaseException, shown: list[str]) -> Fault:
+    """`shown` is the traceback as IPython drew it."""
+    name = type(error).__name__
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its __str__ failed)"
+    # Ours already name the lines, and the frames under them are only plumbing.
+    plain = isinstance(error, CollectiveError | NbdistError) or not shown
+    text = f"{name}: {message}" if plain else "\n".join(shown)
+    return Fault(name, _bounded(message), _bounded(text), sendable(_missing(error)))
+
+
+def stop_of(error: BaseException | None) -> Fault:
+    """Where Stop found the user's code."""
+    frames = traceback.extract_tb(error.__traceback__) if error else []
+    places = [place(frame) for frame in frames if cell_number_of(frame.filename) is not None]
+    return Fault("KeyboardInterrupt", sendable(places[-1]) if places else "", "")
+
+
+def place(frame: traceback.FrameSummary) -> str:
+    number = cell_number_of(frame.filename)
+    source = Path(frame.filename).name if number is None else f"cell {number}"
+    return f"{source}, line {frame.lineno}: {frame.line}"
+
+
+def _missing(error: BaseException) -> str:
+    if isinstance(error, NameError | ModuleNotFoundError):
+        return error.name or ""
+    if isinstance(error, FileNotFoundError) and error.filename is not None:
+        return str(error.filename)
+    return ""
+
+
+def _bounded(text: str) -> str:
+    if len(text) > _MAX_CHARS:
+        half = _MAX_CHARS // 2
+        text = f"{text[:half]}\n[{len(text) - _MAX_CHARS:,} characters cut]\n{text[-half:]}"
+    return sendable(text)
+
+
+def release(error: BaseException) -> None:
+    """Free the tensors that the exception's frames hold."""
+    chain, seen = [error], set()
+    while chain:
+        link = chain.pop()
+        if id(link) not in seen:
+            seen.add(id(link))
+            traceback.clear_frames(link.__traceback__)
+            chain += filter(None, (link.__cause__, link.__context__))
+    for name in ("last_exc", "last_type", "last_value", "last_traceback"):
+        vars(sys).pop(name, None)

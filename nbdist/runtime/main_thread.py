@@ -1,0 +1,37 @@
+"""The rank's main thread, which alone touches the user's variables: one job at a time, in order."""
+
+import asyncio
+import traceback
+from collections.abc import Awaitable, Callable
+
+from nbdist.reports import Cell
+
+Job = Callable[[], Awaitable[None] | None]
+
+
+class MainThread:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.cell: Cell | None = None  # The one that it is running.
+        self._loop = loop
+        self._jobs: asyncio.Queue[Job] = asyncio.Queue()
+
+    def post(self, job: Job) -> None:
+        """Safe from any thread."""
+        self._loop.call_soon_threadsafe(self._jobs.put_nowait, job)
+
+    def run(self) -> None:
+        serving = self._loop.create_task(self._serve())
+        while not serving.done():
+            try:
+                self._loop.run_forever()
+            except (KeyboardInterrupt, SystemExit):  # From a task that a cell left behind.
+                traceback.print_exc()
+
+    async def _serve(self) -> None:
+        while True:
+            job = await self._jobs.get()
+            try:
+                if (work := job()) is not None:
+                    await asyncio.ensure_future(work)  # A task, so its context ends with it.
+            except Exception:
+                traceback.print_exc()

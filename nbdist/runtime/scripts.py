@@ -1,0 +1,40 @@
+"""What `%dist_run` and `%dist_resync` do on a rank."""
+
+import linecache
+import os
+import sys
+import types
+from typing import Any
+
+from nbdist.collectives.resync import resync
+from nbdist.errors import NbdistError
+
+
+def run_script(name: str, source: str, arguments: list[str]) -> None:
+    """As `python name arguments` would, leaving the rank's own variables alone."""
+    # Not the file's real name: tracebacks would show a stale copy's lines if one lay there.
+    filename = f"<{name}>"
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+    script = types.ModuleType("__main__")
+    script.__file__ = os.path.abspath(name)
+    folder, working_folder = os.path.dirname(script.__file__), os.getcwd()
+    argv, namespace = sys.argv, sys.modules["__main__"]
+    try:
+        sys.argv, sys.modules["__main__"] = [name, *arguments], script
+        sys.path.insert(0, folder)
+        exec(compile(source, filename, "exec", dont_inherit=True), vars(script))
+    except SystemExit as exit:
+        if exit.code not in (None, 0):
+            raise NbdistError(f"{name} ended with sys.exit({exit.code!r}).") from None
+    finally:
+        sys.argv, sys.modules["__main__"] = argv, namespace
+        os.chdir(working_folder)
+        if folder in sys.path:
+            sys.path.remove(folder)
+
+
+def resync_variables(namespace: dict[str, Any], names: list[str], source: int) -> None:
+    if missing := [name for name in names if name not in namespace]:
+        raise NbdistError(f"There is no `{missing[0]}` here: create it on every rank, then resync.")
+    for name in names:
+        resync(namespace[name], source)

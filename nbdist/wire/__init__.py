@@ -1,0 +1,1 @@
+"""How the notebook, the agents and the ranks talk to each other."""

@@ -1,0 +1,110 @@
+"""A one-thread event loop over ZeroMQ sockets, which other threads reach through `post`."""
+
+import contextlib
+import heapq
+import itertools
+import logging
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
+
+import zmq
+
+T = TypeVar("T")
+Task = Callable[[], object]
+
+_log = logging.getLogger("nbdist")
+_BATCH = 64  # So that one busy socket cannot starve the others.
+
+
+def waiting_messages(source: zmq.Socket) -> Iterator[list[zmq.Frame]]:
+    """Some of the messages that have already arrived."""
+    for _ in range(_BATCH):
+        if source.closed:
+            return
+        try:
+            yield source.recv_multipart(zmq.NOBLOCK, copy=False)
+        except zmq.Again:
+            return
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._poller = zmq.Poller()
+        self._readers: dict[object, Task] = {}
+        self._posted: deque[Task] = deque()
+        self._timers: list[tuple[float, int, Task]] = []
+        self._timer_order = itertools.count()
+        self._bell, self._rope = socket.socketpair()
+        self._rope.setblocking(False)
+        self._stopped = False
+        self.watch(self._bell.fileno(), lambda: self._bell.recv(4096))
+
+    def watch(self, source: zmq.Socket | int, reader: Task) -> None:
+        self._readers[source] = reader
+        self._poller.register(source, zmq.POLLIN)
+
+    def unwatch(self, source: zmq.Socket) -> None:
+        del self._readers[source]
+        self._poller.unregister(source)
+
+    def after(self, seconds: float, task: Task) -> None:
+        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._timer_order), task))
+
+    def every(self, seconds: float, task: Task) -> None:
+        def repeat() -> None:
+            self.after(seconds, repeat)
+            task()
+
+        self.after(seconds, repeat)
+
+    def post(self, task: Task) -> None:
+        """Run `task` on the loop's thread. Safe from any thread."""
+        self._posted.append(task)
+        with contextlib.suppress(OSError):  # Full means already ringing; closed, too late.
+            self._rope.send(b"\0")
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        """Like `post`, for a task whose result matters."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(task())
+            except Exception as error:
+                future.set_exception(error)
+
+        self.post(run)
+        return future
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.post(lambda: None)
+
+    def run(self) -> None:
+        while not self._stopped:
+            # Windows delivers Ctrl-C only between polls, so never sleep for long.
+            pause = min(self._timers[0][0] - time.monotonic(), 1) if self._timers else 1
+            for source, _ in self._poller.poll(max(0, round(pause * 1000 + 0.5))):
+                if reader := self._readers.get(source):
+                    _survive(reader)
+            for _ in range(len(self._posted)):
+                _survive(self._posted.popleft())
+            now = time.monotonic()
+            while self._timers and self._timers[0][0] <= now:
+                _survive(heapq.heappop(self._timers)[2])
+
+    def close(self) -> None:
+        self._bell.close()
+        self._rope.close()
+
+
+def _survive(task: Task) -> None:
+    # The loop keeps the ranks' variables reachable, so one bad message must not end it.
+    try:
+        task()
+    except Exception:
+        _log.exception("nbdist could not handle a message")
