@@ -1,0 +1,1 @@
+"""The guarded process group: torch.distributed that explains a mistake instead of hanging."""

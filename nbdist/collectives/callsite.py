@@ -1,0 +1,66 @@
+"""Finds the user's code among the stack frames."""
+
+import functools
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable, Collection
+from types import FrameType
+
+import torch
+
+
+def _folder(path: str) -> str:
+    return os.path.normcase(os.path.join(path, ""))
+
+
+_OURS = (
+    _folder(os.path.dirname(torch.__file__)),
+    _folder(os.path.dirname(os.path.dirname(__file__))),
+)
+_STANDARD_LIBRARY = (_folder(sysconfig.get_path("stdlib")), "<frozen ")
+
+
+def _is_installed(filename: str) -> bool:
+    return "site-packages" in filename or "dist-packages" in filename
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_plumbing(filename: str) -> bool:
+    path = os.path.normcase(filename)
+    if path.startswith(_OURS) or path.endswith("typing_extensions.py"):
+        return True
+    return path.startswith(_STANDARD_LIBRARY) and not _is_installed(path)
+
+
+def users_frame(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame outside torch, nbdist and the standard library."""
+    while frame and _is_plumbing(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def name_line(frame: FrameType | None, cell_number_of: Callable[[str], int | None]) -> str:
+    if frame is None:
+        return "a background thread"
+    filename = frame.f_code.co_filename
+    number = cell_number_of(filename)
+    place = os.path.basename(filename) if number is None else f"cell {number}"
+    return f"{place}, line {frame.f_lineno}"
+
+
+def threads_run_users_code(ignored: Collection[int | None]) -> bool:
+    """Whether some thread may yet call torch.distributed. Libraries' helper threads will not."""
+    frames = sys._current_frames()
+    for thread in threading.enumerate():
+        if thread.ident in ignored or thread.name.startswith("nbdist"):
+            continue
+        if isinstance(thread, threading.Timer):
+            return True
+        frame = users_frame(frames.get(thread.ident or 0))
+        while frame and _is_installed(frame.f_code.co_filename):
+            frame = users_frame(frame.f_back)
+        if frame:
+            return True
+    return False

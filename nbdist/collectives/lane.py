@@ -1,0 +1,178 @@
+"""Runs a group's collectives one at a time, in the order of their calls."""
+
+import functools
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+from nbdist.collectives import moving
+from nbdist.collectives.calls import Call, Stage
+from nbdist.collectives.checks import check_collective, share
+from nbdist.collectives.gloo import GlooGroup, GlooMover, build_group
+from nbdist.collectives.hub import GivenUp, Hub
+from nbdist.collectives.journal import sample
+from nbdist.collectives.messages import Record, Shares, Signature
+from nbdist.collectives.operations import Layout, Plan, lay_out
+from nbdist.collectives.staging import Staging, spec_of
+from nbdist.collectives.streams import MeshMover
+from nbdist.collectives.work import note_half_written, wait_for
+
+# Tensors ride inside the records while no member's share, nor their total, is larger than this.
+INLINE_SHARE = 64 << 10
+_INLINE_TOTAL = 256 << 10
+
+
+class _Job(NamedTuple):
+    call: Call
+    plan: Plan
+    staging: Staging
+    variables: dict[str, Any]
+
+
+class Lane:
+    """A group has one lane for its cells, and one for the user's own threads."""
+
+    def __init__(self, hub: Hub, name: str, members: tuple[int, ...]) -> None:
+        self.name = name
+        self.gloo: GlooGroup | None = None
+        self.jobs: deque[_Job] = deque()  # The first is running.
+        self._hub = hub
+        self._members = members
+        self._me = members.index(hub.rank)
+        self._use_gloo = False
+
+    def start(self, call: Call, plan: Plan, variables: dict[str, Any], use_gloo: bool) -> None:
+        """Hold interrupts around this. A blocking call is done when it returns, or raises."""
+        hub = self._hub
+        staging = Staging(hub.buffers, [*plan.inputs, *plan.outputs])
+        job = _Job(call, plan, staging, variables)
+        here = staging.needs_callers_thread or not call.asynchronous
+        if here:
+            for earlier in list(self.jobs)[-1:]:
+                wait_for(hub, earlier.call)
+        with hub.mesh:
+            self._use_gloo = use_gloo
+            hub.matcher.open(call, self.name)
+            self.jobs.append(job)
+            first = len(self.jobs) == 1
+            if first and not here:
+                hub.workers.submit(functools.partial(self._run, job))
+            blocked = hub.block(call, limited=bool(plan.timeout)) if first and here else None
+        if first and here:
+            try:
+                self._run(job, on_callers_thread=True)
+            finally:
+                hub.unblock(blocked)
+        elif here and not wait_for(hub, call):
+            with hub.mesh:
+                hub.matcher.fail(call, hub.matcher.stopped())
+
+    def _run(self, job: _Job, on_callers_thread: bool = False) -> None:
+        hub, call = self._hub, job.call
+        completed = False
+        try:
+            if not call.fault:
+                self._carry_out(*job)
+                completed = True
+        except GivenUp:
+            pass
+        except Exception as error:
+            with hub.mesh:
+                hub.matcher.fail(call, hub.own_failure(error))
+            if on_callers_thread:
+                call.seen = True
+                raise
+        finally:
+            with hub.mesh:
+                if completed:
+                    call.fault = None  # It came too late to matter.
+                self.jobs.popleft()
+                if self.jobs:
+                    hub.workers.submit(functools.partial(self._run, self.jobs[0]))
+                hub.finish(call)
+
+    def _carry_out(
+        self, call: Call, plan: Plan, staging: Staging, variables: dict[str, Any]
+    ) -> None:
+        hub, size = self._hub, len(self._members)
+        gives, takes = lay_out(plan, staging, size)
+        sampled = call.cell is not None and hub.recorder.wants_samples()
+        if sampled:
+            call.before = sample(gives)
+        gloo = self.gloo
+        records = self._check(call, plan, gives, takes, gloo)
+        if plan.sparse is not None:
+            takes = moving.room_for_sparse(records, staging)
+        payloads = [record.payload for record in records if record.payload is not None]
+        if len(payloads) == size:
+            moving.land(plan, payloads, takes)
+        elif size == 1:
+            moving.land(plan, [[part.data for part in gives[0]]], takes)
+        else:
+            mover = self._mover(call, records, gloo, staging)
+            try:
+                moving.move(plan, mover, staging, gives, takes, self._me, size)
+            except GivenUp:
+                if plan.kind != "broadcast" or plan.root != self._me:
+                    note_half_written(call, plan.outputs, variables)
+                raise
+        moving.finish(plan, takes, size)
+        if sampled:
+            call.after = sample(takes)
+        staging.write_back()
+
+    def _check(
+        self, call: Call, plan: Plan, gives: Layout, takes: Layout, gloo: GlooGroup | None
+    ) -> list[Record]:
+        """Swap records with the other members. Returns only if all have come, and agree."""
+        hub, members = self._hub, self._members
+        sparse = None if plan.sparse is None else spec_of(plan.sparse)
+        signature = Signature(
+            plan.kind, plan.root, plan.reduction, _shares(gives), _shares(takes), sparse
+        )
+        sizes = [sum([len(part.data) for part in parts]) for parts in gives]
+        call.nbytes = sum(sizes) or sum([len(part.data) for parts in takes for part in parts])
+        total = sum(sizes) * len(members) // len(sizes)
+        inline = max(sizes) <= INLINE_SHARE and total <= _INLINE_TOTAL
+        state = (gloo.state if gloo else "") if self._use_gloo else None
+        if plan.timeout:
+            call.deadline = time.monotonic() + plan.timeout
+        with hub.mesh:
+            if call.fault:
+                raise GivenUp
+            for member, rank in enumerate(members):
+                payload: Any = [part.data for part in share(gives, member)] if inline else None
+                record = Record(call.key, signature, call.where, state, payload)
+                if rank != hub.rank:
+                    hub.send(rank, record)
+                else:
+                    mine = record
+            if mine.payload:  # The result may overwrite the tensors that these are views of.
+                mine.payload = [bytearray(data) for data in mine.payload]
+            call.records[hub.rank] = mine
+            call.stage = Stage.WAITING
+            while len(call.records) < len(members):
+                hub.pause(call)
+            call.stage, call.matched = Stage.MOVING, time.time()
+            records = [call.records[rank] for rank in members]
+            if fault := check_collective(members, records, hub.matcher.hosts):
+                call.fault = fault  # Every member finds the same, so nobody needs telling.
+                raise GivenUp
+        return records
+
+    def _mover(
+        self, call: Call, records: list[Record], gloo: GlooGroup | None, staging: Staging
+    ) -> moving.Mover:
+        with self._hub.mesh:
+            self._hub.raise_if_failed(call)
+        states = {record.gloo for record in records}
+        if None in states:
+            return MeshMover(self._hub, call, self._members)
+        if gloo is None or len(states) > 1 or "" in states:
+            self.gloo = None
+            gloo = self.gloo = build_group(self._hub, call)
+        return GlooMover(self._hub, call, gloo, staging)
+
+
+def _shares(layout: Layout) -> Shares:
+    return tuple([tuple([part.spec for part in parts]) for parts in layout])

@@ -1,0 +1,155 @@
+"""Everything that one rank says to another. Ranks are global, except for `Signature.root`."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+# Names one operation on all of its ranks: (lane, cell id, position in that lane and cell).
+Key = tuple[str, int, int]
+NO_CELL = -1  # Stands for the cell id in calls from the user's own threads.
+
+Spec = tuple[str, tuple[int, ...]]  # A tensor's dtype and shape.
+# What a rank gives to, or takes from, each member. A single entry applies to all of them.
+Shares = tuple[tuple[Spec, ...], ...]
+
+
+class Fault(Struct, frozen=True, array_like=True):
+    """Why an operation cannot complete. For "abandoned", `text` is a clause, not a sentence."""
+
+    kind: Literal["mismatch", "deadlock", "abandoned"]
+    text: str
+    ranks: tuple[int, ...] = ()  # Those whose fault it is.
+    advice: str = ""
+
+
+class Signature(Struct, frozen=True, array_like=True):
+    """The part of a collective call that the other members must agree with."""
+
+    kind: str
+    root: int | None
+    reduction: str
+    gives: Shares
+    takes: Shares
+    sparse: Spec | None = None  # A sparse rank takes whatever the others give.
+
+
+class Need(Struct, frozen=True, array_like=True):
+    """An operation that cannot start until all of `ranks` act, or any one of them."""
+
+    key: Key
+    ranks: tuple[int, ...]
+    any_one: bool
+    operation: str
+    where: str
+
+
+class _Message(Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Record(_Message):
+    """A rank has reached a collective."""
+
+    key: Key
+    signature: Signature
+    where: str
+    gloo: str | None  # The state of this rank's Gloo group; None if it uses none.
+    payload: list[bytearray] | None  # The addressee's share, if it is small.
+
+
+class Offer(_Message):
+    """A rank has reached a send."""
+
+    key: Key
+    group: str
+    tag: int
+    cell: int
+    spec: Spec
+    where: str
+    payload: bytearray | None
+
+
+class Accept(_Message):
+    """A recv has matched the offer."""
+
+    key: Key
+    wants_data: bool
+
+
+class Chunk(_Message):
+    """The next piece of a large transfer."""
+
+    key: Key
+    data: bytearray
+
+
+class StoreValue(_Message):
+    """A rendezvous entry of the Gloo group that this operation is building."""
+
+    key: Key
+    name: str
+    value: bytes
+
+
+class Failed(_Message):
+    """The sender has given the operation up."""
+
+    key: Key
+    fault: Fault
+
+
+class Left(_Message):
+    """The sender will start nothing more in that cell."""
+
+    cell: int
+    fault: Fault
+
+
+class Probe(_Message):
+    """The sender has been blocked for a while, and asks for a `Status`."""
+
+    cell: int
+    wait: int
+
+
+class Status(_Message):
+    """What the sender is doing in the probed cell."""
+
+    wait: int
+    left: Fault | None
+    needs: tuple[Need, ...]  # Empty unless nothing can happen there until one of these is met.
+    sent: tuple[int, ...]  # Messages to and from each rank so far, without probes and statuses.
+    seen: tuple[int, ...]
+
+
+class Verdict(_Message):
+    """These operations of the addressee are part of a deadlock."""
+
+    keys: tuple[Key, ...]
+    fault: Fault
+
+
+class Hello(_Message):
+    """Opens a connection: send everything that is unacknowledged again, this way."""
+
+    key: bytes
+
+
+class Bye(_Message):
+    """The sender is closing, with all of its operations finished."""
+
+
+Message = (
+    Record
+    | Offer
+    | Accept
+    | Chunk
+    | StoreValue
+    | Failed
+    | Left
+    | Probe
+    | Status
+    | Verdict
+    | Hello
+    | Bye
+)

@@ -1,0 +1,70 @@
+"""Copies a model's, an optimizer's or a tensor's state from one rank to the others."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist.errors import CollectiveMismatch
+
+
+def resync(obj: Any, source: int) -> None:
+    """Call on all ranks. Besides tensors, it takes anything with `state_dict`."""
+    if isinstance(obj, torch.Tensor):
+        dist.broadcast(obj.detach(), source)
+    elif isinstance(obj, torch.nn.Module):
+        _resync_module(obj, source)
+    elif hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict"):
+        # An optimizer may have no state yet, so the source describes its own.
+        _resync_state(obj, source)
+    else:
+        raise TypeError(
+            f"Cannot resync a {type(obj).__name__}: name a module, an optimizer or a tensor."
+        )
+
+
+def _resync_module(module: torch.nn.Module, source: int) -> None:
+    tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    if any(hasattr(tensor, "to_local") for tensor in tensors.values()):
+        raise TypeError("Cannot resync a sharded model: its ranks hold different weights.")
+    # Compare first, so that a different model is not left half overwritten.
+    layouts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(layouts, [(tuple(at.shape), at.dtype) for at in tensors.values()])
+    if odd := [rank for rank, layout in enumerate(layouts) if layout != layouts[source]]:
+        raise CollectiveMismatch(
+            f"The model on rank {odd[0]} has other parameters than the one on rank {source}, so "
+            "nothing was copied. Build the same model on every rank."
+        )
+    for tensor in tensors.values():
+        dist.broadcast(tensor.detach(), source)
+
+
+class _Slot:
+    """Stands for a tensor in a state dict, so that only small things are pickled."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.shape, self.dtype = tensor.shape, tensor.dtype
+
+
+def _resync_state(obj: Any, source: int) -> None:
+    is_source = dist.get_rank() == source
+    state = obj.state_dict() if is_source else None
+    outline = [_map_leaves(state, torch.Tensor, _Slot)]
+    dist.broadcast_object_list(outline, source)
+    if not is_source:
+        state = _map_leaves(
+            outline[0], _Slot, lambda slot: torch.empty(slot.shape, dtype=slot.dtype, device="cpu")
+        )
+    _map_leaves(state, torch.Tensor, lambda tensor: dist.broadcast(tensor.detach(), source))
+    if not is_source:
+        obj.load_state_dict(state)  # An optimizer moves its state to its parameters' device.
+
+
+def _map_leaves(value: Any, leaf: type, change: Any) -> Any:
+    if isinstance(value, leaf):
+        return change(value)
+    if type(value) is dict:
+        return {key: _map_leaves(item, leaf, change) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map_leaves(item, leaf, change) for item in value)
+    return value

@@ -1,0 +1,156 @@
+"""Presents any tensor as contiguous host memory.
+
+A contiguous CPU tensor is used in place. Any other (CUDA, MPS, strided) goes through a reused
+buffer, so no transport ever sees a device pointer or a stride.
+"""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from nbdist.collectives.messages import Spec
+from nbdist.collectives.reductions import as_tensor
+
+_KEPT_BYTES = 512 << 20
+_KEPT_BUFFERS = 16
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class Part(NamedTuple):
+    """A tensor, or a rank's share of one, in host memory."""
+
+    data: memoryview
+    dtype: torch.dtype
+    spec: Spec
+
+
+class _Window(ctypes.c_char * (1 << 46)):  # type: ignore[misc]
+    """Memory from some address on. One type for all sizes, because making a type is slow."""
+
+    owner: torch.Tensor
+
+
+def _memory_of(tensor: torch.Tensor) -> memoryview:
+    # Not `.numpy()`: it lacks some dtypes, and stops FSDP from ever resizing the storage again.
+    nbytes, address = tensor.nbytes, tensor.data_ptr()
+    if not nbytes:
+        return memoryview(bytearray())
+    if not address:
+        raise RuntimeError("The tensor's storage has been freed.")
+    window = _Window.from_address(address)
+    window.owner = tensor
+    return memoryview(window).cast("B")[:nbytes]
+
+
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def spec_of(tensor: torch.Tensor) -> Spec:
+    return dtype_name(tensor.dtype), tuple(tensor.shape)
+
+
+def is_direct(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds its values, in order, on the host."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and not tensor.is_conj()
+        and not tensor.is_neg()
+    )
+
+
+class HostBuffers:
+    """Buffers kept for reuse: fresh pages are slow to touch, and slower to pin."""
+
+    def __init__(self) -> None:
+        self._free: list[tuple[torch.Tensor, bool]] = []
+        self._lock = threading.Lock()
+
+    def take(self, nbytes: int, pinned: bool) -> torch.Tensor:
+        with self._lock:
+            for index, (buffer, is_pinned) in enumerate(self._free):
+                if is_pinned == pinned and nbytes <= buffer.nbytes <= 2 * nbytes:
+                    return self._free.pop(index)[0]
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+
+    def give_back(self, buffers: list[tuple[torch.Tensor, bool]]) -> None:
+        with self._lock:
+            self._free = [*self._free, *buffers][-_KEPT_BUFFERS:]
+            while sum(buffer.nbytes for buffer, _ in self._free) > _KEPT_BYTES:
+                del self._free[0]
+
+
+class Staging:
+    """One call's host memory. Make it on the calling thread; use it on any."""
+
+    def __init__(self, buffers: HostBuffers, tensors: Iterable[torch.Tensor]) -> None:
+        self._buffers = buffers
+        self._borrowed: list[tuple[torch.Tensor, bool]] = []
+        self._to_write: list[tuple[torch.Tensor, Part]] = []
+        # Copies must follow what the caller has queued so far, and nothing that it queues later.
+        self._ready: dict[torch.device, torch.cuda.Event] = {}
+        self.needs_callers_thread = False
+        for tensor in tensors:
+            if tensor.is_cpu:
+                continue
+            if not tensor.is_cuda:
+                self.needs_callers_thread = True  # MPS is not safe to use from two threads.
+            elif tensor.device not in self._ready:
+                self._ready[tensor.device] = torch.cuda.current_stream(tensor.device).record_event()
+
+    def scratch(self, nbytes: int, pinned: bool = False) -> memoryview:
+        buffer = self._buffers.take(nbytes, pinned)
+        self._borrowed.append((buffer, pinned))
+        return _memory_of(buffer)[:nbytes]
+
+    def part(self, tensor: torch.Tensor, read: bool, write: bool, private: bool = False) -> Part:
+        """With `private`, a copy even where the tensor's own memory would do."""
+        if not private and is_direct(tensor):
+            return Part(_memory_of(tensor), tensor.dtype, spec_of(tensor))
+        nbytes = tensor.numel() * tensor.element_size()
+        part = Part(self.scratch(nbytes, pinned=tensor.is_cuda), tensor.dtype, spec_of(tensor))
+        if read:
+            with self._copying(tensor):
+                _shaped(part).copy_(tensor, non_blocking=tensor.is_cuda)
+        if write:
+            self._to_write.append((tensor, part))
+        return part
+
+    def write_back(self) -> None:
+        """Deliver the results. They are complete, for every stream, when this returns."""
+        for tensor, part in self._to_write:
+            with self._copying(tensor):
+                tensor.data.copy_(_shaped(part), non_blocking=tensor.is_cuda)
+        # Only after success: a transfer that was cut short may still write to its buffers.
+        if self._borrowed:
+            self._buffers.give_back(self._borrowed)
+            self._borrowed, self._to_write = [], []
+
+    @contextlib.contextmanager
+    def _copying(self, tensor: torch.Tensor) -> Iterator[None]:
+        with torch.inference_mode():
+            if not tensor.is_cuda:
+                yield
+                return
+            stream = _copy_stream(tensor.device)
+            stream.wait_event(self._ready[tensor.device])
+            with torch.cuda.stream(stream):
+                yield
+            stream.synchronize()
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def _shaped(part: Part) -> torch.Tensor:
+    return as_tensor(part.data, part.dtype).view(part.spec[1])

@@ -1,0 +1,213 @@
+"""Every use of torch's private APIs, and every difference between its versions."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
+
+_c10d: Any = distributed_c10d
+_BACKEND = "nbdist"
+_ProcessGroup: Any = dist.ProcessGroup
+
+# Given a store, the members' global ranks (none for the default group), this rank's place among
+# them and their number, makes a ProcessGroup or a native backend.
+GroupFactory = Callable[[dist.Store, tuple[int, ...], int, int], Any]
+
+
+class PythonGroup(_ProcessGroup):
+    """What torch asks of a group that has no native backend to answer for it."""
+
+    _name = _description = ""
+
+    def getBackendName(self) -> str:
+        return _BACKEND  # On "gloo", DDP's logger would reach for a native Gloo group.
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    _set_group_name, group_name = setGroupName, property(getGroupName)
+    _set_group_desc, group_desc = setGroupDesc, property(getGroupDesc)
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), torch.device("cuda")]
+
+    def _get_backend(self, device: torch.device) -> "PythonGroup":
+        return self
+
+    supports_coalescing = supports_splitting = False
+
+    def _get_sequence_number_for_group(self) -> int:
+        return 0
+
+    def _set_sequence_number_for_group(self) -> None:
+        pass
+
+
+class Patches:
+    """Changes to torch that can be undone."""
+
+    def __init__(self) -> None:
+        self._originals: list[tuple[object, str, object]] = []
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        self._originals.append((owner, name, getattr(owner, name)))
+        setattr(owner, name, value)
+
+    def undo(self) -> None:
+        while self._originals:
+            setattr(*self._originals.pop())
+
+
+def route_new_groups(patches: Patches, factory: GroupFactory) -> None:
+    """Make every new group with `factory`, whatever backend is asked for, and call it Gloo."""
+    helper = _c10d._new_process_group_helper
+
+    def create(options: Any, _: object) -> Any:
+        ranks = tuple(options.global_ranks_in_group)
+        return factory(options.store, ranks, options.group_rank, options.group_size)
+
+    @functools.wraps(helper)
+    def new_group(size: int, rank: int, ranks: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
+        if backend == "fake":
+            return helper(size, rank, ranks, backend, *args, **kwargs)
+        kwargs["device_id"] = None
+        group, store = helper(size, rank, ranks, dist.Backend(_BACKEND), *args, **kwargs)
+        if group in _c10d._world.pg_map:
+            # Libraries branch on dist.get_backend(), and what they do for Gloo is right here.
+            _c10d._world.pg_map[group] = (dist.Backend.GLOO, store)
+            _c10d._world.pg_backend_config[group] = "cpu:gloo,cuda:gloo"
+        return group, store
+
+    # Registering makes a backend the default for devices that have none, which must not last.
+    defaults = dict(dist.Backend.default_device_backend_map)
+    _c10d.Backend._plugins.pop(_BACKEND.upper(), None)
+    dist.Backend.register_backend(_BACKEND, create, extended_api=True, devices=["cpu", "cuda"])
+    dist.Backend.default_device_backend_map.update(defaults)
+    patches.set(_c10d, "_new_process_group_helper", new_group)
+
+
+def replace_init_process_group(patches: Patches, replacement: Callable[..., None]) -> None:
+    for module in (dist, _c10d, sys.modules.get("torch.distributed.device_mesh")):
+        if hasattr(module, "init_process_group"):
+            patches.set(module, "init_process_group", replacement)
+
+
+def forget_unfinished_coalescing() -> None:
+    """An exception inside torch's coalescing manager leaves it swallowing every later call."""
+    _c10d._world.pg_coalesce_state.clear()
+
+
+def gloo_device(address: str) -> Any:
+    return _c10d.ProcessGroupGloo.create_device(hostname=address)
+
+
+def gloo_group(store: dist.Store, rank: int, size: int, address: str, timeout: timedelta) -> Any:
+    """A native group on `address`. Left to itself, Gloo picks one by looking the host name up."""
+    options = _c10d.ProcessGroupGloo._Options()
+    options._devices, options._timeout = [gloo_device(address)], timeout
+    return _c10d.ProcessGroupGloo(store, rank, size, options)
+
+
+_REDUCTIONS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}  # type: ignore[attr-defined]
+
+
+def reduction_of(options: Any) -> tuple[str, Any]:
+    """The name of the reduction in these options (or of this ReduceOp), and PREMUL_SUM's factor."""
+    if options is None:
+        return "SUM", None
+    op = getattr(options, "reduceOp", options)
+    name = _REDUCTIONS[int(getattr(op, "op", op))]
+    return name, op.__getstate__()[1] if name == "PREMUL_SUM" else None
+
+
+def is_asynchronous(options: Any) -> bool:
+    """Whether the caller expects to go on at once. False stands for options that say no."""
+    if options is False:
+        return False
+    if _OPTIONS_TELL:
+        return bool(getattr(options, "asyncOp", True))
+    # Before torch 2.8, only the function that the user called knows.
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return not frame or frame.f_globals is not vars(_c10d) or frame.f_locals.get("async_op", True)
+
+
+_OPTIONS_TELL = hasattr(_c10d.AllreduceOptions, "asyncOp")
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_waiting_for_backward(thread: int) -> bool:
+    """Whether this is one of autograd's device threads, working for `thread`."""
+    if not _in_backward() or not isinstance(threading.current_thread(), threading._DummyThread):
+        return False
+    frame = sys._current_frames().get(thread)
+    return frame is not None and frame.f_code.co_name == "_engine_run_backward"
+
+
+def ddp_is_asking() -> bool:
+    """Whether the caller's caller is DDP's reducer, or one of torch's own communication hooks."""
+    if not _in_backward():
+        return False
+    asker = sys._getframe(1).f_back
+    return (
+        asker is None
+        or asker.f_code.co_name == "_engine_run_backward"
+        or asker.f_globals.get("__name__", "").endswith("ddp_comm_hooks.default_hooks")
+    )
+
+
+def after_backward(action: Callable[[], object]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(action)  # type: ignore[arg-type]
+
+
+def watch_ddp(patches: Patches, on_reducer: Callable[[Any, Callable[[Any], None]], None]) -> None:
+    """Call `on_reducer(model, renew)` for each DDP model, where `renew(model)` resets it."""
+    ddp: Any = DistributedDataParallel
+    make_reducer = ddp._ddp_init_helper
+
+    @functools.wraps(make_reducer)
+    def make_and_report(model: Any, *args: Any, **kwargs: Any) -> None:
+        make_reducer(model, *args, **kwargs)
+        on_reducer(model, lambda model: _renew_reducer(model, make_reducer, args, kwargs))
+
+    patches.set(ddp, "_ddp_init_helper", make_and_report)
+
+
+def _renew_reducer(model: Any, make_reducer: Callable[..., None], args: Any, kwargs: Any) -> None:
+    # Resetting the old reducer is not enough: a fault while it was reordering its buckets leaves
+    # the ranks with different orders, which would add up unrelated gradients.
+    hook_name = model._get_ddp_logging_data().get("comm_hook", "")
+    hooks, model._comm_hooks = model._comm_hooks, []
+    model.reducer._remove_autograd_hooks()
+    make_reducer(model, *args, **kwargs)
+    model._has_rebuilt_buckets = False
+    if model.static_graph:
+        model._static_graph_delay_allreduce_enqueued = False
+        model.reducer._set_static_graph()
+        model.logger._set_static_graph()
+    for hook, state in hooks:
+        model.register_comm_hook(state, hook)
+    for builtin in dist.BuiltinCommHookType.__members__.values():  # type: ignore[attr-defined]
+        if hook_name == str(builtin):
+            model._register_builtin_comm_hook(builtin)
