@@ -8,6 +8,9 @@ import psutil
 from nbdist.machine.shell import quote
 
 _MAC_FIREWALL = "sudo /usr/libexec/ApplicationFirewall/socketfilterfw"
+_WINDOWS_ALLOW = (
+    "New-NetFirewallRule -DisplayName nbdist -Direction Inbound -Action Allow -Protocol TCP"
+)
 _EACH_LINUX_SUBNET = "for net in $(ip -4 route show scope link | cut -d' ' -f1); do"
 
 
@@ -28,8 +31,7 @@ def firewall_advice(system: str, python: str) -> str:
             # Dismissing Windows' prompt leaves rules that block, and those beat any that allow.
             f"  Get-NetFirewallApplicationFilter -Program {program} -ErrorAction Ignore"
             " | Get-NetFirewallRule | Where-Object Action -eq Block | Remove-NetFirewallRule\n"
-            "  New-NetFirewallRule -DisplayName nbdist -Direction Inbound -Action Allow"
-            f" -Protocol TCP -RemoteAddress LocalSubnet -Program {program}"
+            f"  {_WINDOWS_ALLOW} -RemoteAddress LocalSubnet -Program {program}"
         )
     if system == "Darwin":
         return (
@@ -43,4 +45,19 @@ def firewall_advice(system: str, python: str) -> str:
         f"  {_EACH_LINUX_SUBNET} sudo ufw allow proto tcp from $net; done\n"
         "With firewalld:\n"
         f"  {_EACH_LINUX_SUBNET} sudo firewall-cmd --zone=trusted --add-source=$net; done"
+    )
+
+
+def port_advice(caller: str, first_port: int, last_port: int) -> str:
+    """The commands that let `caller` in, for a machine whose system and Python are unknown."""
+    find_python = "from nbdist.machine.firewall import base_python; print(base_python())"
+    return (
+        "macOS, with the notebook's Python active:\n"
+        f"  PYTHON=$(python -c '{find_python}')\n"
+        f'  {_MAC_FIREWALL} --add "$PYTHON"\n'
+        f'  {_MAC_FIREWALL} --unblockapp "$PYTHON"\n'
+        "Windows, in PowerShell as administrator:\n"
+        f"  {_WINDOWS_ALLOW} -RemoteAddress {caller} -LocalPort {first_port}-{last_port}\n"
+        "Linux, with ufw:\n"
+        f"  sudo ufw allow proto tcp from {caller} to any port {first_port}:{last_port}"
     )

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import platformdirs
 
+from nbdist.errors import NbdistError
+
 
 def config_folder() -> Path:
     """For keys and pairings. Created on first use, for this user alone."""
@@ -19,5 +21,11 @@ def log_folder() -> Path:
 def _folder(name: str, usual: Path) -> Path:
     home = os.environ.get("NBDIST_HOME")
     folder = Path(home).expanduser().absolute() / name if home else usual
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise NbdistError(
+            f"Cannot make {folder} ({error.strerror}): "
+            "set NBDIST_HOME to a folder you can write to."
+        ) from None
     return folder

@@ -1,8 +1,6 @@
 """NVIDIA cards as the driver reports them, with no torch and no CUDA context."""
 
 import os
-import platform
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -10,7 +8,9 @@ from typing import Any
 
 import pynvml
 
-from nbdist.machine.shell import command_line
+from nbdist.machine.shell import pip_install
+
+TESTED_TORCH = "2.13.0"
 
 
 @dataclass(frozen=True)
@@ -67,18 +67,13 @@ def visible_positions(setting: str | None, uuids: Sequence[str]) -> list[int]:
     return chosen
 
 
-def cuda_install_command() -> str:
-    """The pip line that swaps this Python's torch for the same version with CUDA."""
-    try:
-        version = metadata.version("torch").partition("+")[0]
-    except metadata.PackageNotFoundError:
-        version = "2.13.0"
+def cuda_install_command(version: str | None = None) -> str:
+    """The pip line that gives this Python a torch with CUDA; by default, the version it has."""
+    version = version or _installed_torch()
     build = cuda_build(version, max((gpu.capability for gpu in gpus()), default=(0, 0)))
-    return command_line(
-        platform.system(),
-        # Without the suffix, pip would find the CPU build good enough.
-        *(sys.executable, "-m", "pip", "install", f"torch=={version}+{build}"),
-        *("--index-url", f"https://download.pytorch.org/whl/{build}"),
+    # Without the suffix, pip would find the CPU build good enough.
+    return pip_install(
+        f"torch=={version}+{build}", "--index-url", f"https://download.pytorch.org/whl/{build}"
     )
 
 
@@ -88,6 +83,13 @@ def cuda_build(torch_version: str, capability: tuple[int, int]) -> str:
         return "cu126"
     major, minor = map(int, torch_version.split(".")[:2])
     return "cu128" if (major, minor) < (2, 12) else "cu130"
+
+
+def _installed_torch() -> str:
+    try:
+        return metadata.version("torch").partition("+")[0]
+    except metadata.PackageNotFoundError:
+        return TESTED_TORCH
 
 
 def _ask(query: Callable[..., Any], *arguments: object) -> Any:
