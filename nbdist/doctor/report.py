@@ -1,0 +1,56 @@
+"""Runs the checks, printing each finding as it comes."""
+
+import sys
+from collections.abc import Iterator
+
+from nbdist.doctor import network, notebook, software
+from nbdist.doctor.findings import Finding, Status
+from nbdist.doctor.self_test import check_two_ranks
+from nbdist.errors import NbdistError
+from nbdist.machine.addresses import parse_endpoint
+from nbdist.wire.frames import DEFAULT_PORT
+from nbdist.wire.pairing import normalise_code
+
+
+def run_doctor(address: str | None, code: str | None) -> int:
+    """Returns the exit status: 1 if any check failed."""
+    endpoint = parse_endpoint(address, DEFAULT_PORT) if address else None
+    if endpoint and endpoint[1] == 65535:
+        raise NbdistError("A notebook cannot use port 65535: copy the line that %dist_init shows.")
+    code = normalise_code(code) if code else None
+    failed = []
+    try:
+        for finding in _findings(endpoint, code):
+            _print(str(finding))
+            if finding.status is Status.FAILED:
+                failed.append(finding.subject)
+    except KeyboardInterrupt:
+        _print("\nStopped before the last check.")
+        return 1
+    _print(f"\nFailed: {', '.join(failed)}." if failed else "\nNo check failed.")
+    return 1 if failed else 0
+
+
+def _findings(endpoint: tuple[str, int] | None, code: str | None) -> Iterator[Finding]:
+    yield software.describe_python()
+    keys = software.check_keys()
+    yield keys
+    # The network comes before torch: it takes no time, and a pairing code may soon expire.
+    yield from network.check_adapters()
+    yield from network.check_wsl(needs_lan=endpoint is not None)
+    if endpoint is None:
+        yield network.check_ports(DEFAULT_PORT)
+    else:
+        yield from notebook.check_way(*endpoint, code, can_pair=keys.status is Status.OK)
+    yield network.advise_on_firewall()
+    torch_works = True
+    for finding in software.check_torch():
+        torch_works &= (finding.subject, finding.status) != ("torch", Status.FAILED)
+        yield finding
+    if torch_works:
+        yield check_two_ranks()
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"  # A redirected Windows console is not UTF-8.
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
