@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
     from nbdist.cluster.api import Cluster
     from nbdist.collectives.script import init_process_group
+    from nbdist.runtime.metrics import log
+    from nbdist.runtime.saving import save
 
 __all__ = [
     "Cluster",
@@ -27,12 +29,16 @@ __all__ = [
     "NbdistError",
     "RemoteError",
     "init_process_group",
+    "log",
+    "save",
 ]
 
 # Imported on first use: the notebook and the agent must start without torch.
 _LAZY = {
     "Cluster": "nbdist.cluster.api",
     "init_process_group": "nbdist.collectives.script",
+    "log": "nbdist.runtime.metrics",
+    "save": "nbdist.runtime.saving",
 }
 
 

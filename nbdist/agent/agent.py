@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import zmq
 
+from nbdist.agent import files
 from nbdist.agent.kernel import Kernel
 from nbdist.agent.offer import Offer, rank_environment
 from nbdist.agent.uplink import Uplink
@@ -68,6 +69,7 @@ class Agent:
         self.board.on(m.Start, self._start)
         self.board.on(m.Shutdown, self._shut_down)
         self.board.serve(m.GetLoad, self._measure_load)
+        files.install(self.loop, self.board)
 
     def run(self) -> None:
         """Serve until stopped. Raises NbdistError if the notebook turns this machine away."""
@@ -175,7 +177,7 @@ class Agent:
             self._uplink.send(pack(death, (slot,)))
         while self._starting:
             self._starting.pop().fail(
-                f"rank {self._ranks[slot]} could not start ({death.how}). "
+                f"a kernel could not start ({death.how}). "
                 f"`nbdist doctor` on that machine checks its setup.\n{death.last_output}".strip()
             )
 

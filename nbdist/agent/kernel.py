@@ -3,12 +3,15 @@
 import codecs
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import IO
 
 import psutil
@@ -21,6 +24,7 @@ from nbdist.wire.messages import Died
 
 _STREAMS = ("stdout", "stderr")
 _LAST_OUTPUT_CHARS = 3000
+_CELL_FRAME = re.compile(r'"<ipython-input-([0-9]+)-\w+>", line ([0-9]+)')
 
 
 def split_markers(data: bytes, marker: bytes) -> tuple[bytes, int, bytes]:
@@ -54,6 +58,9 @@ class Kernel:
         self._last_output = ""
         self._markers = dict.fromkeys(_STREAMS, 0)
         self._after_markers: Callable[[], None] | None = None
+        descriptor, launch.crash_file = tempfile.mkstemp(prefix="nbdist-crash-")
+        os.close(descriptor)
+        self._crash_line = ""
         self._tree = ProcessTree(
             python_running("nbdist.runtime.rank"),
             env=env | launch.as_environment(),
@@ -75,7 +82,7 @@ class Kernel:
         self._after_markers = task
         self._settle()
         # The markers never come if the cell closed every descriptor.
-        self._loop.after(1, lambda: self._after_markers is task and self._settle(force=True))
+        self._loop.after(1, lambda: self._settle(force=self._after_markers is task))
 
     def signal_if_deaf(self) -> None:
         """Code that holds the GIL starves the rank's own listener, but may still heed a signal."""
@@ -90,6 +97,11 @@ class Kernel:
 
     def end(self) -> None:
         self._tree.end()
+        with contextlib.suppress(OSError):
+            report = Path(self.launch.crash_file)
+            if frame := _CELL_FRAME.search(report.read_text(errors="replace")):
+                self._crash_line = f" in cell {frame[1]}, line {frame[2]}"
+            report.unlink()
 
     def _settle(self, force: bool = False) -> None:
         if self._after_markers and (force or all(self._markers.values())):
@@ -122,7 +134,9 @@ class Kernel:
         for reader in self._readers:
             reader.join(0.3)
         self._loop.post(
-            lambda: self._on_death(self, Died(describe_exit(status), self._last_output))
+            lambda: self._on_death(
+                self, Died(describe_exit(status) + self._crash_line, self._last_output)
+            )
         )
 
 

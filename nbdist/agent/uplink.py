@@ -62,7 +62,7 @@ class Uplink:
             self._loop.after(0.001, self._speak_up)
         elif answer is Answer.DENIED:
             self._owner.on_refusal(
-                "The notebook no longer knows this machine: start the worker again with a new --code."
+                "The notebook no longer knows this machine: start the worker with a new --code."
             )
 
     def _tick(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from nbdist.cluster import scripts
 from nbdist.cluster.diagnosis import without_colour
@@ -95,6 +95,8 @@ class Cluster:
             )
         else:
             session.follower(run).follow(code, timeout)
+        if show:
+            session.insight.show(run)
         return _result(run)
 
     def run_script(self, path: str | Path, arguments: Sequence[str] = ()) -> Result:
@@ -140,6 +142,32 @@ class Cluster:
         parse_ranks(source, self.world_size)
         self.run(scripts.cell_that_resyncs(names, source))
         self._session.screen.say(f"All ranks now have rank {source}'s {', '.join(names)}.")
+
+    def push(
+        self, values: Mapping[str, Any], ranks: RankSpec = None, *, scatter: bool = False
+    ) -> None:
+        """Set these variables on the ranks, on CPU. `scatter` gives each rank its part."""
+        self._session.sharing.push(values, ranks, scatter)
+
+    def pull(self, name: str, ranks: RankSpec = None) -> Any:
+        """A variable, on CPU: its value from one rank, or a list in rank order from several."""
+        return self._session.sharing.pull(name, ranks)
+
+    def upload(self, *paths: str | Path) -> None:
+        """Copy files and folders to each machine's working folder, if they have changed."""
+        self._session.sharing.upload(paths)
+
+    def download(self, path: str | Path, ranks: RankSpec = 0, *, to: str | Path = ".") -> None:
+        """Copy a file or folder from these ranks' working folder."""
+        self._session.sharing.download(path, ranks, to)
+
+    def timeline(self, save: str | Path | None = None) -> None:
+        """Show where the last cell's time went. `save` also writes a Chrome trace."""
+        self._session.insight.timeline(save)
+
+    def bench(self) -> None:
+        """Measure and show the links' delay and bandwidth, and all_reduce's speed."""
+        self._session.insight.bench()
 
     def shutdown(self) -> None:
         """End the ranks and free the ports. Remote workers go back to waiting."""

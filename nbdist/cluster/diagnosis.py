@@ -35,15 +35,7 @@ def name_with_hosts(ranks: Iterable[int], hosts: Mapping[int, Host]) -> str:
 
 def describe_death(ranks: Iterable[int], death: Died, hosts: Mapping[int, Host]) -> str:
     lines = [f"{name_with_hosts(ranks, hosts)} {death.how}."]
-    last = death.last_output.partition("\nExtension modules:")[0].strip().splitlines()
-    # faulthandler lists every thread and the kernel's own frames; the cell's frames say enough.
-    last = [
-        line
-        for line in last
-        if line.strip()
-        and not line.startswith("Thread 0x")
-        and (not line.startswith('  File "') or "<ipython-input" in line)
-    ]
+    last = death.last_output.strip().splitlines()
     if last:
         lines += ["Its last output:", *(f"  {line}" for line in last[-_LAST_LINES:])]
     return "\n".join(lines)
@@ -132,7 +124,8 @@ def interruption(
         lines.append(
             f"{name_with_hosts(stuck, surroundings.hosts)} will not stop: perhaps in a native "
             "call, or catching KeyboardInterrupt. %dist_wait waits for it, and "
-            f"`%dist_restart --ranks {format_ranks(stuck)}` restarts it alone, without its variables."
+            f"`%dist_restart --ranks {format_ranks(stuck)}` restarts it alone, "
+            "without its variables."
         )
     return lines + _aftermath(execution, checksums)
 
@@ -203,14 +196,12 @@ def _hint(rank: int, fault: Fault, surroundings: Surroundings) -> str:
         )
     if fault.name == "ModuleNotFoundError":
         if path := surroundings.path_of_module(fault.missing.partition(".")[0]):
-            return (
-                f"{path} lies beside the notebook, not on {host.name}: run `%dist_upload {path}`."
-            )
+            return f"{path} lies beside the notebook, not on {host.name}: `%dist_upload {path}`."
         return f"To install a package on {host.name}: `%distributed --ranks {rank} %pip install …`."
     if fault.name == "FileNotFoundError":
         return (
             f"Rank {rank} works in {host.folder} on {host.name}, and machines do not share files: "
-            "%dist_download fetches one from the rank that has it, and %dist_upload sends it to all."
+            "%dist_download fetches one from the rank that has it, and %dist_upload sends it on."
         )
     return ""
 

@@ -77,7 +77,8 @@ class Formation:
         while request := self._requests.get():
             outcome, fresh = request
             try:
-                outcome.set_result(self._bring_up(fresh))  # type: ignore[func-returns-value]
+                self._bring_up(fresh)
+                outcome.set_result(None)
             except Exception as error:
                 outcome.set_exception(error)
 
@@ -142,7 +143,7 @@ class Formation:
         addresses = planning.advertised_addresses(hosts, range(settings.local))
         # MPS is asked for the Mac's own ranks; the PCs beside it choose for themselves.
         device = "auto" if settings.device == "mps" and settings.local else settings.device
-        answers = {}
+        answers: dict[int, Future[m.Seated]] = {}
         for rank in ranks:
             name, address = hosts[rank].name, addresses[rank]
             seat = m.Seat(rank, settings.size, name, address, device, settings.env, reset)

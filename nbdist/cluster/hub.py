@@ -182,8 +182,12 @@ class Hub:
         payloads = {member: pack(message, chosen, call) for member, chosen in slots.items()}
         if any(len(payload) > frames.MAX_FRAME_BYTES - 1024 for payload in payloads.values()):
             raise NbdistError("That is too large to send as code: send data with %dist_push.")
-        # One post, so that Stop cannot leave a cell sent to only some machines.
-        self._on_loop(lambda: [self._send(member, data) for member, data in payloads.items()])
+
+        def send_all() -> None:
+            for member, payload in payloads.items():
+                self._send(member, payload)
+
+        self._on_loop(send_all)  # In one step, so that Stop cannot leave some machines out.
 
     def _send_from_any_thread(self, member: Member, payload: bytes) -> None:
         self._on_loop(lambda: self._send(member, payload))

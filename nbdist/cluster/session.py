@@ -12,9 +12,11 @@ from nbdist.cluster.diagnosis import describe_gone, name_with_hosts
 from nbdist.cluster.following import Follower
 from nbdist.cluster.formation import Formation
 from nbdist.cluster.hub import Hub
+from nbdist.cluster.insight import Insight
 from nbdist.cluster.local_agent import LocalAgent
 from nbdist.cluster.runs import Run, Runs
 from nbdist.cluster.settings import Settings
+from nbdist.cluster.sharing import Sharing
 from nbdist.errors import NbdistError, Stopped
 from nbdist.machine.addresses import lan_addresses
 from nbdist.output.merge import Bundle, group_equal
@@ -36,6 +38,8 @@ class Session:
         self.on_close: list[Callable[[], None]] = []
         self._local: LocalAgent | None = None
         self._pid = os.getpid()
+        self.sharing = Sharing(self)
+        self.insight = Insight(self)
 
     # Starting and ending.
 
@@ -73,12 +77,13 @@ class Session:
         if self.hub.closed:
             return
         members = self.hub.members
+        missed = [r for it in members if not it.reachable and not it.left for r in it.ranks]
         try:
             asked = [self.hub.call_agent(it, Shutdown()) for it in members if it.reachable]
             wait(asked, _SHUTDOWN_SECONDS)
         finally:
             self.detach()
-        if missed := [r for it in members if not it.reachable and not it.left for r in it.ranks]:
+        if missed:
             who = name_with_hosts(missed, self.hub.hosts)
             self.screen.say(f"{who}: out of reach. If the worker still runs, Ctrl-C there ends it.")
 

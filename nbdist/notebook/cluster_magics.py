@@ -56,7 +56,7 @@ class ClusterMagics(NotebookMagics):
         parser.add_argument("--forget", action="store_true")
         flags = vars(parse_line(parser, line))
         timeout, forget = flags.pop("timeout"), flags.pop("forget")
-        settings = Settings.checked(**flags | {"env": dict(flags["env"])})
+        settings = Settings.checked(env=dict(flags.pop("env")), **flags)
         if forget:
             count = keys.forget_workers()
             self.notebook.screen.say(f"Unpaired {count} machine{'' if count == 1 else 's'}.")
@@ -78,6 +78,11 @@ class ClusterMagics(NotebookMagics):
         parser.add_argument("--stacks", action="store_true")
         parser.add_argument("--live", action="store_true")
         flags = parse_line(parser, line)
+        if flags.live:
+            from nbdist.notebook import dashboard  # ipywidgets is slow to import.
+
+            dashboard.show(self.notebook, flags.stacks)
+            return
         statuses = self.notebook.cluster.status(flags.stacks)
         self.notebook.session.say_notices()
         self.notebook.screen.panel().show(status.render(statuses))

@@ -20,6 +20,7 @@ class CellOutput:
         self._log_of = log_of
         self._lines = max(200, min(_LINES_PER_RANK, _LINES_IN_ALL // max(1, len(ranks))))
         self._transcripts: dict[int, Transcript] = {}
+        self._figure: Callable[[], Bundle] | None = None
         self._lock = threading.Lock()
 
     @contextmanager
@@ -54,7 +55,15 @@ class CellOutput:
                 rank: self._items(rank, transcript.head, transcript.cut, transcript.tail, displays)
                 for rank, transcript in self._transcripts.items()
             }
-        return merge(items, displays)
+        # Above the text, so that it stays in one place while the lines below it grow.
+        return [*([self._figure()] if self._figure else []), *merge(items, displays)]
+
+    def set_figure(self, draw: Callable[[], Bundle]) -> None:
+        """Give the cell a picture of all ranks, or say that it has changed. Drawn when shown."""
+        with self._lock:
+            self._figure = draw
+            self.version += 1
+        self.on_change()
 
     def text(self) -> str:
         return "\n".join(bundle.text for bundle in self.bundles())
@@ -66,7 +75,7 @@ class CellOutput:
             return "\n".join(entry.text for entry in (*transcript.head, *transcript.tail))
 
     def take_new(self, seen: dict[int, int], unfinished_too: bool) -> str:
-        """For a screen that cannot redraw: what follows the entries in `seen`, which it advances."""
+        """For a screen that cannot redraw: what follows `seen`, which it advances."""
         displays: dict[str, Bundle] = {}
         items = {}
         with self._lock:

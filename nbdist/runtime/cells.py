@@ -11,14 +11,13 @@ import threading
 import time
 import traceback
 from functools import partial
-from typing import cast
 
 from IPython.core.error import UsageError
 
 from nbdist.reports import Cell, GroupReport, Outcome
 from nbdist.runtime import faults
 from nbdist.runtime.interrupts import Interrupts, interrupt_children
-from nbdist.runtime.kernel import RankKernel, RankShell
+from nbdist.runtime.kernel import RankKernel
 from nbdist.runtime.link import Link
 from nbdist.runtime.main_thread import MainThread
 from nbdist.runtime.origins import Origins
@@ -28,6 +27,7 @@ from nbdist.wire import messages as m
 from nbdist.wire.packets import Caller, result_of, sendable
 
 _ACTIVITY_SECONDS = 0.5
+_INSIST_SECONDS = 0.3
 _POST_MORTEM = re.compile(r"\s*%(debug|tb)\b|.*\b(pm|post_mortem)\(", re.DOTALL)
 _C_LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
 
@@ -54,9 +54,11 @@ class Cells:
         self._last_error: BaseException | None = None
         self._native_streams = os.dup(1), os.dup(2)  # The user may redirect the originals.
 
-        self._shell = cast(RankShell, kernel.shell)
+        self._shell = kernel.shell
         self._shell.around_statement = self._interrupts.allowed
-        self._shell.skip_traceback = self._is_stopping
+        self._shell.skip_traceback = lambda: (
+            self._is_stopping() or faults.explains_itself(sys.exception())
+        )
         kernel.prompt = self._prompt
         builtins.input, getpass.getpass = kernel.raw_input, kernel.getpass
 
@@ -124,7 +126,6 @@ class Cells:
             shell.events.trigger("post_execute")
             shell.events.trigger("post_run_cell", result)
             getattr(shell.history_manager, "outputs", {}).clear()
-            shell.payload_manager.clear_payload()
         error = result.error_before_exec or result.error_in_exec
         if isinstance(error, UsageError):
             shell.shown_traceback = []
@@ -152,9 +153,14 @@ class Cells:
             self._interrupts.request()
             if world := self._seating.formed_world():
                 world.abort()
-        self._link.loop.after(
-            0.5, lambda: self._is_stopping() and interrupt_children(self._started)
-        )
+        self._link.loop.after(_INSIST_SECONDS, self._insist)
+
+    def _insist(self) -> None:
+        with self._lock:
+            if self._is_stopping() and self._interrupts.owed:
+                interrupt_children(self._started)
+                self._interrupts.request()
+                self._link.loop.after(_INSIST_SECONDS, self._insist)
 
     def _prompt(self, text: str, password: bool) -> str:
         self._outlet.flush()

@@ -18,6 +18,11 @@ def cell_number_of(filename: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def explains_itself(error: BaseException | None) -> bool:
+    """Ours already name the lines, and the frames under them are only plumbing."""
+    return isinstance(error, CollectiveError | NbdistError)
+
+
 def fault_of(error: BaseException, shown: list[str]) -> Fault:
     """`shown` is the traceback as IPython drew it."""
     name = type(error).__name__
@@ -25,9 +30,7 @@ def fault_of(error: BaseException, shown: list[str]) -> Fault:
         message = str(error)
     except Exception:
         message = "(its __str__ failed)"
-    # Ours already name the lines, and the frames under them are only plumbing.
-    plain = isinstance(error, CollectiveError | NbdistError) or not shown
-    text = f"{name}: {message}" if plain else "\n".join(shown)
+    text = "\n".join(shown) or f"{name}: {message}"
     return Fault(name, _bounded(message), _bounded(text), sendable(_missing(error)))
 
 

@@ -18,13 +18,13 @@ _ECHO_SECONDS = 0.2
 class Interrupts:
     def __init__(self) -> None:
         self._task: asyncio.Task[object] | None = None  # While a statement of the cell runs.
-        self._owed = False
+        self.owed = False  # A Stop has been asked for, and not raised yet.
         self._last_raised = 0.0
         signal.signal(signal.SIGINT, self._on_signal)
 
     def reset(self) -> None:
         self._task = None
-        self._owed = False
+        self.owed = False
         self._last_raised = 0.0
         signal.signal(signal.SIGINT, self._on_signal)  # A library may have replaced it.
 
@@ -34,8 +34,8 @@ class Interrupts:
         outer = self._task
         try:
             self._task = asyncio.current_task()
-            if self._owed:
-                self._owed = False
+            if self.owed:
+                self.owed = False
                 raise KeyboardInterrupt
             yield
         finally:
@@ -43,16 +43,16 @@ class Interrupts:
 
     def request(self) -> None:
         """From another thread."""
+        self.owed = True
         if sys.platform == "win32":
             signal.raise_signal(signal.SIGINT)  # Unlike interrupt_main, this wakes time.sleep.
         else:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if time.monotonic() - self._last_raised < _ECHO_SECONDS:
-            return
-        if self._task is None:
-            self._owed = True
+        is_echo = time.monotonic() - self._last_raised < _ECHO_SECONDS
+        self.owed = self._task is None and not is_echo
+        if self._task is None or is_echo:
             return
         self._last_raised = time.monotonic()
         loop = self._task.get_loop()

@@ -3,6 +3,8 @@
 So a rank opens no Jupyter port, and its output and its cell's end travel in one order.
 """
 
+import contextlib
+import importlib
 import logging
 import sys
 from collections.abc import Callable
@@ -46,6 +48,10 @@ class RankShell(ZMQInteractiveShell):
     skip_traceback: Callable[[], bool]
     shown_traceback: list[str]
 
+    def init_instance_attrs(self) -> None:
+        super().init_instance_attrs()
+        self.compile = CachingCompiler()  # Unlike ipykernel's, it names files by cell number.
+
     async def run_code(self, code_obj: Any, result: Any = None, *, async_: bool = False) -> Any:
         with self.around_statement():
             return await super().run_code(code_obj, result, async_=async_)
@@ -63,12 +69,14 @@ class RankShell(ZMQInteractiveShell):
     def ask_exit(self) -> None:
         print("A rank ends with %dist_shutdown or %dist_restart, not with exit.", file=sys.stderr)
 
-    def enable_gui(self, gui: str | None) -> None:
+    def enable_gui(self, gui: str | None = None) -> None:
         if gui not in (None, "inline"):
             raise ValueError(f"A rank has no screen for {gui}: use %matplotlib inline.")
 
 
 class RankKernel(IPythonKernel):
+    shell: RankShell
+    session: Session
     prompt: Callable[[str, bool], str]
 
     def raw_input(self, prompt: object = "") -> str:
@@ -78,7 +86,14 @@ class RankKernel(IPythonKernel):
         return self.prompt(prompt, True)
 
 
+def _prefer_text_progress_bars() -> None:
+    # A widget bar is saved at 0%. A text bar is labelled with its rank, and is saved as it ended.
+    with contextlib.suppress(ImportError):
+        sys.modules["tqdm.autonotebook"] = importlib.import_module("tqdm.std")
+
+
 def start_kernel(publish: Publish) -> RankKernel:
+    _prefer_text_progress_bars()
     session = _RelaySession()
     session.publish = publish
     config = Config(
@@ -93,7 +108,6 @@ def start_kernel(publish: Publish) -> RankKernel:
             session=session,
             log=logging.getLogger("nbdist"),
             shell_class=RankShell,
-            compiler_class=CachingCompiler,
         )
     finally:
         del sys.modules["debugpy"]

@@ -36,9 +36,7 @@ class Seating:
         link.board.serve(m.Connect, lambda it: self.world.connect(it.peers, it.timeout), aside)
         link.board.serve(m.Form, self._form, aside)
         link.board.serve(m.Recover, self._recover, main.post)
-        link.board.serve(
-            m.PeerDied, lambda it: self._world and self._world.peer_died(it.rank, it.why)
-        )
+        link.board.serve(m.PeerDied, self._mourn)
 
     @property
     def world(self) -> World:
@@ -48,6 +46,10 @@ class Seating:
 
     def formed_world(self) -> World | None:
         return self._world if self._formed else None
+
+    def _mourn(self, death: m.PeerDied) -> None:
+        if self._world:
+            self._world.peer_died(death.rank, death.why)
 
     def _recover(self, _: m.Recover) -> dict[str, str]:
         world = self.formed_world()

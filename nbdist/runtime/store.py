@@ -11,6 +11,8 @@ from nbdist.wire.packets import result_of
 
 Value = str | bytes
 
+_DEFAULT_TIMEOUT = timedelta(minutes=5)  # As in torch's own stores.
+
 
 class NotebookStore(dist.Store):
     def __init__(self, link: Link) -> None:
@@ -20,10 +22,10 @@ class NotebookStore(dist.Store):
     def set(self, key: str, value: Value) -> None:
         self._call("set", [key], [value])
 
-    def get(self, key: str) -> bytes:  # type: ignore[override]
+    def get(self, key: str) -> bytes:
         return self._call("get", [key])[0]
 
-    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:  # type: ignore[override]
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         self._call("get", keys, timeout=timeout)
 
     def add(self, key: str, value: int) -> int:
@@ -49,7 +51,7 @@ class NotebookStore(dist.Store):
         timeout: timedelta | None = None,
     ) -> list[bytes]:
         encoded = [value.encode() if isinstance(value, str) else bytes(value) for value in values]
-        seconds = (timeout or self.timeout).total_seconds()
+        seconds = (timeout or _DEFAULT_TIMEOUT).total_seconds()
         answer = self._link.call(
             StoreCall(operation, list(keys), encoded, seconds), list[bytes] | None
         )

@@ -12,12 +12,12 @@ from msgspec import Struct
 _ACKNOWLEDGE_AFTER_BYTES = 256 * 1024
 
 
-class Data(Struct, tag=True, array_like=True):
+class Data(Struct, tag=True):
     number: int
     acknowledged: int
 
 
-class Sync(Struct, tag=True, array_like=True):
+class Sync(Struct, tag=True):
     sent: int
     acknowledged: int
     missing: bool

@@ -96,7 +96,10 @@ def decode(parts: Sequence[zmq.Frame]) -> tuple[int, Header, memoryview]:
     """Raises OtherProtocol, or ValueError for anything malformed."""
     check_protocol(parts)
     _, header, payload = parts
-    return *_decoder.decode(header.buffer), payload.buffer
+    try:
+        return *_decoder.decode(header.buffer), payload.buffer
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
 
 
 def check_protocol(parts: Sequence[zmq.Frame]) -> None:

@@ -29,6 +29,7 @@ class Launch(Struct):
     procs: int
     device: str
     gpu: int | None
+    crash_file: str = ""  # Where a crash leaves its Python stack.
 
     @property
     def inbound(self) -> bytes:

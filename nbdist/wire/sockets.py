@@ -1,5 +1,6 @@
 """The two ends of an encrypted connection: a door that checks keys, and a line that dials it."""
 
+import contextlib
 import enum
 import errno
 import time
@@ -82,7 +83,7 @@ class Door:
 
     def _read(self) -> None:
         for sender, *parts in waiting_messages(self._socket):
-            key = parts[0].get("User-Id")  # type: ignore[call-overload]
+            key = str(parts[0].get("User-Id"))
             self._on_message(sender.bytes, key.encode(), parts)
 
 
@@ -141,7 +142,7 @@ class Line:
 
     def send(self, parts: Sequence[bytes]) -> None:
         """Drops the message if the line is down."""
-        if self.socket.getsockopt(zmq.EVENTS) & zmq.POLLOUT:  # type: ignore[operator]
+        with contextlib.suppress(zmq.Again):
             self.socket.send_multipart(parts, zmq.NOBLOCK, copy=False)
 
     def ask(self, parts: Sequence[bytes], timeout: float) -> list[zmq.Frame] | None:

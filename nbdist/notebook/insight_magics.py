@@ -1,0 +1,8 @@
+from IPython.core.magic import magics_class
+
+from nbdist.notebook.state import NotebookMagics
+
+
+@magics_class
+class InsightMagics(NotebookMagics):
+    pass

@@ -1,0 +1,5 @@
+from nbdist.runtime.parts import Parts
+
+
+def install(parts: Parts) -> None:
+    pass

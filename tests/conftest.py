@@ -1,0 +1,39 @@
+"""Clusters are slow to start, so tests share these. A test leaves them idle and whole."""
+
+import pytest
+
+from tests.support.notebook import Notebook
+from tests.support.workers import init_line, joined
+
+
+@pytest.fixture(autouse=True)
+def _private_home(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("NBDIST_HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture
+def notebook(tmp_path):
+    """A notebook of this test's own, with the extension loaded and no cluster."""
+    with Notebook(tmp_path / "notebook") as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def local(tmp_path_factory):
+    """A notebook with two ranks on this machine."""
+    with Notebook(tmp_path_factory.mktemp("local")) as opened:
+        opened.run("import torch  # The notebook's own torch must not get in the ranks' way.")
+        opened.run("%dist_init -n 2 --device cpu")
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def remote(tmp_path_factory):
+    """A notebook with two workers on the zmq transport. `.workers[rank].folder` differ."""
+    folder = tmp_path_factory.mktemp("remote")
+    options = [{"arguments": ["--rank", rank, "--procs", "1"]} for rank in "01"]
+    init = init_line(2, "--backend zmq --device cpu")
+    with Notebook(folder / "laptop") as opened, joined(opened, init, folder, *options) as started:
+        *opened.workers, cell = started
+        assert cell.error is None, cell.traceback
+        yield opened
