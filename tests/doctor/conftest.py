@@ -7,8 +7,7 @@ from tests.support.waiting import wait_for
 
 
 @pytest.fixture(autouse=True)
-def clean_machine(tmp_path, monkeypatch):
-    monkeypatch.setenv("NBDIST_HOME", str(tmp_path / "home"))
+def clean_environment(monkeypatch):
     for name in ("GLOO_SOCKET_IFNAME", "NBDIST_CODE"):
         monkeypatch.delenv(name, raising=False)
 

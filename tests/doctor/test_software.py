@@ -75,8 +75,9 @@ def test_a_damaged_key_file_is_named():
     assert f"{path} cannot be read: delete it" in finding.text
 
 
-def test_a_home_that_cannot_be_made_is_named(tmp_path):
+def test_a_home_that_cannot_be_made_is_named(tmp_path, monkeypatch):
     (tmp_path / "home").write_text("a file, not a folder")
+    monkeypatch.setenv("NBDIST_HOME", str(tmp_path / "home"))
 
     finding = software.check_keys()
 

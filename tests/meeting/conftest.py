@@ -6,11 +6,6 @@ from nbdist.machine.addresses import free_port
 from tests.support.requirements import require
 
 
-@pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("NBDIST_HOME", str(tmp_path / "home"))
-
-
 @pytest.fixture
 def port():
     return free_port("127.0.0.1")

@@ -11,15 +11,11 @@ from nbdist.meeting.etcd import Etcd
 from nbdist.meeting.store import OpenStore
 from tests.meeting.programs import GATHERED, finish, read_until, run_together, started
 from tests.support.namespaces import network
+from tests.support.notebook import Notebook
 from tests.support.waiting import wait_for
 from tests.support.windows import windows_python
 
 pytestmark = pytest.mark.slow
-
-ETCD_NOTEBOOK = (
-    "import time; from nbdist.meeting.etcd import Etcd; "
-    "server = Etcd(); print(server.describe(), flush=True); time.sleep(300)"
-)
 
 
 def torchrun_arguments(printed, addresses):
@@ -62,12 +58,9 @@ def test_the_store_route_across_a_network():
         assert all(f"{pc.address} connected to run 2" in visitors for pc in pcs)
 
 
-def test_the_etcd_route_across_a_network(etcd_installed):
-    with (
-        network(3) as (laptop, *pcs),
-        started(laptop.command([sys.executable, "-c", ETCD_NOTEBOOK])) as notebook,
-    ):
-        printed = read_until(notebook, "id works once")
+def test_the_etcd_route_across_a_network(etcd_installed, tmp_path):
+    with network(3) as (laptop, *pcs), Notebook(tmp_path, host=laptop) as notebook:
+        printed = notebook.run("%dist_etcd").text
         assert "open to the LAN" in printed
         lines = torchrun_arguments(printed, [pc.address for pc in pcs])
 
