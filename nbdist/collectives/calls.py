@@ -49,14 +49,14 @@ class Call:
         where: str,
         cell: "CellRun | None",
         called: float,
-        thread: int = 0,
+        thread: object = None,
     ) -> None:
         self.kind = kind
         self.ranks = ranks  # The group's members; for a send or recv, its possible partners.
         self.where = where
         self.cell = cell  # None for a call from one of the user's own threads.
         self.called = called
-        self.thread = thread
+        self.thread = thread  # Which of the user's own threads.
         self.records: dict[int, Record] = {}
 
     def missing(self) -> tuple[int, ...]:
@@ -92,7 +92,7 @@ class CellRun:
 
     cell: Cell
     thread: int = 0
-    older_threads: frozenset[int] = frozenset()
+    older_threads: frozenset[object] = frozenset()
     left: dict[int, Fault] = field(default_factory=dict)  # Ranks that will start nothing more.
     ended: Fault | None = None  # Once set, the cell's later calls fail with it.
     blocked: Blocked | None = None

@@ -29,7 +29,6 @@ class GuardedGroup(torch_internals.PythonGroup):
     ) -> None:
         super().__init__(members.index(hub.rank), len(members))
         self.members = members
-        self.use_gloo = False
         self.unusable = ""  # Why, once it is.
         self.cell_lane = Lane(hub, identity, members)
         self._thread_lane = Lane(hub, f"{identity}/threads", members)
@@ -61,7 +60,7 @@ class GuardedGroup(torch_internals.PythonGroup):
         call.result = plan.outputs if result is None else result
         lane = self.cell_lane if call.cell else self._thread_lane
         with held_interrupts:
-            lane.start(call, plan, variables, self.use_gloo)
+            lane.start(call, plan, variables)
         if call.fault and not call.asynchronous:
             call.seen = True
             raise call.error()

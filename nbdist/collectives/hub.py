@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,11 @@ from nbdist.collectives.torch_internals import is_waiting_for_backward
 from nbdist.collectives.watch import Watch
 from nbdist.collectives.wording import name_with_hosts
 from nbdist.collectives.workers import Workers
+from nbdist.errors import CollectiveAbandoned
+from nbdist.reports import Outcome
 
 SLICE = 0.05  # No wait goes longer without looking for an interrupt.
+_POOLED = ("ThreadPoolExecutor", "asyncio", "nbdist", "Dummy")
 
 
 class GivenUp(Exception):
@@ -35,6 +39,7 @@ class Hub:
 
     def __init__(self, rank: int, size: int, host: str, address: str) -> None:
         self.rank = rank
+        self.use_gloo = False
         self.cell_number_of: Callable[[str], int | None] = lambda filename: None
         self.mesh = Mesh(rank, host, address)
         self.matcher = Matcher(rank, self.send)
@@ -46,6 +51,7 @@ class Hub:
         self.recorder = Recorder(rank)
         self.deliver: Callable[[int, Message], None] = self.matcher.receive
         self._origin = _Origin()
+        self._stopped_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._hosts_threads = set(threading.enumerate())  # Those from before any user code ran.
         self.mesh.on_message = self._on_message
         self.mesh.on_tick = lambda: self.watch.tick(time.time())
@@ -69,16 +75,32 @@ class Hub:
 
     def new_call(self, kind: str, ranks: tuple[int, ...]) -> tuple[Call, dict[str, Any]]:
         """Needs no lock. Also returns the caller's variables, by which its tensors are named."""
-        thread, run = threading.get_ident(), self.matcher.running
+        run, thread = self.matcher.running, None
         frame = callsite.users_frame(sys._getframe(2))
-        if not run or thread != run.thread:
+        if not run or threading.get_ident() != run.thread:
             if origin := self._origin.call:
-                call = Call(kind, ranks, origin.where, origin.cell, time.time(), origin.thread)
-                return call, {}
+                return Call(kind, ranks, origin.where, origin.cell, time.time(), origin.thread), {}
             if run := self.current_cell():
                 frame = frame or callsite.users_frame(sys._current_frames().get(run.thread))
+            elif (thread := threading.current_thread()) in self._stopped_threads:
+                raise CollectiveAbandoned(
+                    f"{kind} cannot run: the cell that started this thread was stopped. "
+                    "Start a new thread on every rank."
+                )
         where = callsite.name_line(frame, self.cell_number_of)
         return Call(kind, ranks, where, run, time.time(), thread), frame.f_globals if frame else {}
+
+    def cancel_cell(self, run: CellRun, outcome: Outcome) -> None:
+        self.matcher.cancel_cell(outcome)
+        if outcome == "stopped":
+            # Left to go on, its threads would pair with those of the next attempt. A pool's
+            # threads outlive their task, so they are spared.
+            self._stopped_threads.update(
+                thread
+                for thread in threading.enumerate()
+                if thread not in run.older_threads and not thread.name.startswith(_POOLED)
+            )
+        self.mesh.notify()
 
     def current_cell(self) -> CellRun | None:
         """Needs no lock. The cell that waits while this thread waits, if there is one."""

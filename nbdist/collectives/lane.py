@@ -39,9 +39,8 @@ class Lane:
         self._hub = hub
         self._members = members
         self._me = members.index(hub.rank)
-        self._use_gloo = False
 
-    def start(self, call: Call, plan: Plan, variables: dict[str, Any], use_gloo: bool) -> None:
+    def start(self, call: Call, plan: Plan, variables: dict[str, Any]) -> None:
         """Hold interrupts around this. A blocking call is done when it returns, or raises."""
         hub = self._hub
         staging = Staging(hub.buffers, [*plan.inputs, *plan.outputs])
@@ -51,7 +50,6 @@ class Lane:
             for earlier in list(self.jobs)[-1:]:
                 wait_for(hub, earlier.call)
         with hub.mesh:
-            self._use_gloo = use_gloo
             hub.matcher.open(call, self.name)
             self.jobs.append(job)
             first = len(self.jobs) == 1
@@ -134,7 +132,7 @@ class Lane:
         call.nbytes = sum(sizes) or sum([len(part.data) for parts in takes for part in parts])
         total = sum(sizes) * len(members) // len(sizes)
         inline = max(sizes) <= INLINE_SHARE and total <= _INLINE_TOTAL
-        state = (gloo.state if gloo else "") if self._use_gloo else None
+        state = (gloo.state if gloo else "") if hub.use_gloo else None
         if plan.timeout:
             call.deadline = time.monotonic() + plan.timeout
         with hub.mesh:

@@ -26,6 +26,7 @@ from nbdist.collectives.messages import (
     Verdict,
 )
 from nbdist.collectives.wording import INTACT, name_with_hosts
+from nbdist.ranks import name_ranks
 from nbdist.reports import Outcome
 
 _REMEMBERED_CELLS = 64
@@ -64,7 +65,7 @@ class Matcher:
         verb = "is" if len(ranks) == 1 else "are"
         return Fault(
             "abandoned",
-            f"{name_with_hosts(ranks, self.hosts).partition(' (')[0]} {verb} not running this cell",
+            f"{name_ranks(ranks)} {verb} not running this cell",
             advice="Run the cell with --ranks all, or pass a group from dist.new_group that "
             f"holds only its ranks. {INTACT}",
         )
@@ -81,9 +82,10 @@ class Matcher:
         assert run
         run.ended = run.ended or self._farewell(run, outcome)
         for call in list(self.calls.values()):
-            from_new_thread = call.cell is None and call.thread not in run.older_threads
-            if call.cell is run or (from_new_thread and outcome == "stopped"):
+            if call.cell is run:
                 self.fail(call, run.ended)
+            elif call.thread and call.thread not in run.older_threads and outcome == "stopped":
+                self.fail(call, run.ended, skip=True)
 
     def end_cell(self, outcome: Outcome) -> None:
         run = self.running
@@ -143,14 +145,14 @@ class Matcher:
             if outsiders:  # Every rank in the cell sees this by itself.
                 self.fail(call, self.not_selected(outsiders), tell=False)
 
-    def fail(self, call: Call, fault: Fault, tell: bool = True) -> None:
+    def fail(self, call: Call, fault: Fault, tell: bool = True, skip: bool = False) -> None:
         if call.fault or call.stage is Stage.DONE:
             return
         call.fault = fault
         if tell:
             for rank in call.ranks if call.partner is None else [call.partner]:
                 if rank != self.rank and (call.is_collective or call.partner is not None):
-                    self._send(rank, Failed(call.key, fault))
+                    self._send(rank, Failed(call.key, fault, skip))
         self.on_failed(call)
 
     def close(self, call: Call) -> None:
@@ -160,9 +162,9 @@ class Matcher:
         run, fault = self.running, call.fault
         if fault is None:
             return
-        if call.cell and call.asynchronous and len(call.cell.unseen) < 100:
-            call.cell.unseen.append(call)
         if run and call.cell:
+            if call.asynchronous:
+                run.unseen = [*(other for other in run.unseen[:16] if not other.seen), call]
             if fault.kind == "deadlock":
                 run.deadlock = fault
             elif fault.ranks and self.rank not in fault.ranks:
@@ -179,7 +181,7 @@ class Matcher:
             if call := self.calls.get(message.key):
                 call.entries = {**(call.entries or {}), message.name: message.value}
         elif type(message) is Failed:
-            self._on_failed(message.key, message.fault)
+            self._on_failed(message.key, message.fault, message.skip)
         elif type(message) is Left:
             if self.running and self.running.cell.id == message.cell:
                 self.running.left.setdefault(rank, message.fault)
@@ -200,13 +202,13 @@ class Matcher:
         elif self._is_ahead(key):
             self._early_records.setdefault(key, {})[rank] = record
 
-    def _on_failed(self, key: Key, fault: Fault) -> None:
+    def _on_failed(self, key: Key, fault: Fault, skip: bool) -> None:
         lane, cell, position = key
         if call := self.calls.get(key):
             self.fail(call, fault, tell=False)
         elif not self._is_ahead(key) or self.why_left(cell):
             return
-        elif cell == NO_CELL:
+        elif skip:
             # No cell boundary brings threads back in step, so skip the call that was given up.
             self._positions.setdefault(cell, {})[lane] = position + 1
             self._early_records.pop(key, None)

@@ -17,10 +17,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import zmq
-from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from nbdist.collectives.delivery import Delivery, decode_frame
+from nbdist.collectives.gate import Gate
 from nbdist.collectives.messages import Bye, Hello, Message
 from nbdist.errors import CollectiveError
 from nbdist.reports import Peer
@@ -32,6 +32,7 @@ _IDLE_TICK = 0.1
 # Plain integers: pyzmq's enums cost microseconds each time that they are combined.
 _POLLIN, _EVENTS, _MORE = int(zmq.POLLIN), int(zmq.EVENTS), int(zmq.SNDMORE | zmq.DONTWAIT)
 _send, _get = zmq.backend.Socket.send, zmq.backend.Socket.get
+_poll: Any = zmq.zmq_poll  # It takes descriptors too, whatever its annotation says.
 
 
 @dataclass(eq=False)
@@ -92,8 +93,7 @@ class Mesh:
 
         self._context = zmq.Context()
         self._context.linger = 0
-        self._gate = self._context.socket(zmq.REP)
-        self._gate.bind("inproc://zeromq.zap.01")
+        self._gate = Gate(self._context)
         self._socket = self._context.socket(zmq.ROUTER)
         self._monitor = self._socket.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
@@ -121,7 +121,7 @@ class Mesh:
         router.router_mandatory = True
         router.sndhwm = router.rcvhwm = 0
         router.reconnect_ivl, router.reconnect_ivl_max = 20, 500
-        router.connect_timeout = 5000
+        router.connect_timeout = router.handshake_ivl = 5000
         # No heartbeats: a partition must only stall a connection. Keepalives find, once it has
         # healed, a connection that the other end gave up meanwhile.
         router.tcp_keepalive, router.tcp_keepalive_idle, router.tcp_keepalive_intvl = 1, 10, 10
@@ -152,6 +152,7 @@ class Mesh:
         router.curve_publickey, router.curve_serverkey = self.peer.key, peer.key
         router.connect_routing_id = link.dialled
         router.connect(link.endpoint)
+        self._own_bell.ring()  # It may be waiting at the gate already.
         self._touched = True
 
     def remove(self, rank: int) -> None:
@@ -168,6 +169,9 @@ class Mesh:
 
     def has_dialled(self, rank: int) -> bool:
         return rank in self._links and self._links[rank].dial_is_up
+
+    def is_open(self, rank: int) -> bool:
+        return rank in self._links and not self._links[rank].closed
 
     def lost(self) -> list[int]:
         """Needs no lock."""
@@ -202,8 +206,8 @@ class Mesh:
             link.dial_is_up = False
         else:
             link.accepted = None
-        if link.route == route:
-            self._use(link, link.dialled if link.dial_is_up else link.accepted, greet=True)
+        # Greet even if this rank was not using that route: the peer may have been.
+        self._use(link, link.dialled if link.dial_is_up else link.accepted, greet=True)
 
     def _use(self, link: _Link, route: bytes | None, greet: bool) -> None:
         link.route = route
@@ -258,7 +262,7 @@ class Mesh:
         watched = [(bell.reader.fileno(), _POLLIN), (self._signal, _POLLIN)]
         self._lock.release()
         try:
-            zmq.zmq_poll(watched, int(seconds * 1000))
+            _poll(watched, int(seconds * 1000))
         finally:
             self._lock.acquire()
             self._sleepers.remove(bell)
@@ -273,13 +277,13 @@ class Mesh:
     def _serve(self) -> None:
         always: list[tuple[Any, int]] = [
             (source, _POLLIN)
-            for source in (self._gate, self._monitor, self._own_bell.reader.fileno())
+            for source in (self._gate.socket, self._monitor, self._own_bell.reader.fileno())
         ]
         while not self._closed:
             others_read = self._recently_read or self._sleepers
             self._recently_read = False
             watched = always if others_read else [*always, (self._signal, _POLLIN)]
-            ready = zmq.zmq_poll(watched, int(1000 * (_BUSY_TICK if others_read else _IDLE_TICK)))
+            ready = _poll(watched, int(1000 * (_BUSY_TICK if others_read else _IDLE_TICK)))
             try:
                 with self:
                     if not self._closed:
@@ -288,8 +292,11 @@ class Mesh:
                 traceback.print_exc()
 
     def _attend(self, ready: list[object]) -> None:
-        if self._gate in ready:
-            self._admit()
+        self._own_bell.reset()
+        if self._gate.socket in ready:
+            self._gate.take_request()
+        if ready:
+            self._gate.admit({link.peer.key for link in self._links.values()})
         if self._monitor in ready:
             self._note_event()
         self.drain()
@@ -297,13 +304,6 @@ class Mesh:
         for link in self._links.values():
             if link.delivery.owed:
                 self._write(link, link.delivery.unnumbered())
-
-    def _admit(self) -> None:
-        version, request, *_, key = self._gate.recv_multipart()
-        encoded = z85.encode(key)
-        known = any(link.peer.key == encoded for link in self._links.values())
-        # 300 is "try again": a peer may hear of this rank before this rank hears of it.
-        self._gate.send_multipart([version, request, b"200" if known else b"300", b"", b"", b""])
 
     def _note_event(self) -> None:
         event = recv_monitor_message(self._monitor)

@@ -96,6 +96,7 @@ class Failed(_Message):
 
     key: Key
     fault: Fault
+    skip: bool = False  # A rank that has not reached it never will, and must not count on it.
 
 
 class Left(_Message):

@@ -125,7 +125,7 @@ def gloo_group(store: dist.Store, rank: int, size: int, address: str, timeout: t
     return _c10d.ProcessGroupGloo(store, rank, size, options)
 
 
-_REDUCTIONS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}  # type: ignore[attr-defined]
+_REDUCTIONS = {int(op): name for name, op in _c10d.ReduceOp.RedOpType.__members__.items()}
 
 
 def reduction_of(options: Any) -> tuple[str, Any]:
@@ -208,6 +208,6 @@ def _renew_reducer(model: Any, make_reducer: Callable[..., None], args: Any, kwa
         model.logger._set_static_graph()
     for hook, state in hooks:
         model.register_comm_hook(state, hook)
-    for builtin in dist.BuiltinCommHookType.__members__.values():  # type: ignore[attr-defined]
+    for builtin in dist.BuiltinCommHookType.__members__.values():
         if hook_name == str(builtin):
             model._register_builtin_comm_hook(builtin)

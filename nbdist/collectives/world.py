@@ -21,7 +21,7 @@ from nbdist.collectives.hub import SLICE, Hub
 from nbdist.collectives.installation import Installation, nccl_problem
 from nbdist.collectives.interrupts import held_interrupts
 from nbdist.collectives.journal import Recorder
-from nbdist.collectives.messages import NO_CELL, Bye
+from nbdist.collectives.messages import Bye
 from nbdist.collectives.point_to_point import PointToPoint
 from nbdist.collectives.wording import name_with_hosts
 from nbdist.errors import CollectiveError
@@ -49,9 +49,10 @@ class World:
         self._messenger = PointToPoint(self._hub)
         self._peers = {rank: self.peer}
         self._present = {rank}
+        self._era = ""  # Changes, alike on all ranks, whenever one is replaced.
         self._default = GuardedGroup(self._hub, self._messenger, "world", tuple(range(size)))
         self._subgroups: weakref.WeakSet[GuardedGroup] = weakref.WeakSet()
-        self._subgroups_made: Counter[tuple[int, tuple[int, ...]]] = Counter()
+        self._subgroups_made: Counter[tuple[int | str, tuple[int, ...]]] = Counter()
         self._installation: Installation | None = None
         self._plain = False
         self._patches = torch_internals.Patches()
@@ -86,7 +87,8 @@ class World:
                     self._mourn(rank, "is gone")
             self._present = {self._rank, *others}
             keys = b"".join(peer.key for _, peer in sorted(self._peers.items()))
-            self._default.restart_threads(hashlib.sha256(keys).hexdigest()[:8])
+            self._era = hashlib.sha256(keys).hexdigest()[:8]
+            self._default.restart_threads(self._era)
             while True:
                 missing = [rank for rank in sorted(others) if not self._mesh.has_dialled(rank)]
                 if not missing or time.monotonic() > deadline or held_interrupts.pending():
@@ -103,11 +105,10 @@ class World:
             self._hub.watch.forget(rank)
             self._mesh.add(peer)
             self._peers[rank], self._matcher.hosts[rank] = peer, peer.host
-        if rank not in self._mesh.lost():
+        if self._mesh.is_open(rank):
             self._matcher.dead.pop(rank, None)
 
     def _retire_subgroups_of(self, rank: int) -> None:
-        self._subgroups_made.clear()
         for group in list(self._subgroups):
             if rank in group.members:
                 group.unusable = (
@@ -132,8 +133,8 @@ class World:
     def form(self, transport: Transport, generation: str, plain: bool = False) -> None:
         """Install or heal the default group. All present ranks call this together."""
         plain = plain or transport == "nccl"
-        problem = {"gloo": gloo_problem, "nccl": lambda: nccl_problem(self._device), "zmq": str}
-        if why := problem[transport]():
+        why = nccl_problem(self._device) if transport == "nccl" else ""
+        if why := why or (gloo_problem() if transport == "gloo" else ""):
             raise CollectiveError(
                 f"Rank {self._rank} ({self.peer.host}) cannot use {transport}: {why}."
             )
@@ -165,8 +166,7 @@ class World:
             with self._mesh:
                 if not lane.jobs:  # Otherwise the next check finds the difference, and rebuilds.
                     fresh, lane.gloo = lane.gloo, fresh  # type: ignore[assignment]
-        for group in [self._default, *self._subgroups]:
-            group.use_gloo = use_gloo
+        self._hub.use_gloo = use_gloo
 
     def _make_group(
         self, store: dist.Store, ranks: tuple[int, ...], rank: int, size: int
@@ -175,11 +175,10 @@ class World:
             return self._default
         # torch's own names count all groups ever made, so one failed cell would set them apart.
         run = self._hub.current_cell()
-        cell = run.cell.id if run else NO_CELL
+        cell = run.cell.id if run else self._era
         self._subgroups_made[cell, ranks] += 1
         identity = f"{cell}:{','.join(map(str, ranks))}:{self._subgroups_made[cell, ranks]}"
         group = GuardedGroup(self._hub, self._messenger, identity, ranks)
-        group.use_gloo = self._default.use_gloo
         with held_interrupts, self._mesh:
             self._subgroups.add(group)
         return group
@@ -190,7 +189,7 @@ class World:
                 self.end_cell("stopped")
             if self._installation:
                 self._installation.restore()
-            threads = frozenset(thread.ident or 0 for thread in threading.enumerate())
+            threads = frozenset(threading.enumerate())
             with self._mesh:
                 self._hub.recorder = Recorder(self._rank, cell.capture)
                 self._matcher.begin_cell(CellRun(cell, threading.get_ident(), threads))
@@ -199,15 +198,16 @@ class World:
         """Wait for the cell's collectives, or cancel them. An interrupt here acts as `abort`."""
         with held_interrupts, self._mesh:
             if run := self._matcher.running:
+                knows_of_a_fault = outcome != "finished"
                 if outcome == "finished" and not self._await_collectives(run):
                     outcome = "stopped"
                 if outcome != "finished":
-                    self._matcher.cancel_cell(outcome)
+                    self._hub.cancel_cell(run, outcome)
                     self._await_unwinding(run)
                     torch_internals.forget_unfinished_coalescing()
                 self._matcher.end_cell(outcome)
                 self._hub.recorder.ended = time.time()
-                self._report = _report_on(run)
+                self._report = _report_on(run, knows_of_a_fault)
                 run.unseen, run.released = [], None
             held_interrupts.take()
             return self._report
@@ -238,10 +238,9 @@ class World:
         """Stop: free whatever the running cell is blocked in, and fail its later calls."""
         with held_interrupts, self._mesh:
             if run := self._matcher.running:
-                self._matcher.cancel_cell("stopped")
+                self._hub.cancel_cell(run, "stopped")
                 if run.blocked and run.blocked.call:  # It may be an earlier cell's isend or irecv.
                     self._matcher.fail(run.blocked.call, self._matcher.stopped())
-                self._mesh.notify()
 
     def waiting(self) -> Wait | None:
         with held_interrupts, self._mesh:
@@ -255,7 +254,7 @@ class World:
                     other
                     for other in self._matcher.calls.values()
                     if (other.is_collective and other.cell is run)
-                    or (other.cell is None and other.thread not in run.older_threads)
+                    or (other.thread and other.thread not in run.older_threads)
                 )
                 call = next(pending, None)
             if call is None or call.stage is Stage.DONE:
@@ -305,13 +304,12 @@ class World:
             self._mesh.close()
 
 
-def _report_on(run: CellRun) -> GroupReport:
+def _report_on(run: CellRun, knows_of_a_fault: bool) -> GroupReport:
     unseen = next((call for call in run.unseen if not call.seen), None)
+    error = "" if knows_of_a_fault or not unseen else str(unseen.error())
     released = run.released
     return GroupReport(
-        error=f"The cell did not wait for this call, which failed.\n{unseen.error()}"
-        if unseen and unseen.fault and unseen.fault.kind == "abandoned"
-        else str(unseen.error() if unseen else ""),
+        error=error,
         released=released.summary() if released else "",
         released_by=released.fault.ranks if released and released.fault else (),
         half_written=tuple(dict.fromkeys(run.half_written)),

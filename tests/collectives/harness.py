@@ -8,7 +8,6 @@ import subprocess
 import sys
 import textwrap
 import threading
-import time
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ import msgspec
 import torch.distributed as dist
 
 from nbdist.reports import Cell, GroupReport, Journal
+from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 120
@@ -25,20 +25,12 @@ PATIENCE = 120
 _numbers = itertools.count(1)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "The condition never came true."
-        time.sleep(0.01)
-    return found
-
-
 class RankProcess:
     def __init__(self, python=sys.executable):
         self._process = subprocess.Popen(
             [python, "-m", "tests.collectives.rank"],
             cwd=ROOT,
-            env={**os.environ, "OMP_NUM_THREADS": "1"},
+            env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore::FutureWarning"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
@@ -68,6 +60,11 @@ class RankProcess:
     def call(self, method, *arguments):
         return self.ask(method, *arguments).result(PATIENCE)
 
+    def is_usable(self):
+        if self.alive and self._pending:  # A failed test has left it in a cell.
+            self.end()
+        return self.alive
+
     def end(self):
         """The rank exits at once, without a goodbye, as if it had been killed."""
         self.alive = False
@@ -77,6 +74,24 @@ class RankProcess:
         finally:
             self._process.kill()
         self._reader.join(5)
+
+
+class Pool:
+    """Processes shared between tests, because importing torch takes seconds."""
+
+    def __init__(self, python=sys.executable):
+        self._python = python
+        self._processes = []
+
+    def take(self, count):
+        self._processes = [process for process in self._processes if process.is_usable()]
+        while len(self._processes) < count:
+            self._processes.append(RankProcess(self._python))
+        return self._processes[:count]
+
+    def close(self):
+        for process in self._processes:
+            process.end()
 
 
 @dataclass
@@ -115,7 +130,7 @@ class Ranks:
         )
         opening = [at.ask("open", rank, self.size, self._port) for rank, at in enumerate(processes)]
         self.peers = [future.result(PATIENCE) for future in opening]
-        self.undialled = self.connect(timeout=1 if reroute else 30)
+        assert not any(self.connect())
         if transport:
             self.form()
 
@@ -126,10 +141,10 @@ class Ranks:
         asked = [process.ask(method, *arguments) for process in self.processes if process.alive]
         return [future.result(PATIENCE) for future in asked]
 
-    def connect(self, timeout=30):
+    def connect(self):
         present = [peer for peer in self.peers if self[peer["rank"]].alive]
         asked = [
-            process.ask("connect", [self._reroute(rank, peer) for peer in present], timeout)
+            process.ask("connect", [self._reroute(rank, peer) for peer in present], 20)
             for rank, process in enumerate(self.processes)
             if process.alive
         ]
@@ -161,7 +176,13 @@ class Ranks:
         return [end.result for end in endings]
 
     def wait_until_blocked(self, rank):
-        return wait_until(lambda: self[rank].call("waiting"))
+        return wait_for(lambda: self[rank].call("waiting"), f"rank {rank} to block")
+
+    def wait_until_moving(self, rank):
+        wait_for(lambda: self[rank].call("is_moving"), f"rank {rank} to move data")
+
+    def take_the_store_away(self):
+        del self._store
 
     def journal(self, rank):
         return msgspec.convert(self[rank].call("journal"), Journal)

@@ -77,8 +77,16 @@ class Rank:
             self.world.abort()
         signal.raise_signal(signal.SIGINT)
 
-    def exit(self):
-        os._exit(3)
+    def is_moving(self):
+        """Whether the main thread is past a check, inside a transport."""
+        frame = sys._current_frames()[threading.main_thread().ident]
+        return any(at.f_code.co_name == "move" for at, _ in traceback.walk_stack(frame))
+
+    def has(self, name):
+        return name in self.namespace
+
+    def define(self, name):
+        self.namespace[name] = True
 
 
 def main():
