@@ -179,9 +179,5 @@ class Cells:
 
     def _stack(self) -> str:
         frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-        in_cell = [faults.cell_number_of(frame.filename) is not None for frame in frames]
-        if not any(in_cell):
-            return "between statements"
-        package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-        shown = (f for f in frames[in_cell.index(True) :] if not f.filename.startswith(package))
-        return sendable("\n".join(map(faults.place, shown)))
+        places = map(faults.place, faults.from_users_code(frames))
+        return sendable("\n".join(places)) or "between statements"

@@ -1,9 +1,11 @@
 """Describing a cell's exception for the notebook, and letting go of it afterwards."""
 
+import os
 import re
 import sys
 import traceback
 from pathlib import Path
+from types import TracebackType
 
 from nbdist.errors import CollectiveError, NbdistError
 from nbdist.wire.messages import Fault
@@ -11,6 +13,8 @@ from nbdist.wire.packets import sendable
 
 _CELL_FILE = re.compile(r"<ipython-input-([0-9]+)-")
 _MAX_CHARS = 50_000
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_SCRIPT_RUNNER = os.path.join(os.path.dirname(__file__), "scripts.py")
 
 
 def cell_number_of(filename: str) -> int | None:
@@ -36,9 +40,28 @@ def fault_of(error: BaseException, shown: list[str]) -> Fault:
 
 def stop_of(error: BaseException | None) -> Fault:
     """Where Stop found the user's code."""
-    frames = traceback.extract_tb(error.__traceback__) if error else []
-    places = [place(frame) for frame in frames if cell_number_of(frame.filename) is not None]
-    return Fault("KeyboardInterrupt", sendable(places[-1]) if places else "", "")
+    frames = from_users_code(traceback.extract_tb(error.__traceback__)) if error else []
+    own = [
+        frame
+        for frame in frames
+        if frame.filename == frames[0].filename or cell_number_of(frame.filename) is not None
+    ]
+    return Fault("KeyboardInterrupt", sendable(place(own[-1])) if own else "", "")
+
+
+def from_users_code(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """The stack from the cell, or the script that it runs, onwards, without nbdist's frames."""
+    cells = [at for at, frame in enumerate(frames) if cell_number_of(frame.filename) is not None]
+    scripts = [at + 1 for at, frame in enumerate(frames) if frame.filename == _SCRIPT_RUNNER]
+    start = (scripts or cells or [len(frames)])[0]
+    return [frame for frame in frames[start:] if not frame.filename.startswith(_PACKAGE)]
+
+
+def script_traceback(whole: TracebackType | None) -> TracebackType | None:
+    """The part inside a script, if one was running."""
+    while whole and whole.tb_frame.f_code.co_filename != _SCRIPT_RUNNER:
+        whole = whole.tb_next
+    return whole.tb_next if whole else None
 
 
 def place(frame: traceback.FrameSummary) -> str:

@@ -16,6 +16,8 @@ from IPython.core.compilerop import CachingCompiler
 from jupyter_client.session import Session
 from traitlets.config import Config
 
+from nbdist.runtime.faults import script_traceback
+
 Publish = Callable[[dict[str, Any]], None]
 
 
@@ -57,7 +59,12 @@ class RankShell(ZMQInteractiveShell):
             return await super().run_code(code_obj, result, async_=async_)
 
     def showtraceback(self, *args: Any, **kwargs: Any) -> None:
-        if not self.skip_traceback():
+        if self.skip_traceback():
+            return
+        kind, error, whole = sys.exc_info()
+        if kind and error and (part := script_traceback(whole)):
+            super().showtraceback((kind, error, part), tb_offset=0)
+        else:
             super().showtraceback(*args, **kwargs)
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:

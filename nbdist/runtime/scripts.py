@@ -12,9 +12,8 @@ from nbdist.errors import NbdistError
 
 def run_script(name: str, source: str, arguments: list[str]) -> None:
     """As `python name arguments` would, leaving the rank's own variables alone."""
-    # Not the file's real name: tracebacks would show a stale copy's lines if one lay there.
-    filename = f"<{name}>"
-    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+    # Tracebacks must show these lines, even if an older copy of the file lies here.
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     script = types.ModuleType("__main__")
     script.__file__ = os.path.abspath(name)
     folder, working_folder = os.path.dirname(script.__file__), os.getcwd()
@@ -22,7 +21,7 @@ def run_script(name: str, source: str, arguments: list[str]) -> None:
     try:
         sys.argv, sys.modules["__main__"] = [name, *arguments], script
         sys.path.insert(0, folder)
-        exec(compile(source, filename, "exec", dont_inherit=True), vars(script))
+        exec(compile(source, name, "exec", dont_inherit=True), vars(script))
     except SystemExit as exit:
         if exit.code not in (None, 0):
             raise NbdistError(f"{name} ended with sys.exit({exit.code!r}).") from None
