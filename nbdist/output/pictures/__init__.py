@@ -1,0 +1,1 @@
+"""Static SVG pictures, each with a text form. Pure: reports in, displays out."""
