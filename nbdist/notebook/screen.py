@@ -12,6 +12,8 @@ from nbdist.output.cell_output import CellOutput
 from nbdist.output.merge import Bundle
 from nbdist.output.screen import Panel, Screen, Viewer
 
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
 _FIRST_FRAME_SECONDS = 0.015  # A quick cell then needs only its final frame.
 _FRAME_SECONDS = 0.1
 _BYTES_PER_SECOND = 400_000
@@ -60,8 +62,25 @@ class NotebookScreen(ShellScreen):
             return
         # Clients listen only to the request that they sent last; the id finds the older cell.
         content = {"data": bundle.data, "metadata": bundle.metadata, "transient": transient}
-        kind = "update_display_data" if update else "display_data"
-        self._kernel.session.send(self._kernel.iopub_socket, kind, content, parent=self._request)
+        self.send("update_display_data" if update else "display_data", content)
+
+    def send(
+        self,
+        kind: str,
+        content: dict[str, Any],
+        metadata: dict[str, Any] | None = None,
+        buffers: list[bytes] | None = None,
+        cause: dict[str, Any] | None = None,
+    ) -> None:
+        """A Jupyter message to the browser. Safe from any thread, and never blocks."""
+        self._kernel.session.send(
+            self._kernel.iopub_socket,
+            kind,
+            content,
+            parent=cause or self._request,
+            metadata=metadata,
+            buffers=buffers,
+        )
 
     def note_late(self, viewer: "_Viewer") -> None:
         self._drawn_late.add(viewer)
@@ -118,6 +137,8 @@ class _Viewer(Viewer):
         self._output.on_change = self._schedule_late
         with self._late_lock:
             bundles = self._output.bundles()
+            # A widget's callbacks may print, too.
+            lingering = lingering or any(WIDGET_VIEW in bundle.data for bundle in bundles)
             if lingering and not (bundles and bundles[-1].is_text):
                 bundles.append(_EMPTY)  # A finished cell can gain no display, so keep one ready.
             self._draw(bundles)

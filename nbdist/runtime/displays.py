@@ -19,6 +19,8 @@ _MAX_DISPLAY_BYTES = MAX_FRAME_BYTES // 2
 class Displays:
     def __init__(self, link: Link, outlet: Outlet, origin: Callable[[], int]) -> None:
         self._link, self._outlet, self._origin = link, outlet, origin
+        # Offered each message first. Returns True if an Output widget has taken it.
+        self.divert: Callable[[dict[str, Any]], bool] = lambda message: False
         self.handlers: dict[str, Callable[[dict[str, Any]], None]] = {
             "display_data": self._display,
             "execute_result": self._display,
@@ -27,8 +29,11 @@ class Displays:
         }
 
     def publish(self, message: dict[str, Any]) -> None:
-        if not self._outlet.forked and (handler := self.handlers.get(message["msg_type"])):
-            self._outlet.flush()
+        if self._outlet.forked or self.divert(message):
+            return
+        if handler := self.handlers.get(message["msg_type"]):
+            if not message["msg_type"].startswith("comm_"):  # Those have no place among the text.
+                self._outlet.flush()
             handler(message)
 
     def _clear(self, message: dict[str, Any]) -> None:

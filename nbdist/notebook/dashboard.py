@@ -1,0 +1,126 @@
+"""`%dist_status --live`: a row for each rank that keeps itself up to date."""
+
+import threading
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from nbdist.cluster import status
+from nbdist.cluster.session import Session
+from nbdist.errors import NbdistError
+from nbdist.notebook import dashboard_rows as rows
+from nbdist.notebook.screen import WIDGET_VIEW, NotebookScreen
+from nbdist.notebook.state import Notebook
+from nbdist.output.merge import Bundle
+from nbdist.output.screen import Panel
+
+_REFRESH_SECONDS = 1.0
+_CONFIRM_SECONDS = 5.0
+_RESTART, _CONFIRM, _RESTARTING = "Restart", "Lose variables?", "Restarting…"
+
+_latest: WeakKeyDictionary[Notebook, "_Dashboard"] = WeakKeyDictionary()
+
+
+def show(notebook: Notebook, stacks: bool) -> None:
+    session, panel = notebook.session, notebook.screen.panel()
+    statuses = session.status(stacks)
+    session.say_notices()
+    widgets = _ipywidgets() if isinstance(notebook.screen, NotebookScreen) else None
+    if widgets is None:
+        panel.show(status.render(statuses, "This table is not live: that needs ipywidgets."))
+        return
+    if older := _latest.get(notebook):
+        older.end("A newer dashboard took over.")
+    _latest[notebook] = _Dashboard(widgets, session, panel, statuses, stacks)
+
+
+def _ipywidgets() -> Any:
+    try:
+        import ipywidgets
+    except ImportError:
+        return None
+    return ipywidgets
+
+
+class _Dashboard:
+    def __init__(
+        self,
+        widgets: Any,
+        session: Session,
+        panel: Panel,
+        statuses: list[status.RankStatus],
+        stacks: bool,
+    ) -> None:
+        self._session, self._panel, self._stacks = session, panel, stacks
+        self._statuses = statuses
+        self._ended = threading.Event()
+        self._lock = threading.Lock()
+        self._problem = ""
+        self._lines = {it.rank: widgets.HTML() for it in statuses}
+        self._footer = widgets.HTML()
+        cells = [widgets.HTML(rows.heading()), widgets.HTML()]
+        for rank, line in self._lines.items():
+            tip = f"Give rank {rank} a fresh kernel. The other ranks keep their variables."
+            button = widgets.Button(description=_RESTART, tooltip=tip, layout={"width": "auto"})
+            button.on_click(lambda button, rank=rank: self._on_click(button, rank))
+            cells += line, button
+        layout = {"grid_template_columns": "minmax(0, 1fr) 9em", "align_items": "center"}
+        grid = widgets.GridBox(cells, layout=layout)
+        box = widgets.VBox([grid, self._footer], layout={"max_width": "80em"})
+        self._widgets = [box, grid, self._footer, *cells]
+        self._draw(statuses)
+
+        # The plain table rides along, for whatever cannot show widgets.
+        panel.show(Bundle(status.render(statuses).data | {WIDGET_VIEW: box.get_view_spec()}, {}))
+        session.on_close.append(lambda: self.end("The cluster has since been shut down."))
+        threading.Thread(target=self._refresh, name="nbdist-dashboard", daemon=True).start()
+
+    def end(self, why: str) -> None:
+        """Leave the last reading behind as a plain table."""
+        with self._lock:
+            if self._ended.is_set():
+                return
+            self._ended.set()
+        self._panel.show(status.render(self._statuses, why))
+        for widget in self._widgets:
+            for part in (widget, widget.layout, getattr(widget, "style", None)):
+                if part is not None:
+                    part.close()
+
+    def _refresh(self) -> None:
+        while not self._ended.wait(_REFRESH_SECONDS):
+            try:
+                self._draw(self._session.status(self._stacks))
+            except NbdistError:  # Shut down meanwhile.
+                return
+
+    def _draw(self, statuses: list[status.RankStatus]) -> None:
+        with self._lock:
+            if not self._ended.is_set():
+                self._statuses = statuses
+                for it in statuses:
+                    self._lines[it.rank].value = rows.row(it)
+                self._footer.value = rows.footer(statuses, self._problem)
+
+    def _on_click(self, button: Any, rank: int) -> None:
+        if button.description == _RESTART:
+            button.description, button.button_style = _CONFIRM, "danger"
+            timer = threading.Timer(_CONFIRM_SECONDS, _withdraw_question, [button])
+            timer.daemon = True
+            timer.start()
+        elif button.description == _CONFIRM:
+            button.description, button.button_style, button.disabled = _RESTARTING, "", True
+            threading.Thread(target=self._restart, args=(button, rank), daemon=True).start()
+
+    def _restart(self, button: Any, rank: int) -> None:
+        self._problem = ""
+        try:
+            self._session.restart(rank)
+        except NbdistError as error:
+            self._problem = str(error)
+        finally:
+            button.description, button.disabled = _RESTART, False
+
+
+def _withdraw_question(button: Any) -> None:
+    if button.description == _CONFIRM:
+        button.description, button.button_style = _RESTART, ""

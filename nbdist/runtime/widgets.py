@@ -1,0 +1,115 @@
+"""Widgets made on a rank: their state goes to the browser, and their callbacks run here."""
+
+import json
+import signal
+import sys
+import threading
+from collections import deque
+from typing import Any
+
+from nbdist.runtime.capture import Capture
+from nbdist.runtime.comms import CommOutbox, Message, is_update, merge_updates
+from nbdist.runtime.parts import Parts
+from nbdist.wire.habits import CellIsWaiting, CommMessage
+from nbdist.wire.messages import Text
+from nbdist.wire.packets import Caller
+
+
+class Widgets:
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._shell = parts, parts.kernel.shell
+        self._outbox = CommOutbox(parts.link)
+        self._capture: Capture | None = None
+        self._made_in: dict[str, int] = {}  # Each comm's cell, where its callbacks print.
+        self._inbox: deque[tuple[Message, Caller]] = deque()
+        self._lock = threading.Lock()
+        self._in_callback = False
+        self._told_cell = 0
+
+        parts.displays.handlers.update(
+            comm_open=self._on_open, comm_msg=self._outbox.put, comm_close=self._on_close
+        )
+        parts.link.board.on(CommMessage, self._receive)
+        parts.link.board.serve(CellIsWaiting, self._make_way)
+        self._shell.events.register("post_run_cell", lambda _: self._outbox.flush())
+        self._keep_traceback = self._shell._showtraceback
+        self._shell._showtraceback = self._show_traceback  # type: ignore[method-assign]
+
+    def _on_open(self, message: Message) -> None:
+        self._made_in[message["content"]["comm_id"]] = self._parts.origins.current()
+        if self._capture is None and "ipywidgets" in sys.modules:
+            self._capture = Capture(self._parts)
+        self._outbox.put(message)
+
+    def _on_close(self, message: Message) -> None:
+        self._made_in.pop(message["content"]["comm_id"], None)
+        self._outbox.put(message)
+
+    def _show_traceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
+        if self._capture and self._capture.take_traceback(evalue, stb):
+            return
+        if self._in_callback:  # No cell's end will report it.
+            print("\n".join(stb), file=sys.stderr)
+        else:
+            self._keep_traceback(etype, evalue, stb)
+
+    def _receive(self, relayed: CommMessage, caller: Caller) -> None:
+        message = json.loads(relayed.json)
+        message |= {"msg_type": relayed.kind, "buffers": list(map(memoryview, relayed.buffers))}
+        with self._lock:
+            # A dragged slider would otherwise queue a slow callback for every step.
+            if self._inbox and _supersedes(message, self._inbox[-1][0]):
+                older, its_caller = self._inbox.pop()
+                its_caller.reply()
+                self._inbox.append((merge_updates(older, message), caller))
+                return
+            self._inbox.append((message, caller))
+        self._parts.main.post(self._handle_next)
+
+    async def _handle_next(self) -> None:
+        with self._lock:
+            message, caller = self._inbox.popleft()
+        kernel, comm_id = self._parts.kernel, message["content"]["comm_id"]
+        try:
+            if comm_id in self._made_in:
+                self._parts.origins.enter(self._made_in[comm_id])
+                kernel.set_parent([], message)
+                self._call_back(message)
+        except KeyboardInterrupt:
+            print("Stop ended a widget's callback.", file=sys.stderr)
+        finally:
+            if message["msg_type"] == "comm_close":
+                self._made_in.pop(comm_id, None)
+            self._outbox.flush()
+            caller.reply()
+
+    def _call_back(self, message: Message) -> None:
+        handle = self._parts.kernel.shell_handlers[message["msg_type"]]
+        try:
+            self._in_callback = True
+            with self._shell.around_statement():
+                handle(None, None, message)
+        finally:
+            self._in_callback = False
+
+    def _make_way(self, waiting: CellIsWaiting) -> None:
+        if not self._in_callback:
+            return
+        if waiting.stopping:
+            _interrupt_main_thread()
+        elif self._told_cell != waiting.cell:
+            self._told_cell = waiting.cell
+            note = "[Waiting for a widget's callback to return. Stop ends it.]\n"
+            self._parts.link.send(Text(waiting.cell, "stderr", note))
+
+
+def _supersedes(newer: Message, older: Message) -> bool:
+    same_widget = newer["content"]["comm_id"] == older["content"]["comm_id"]
+    return same_widget and is_update(newer) and is_update(older)
+
+
+def _interrupt_main_thread() -> None:
+    if sys.platform == "win32":
+        signal.raise_signal(signal.SIGINT)
+    else:
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
