@@ -89,6 +89,8 @@ def print_notebook_run() -> None:
         nbformat.read(NOTEBOOK, as_version=4),
         kernel_name="python3",
         resources={"metadata": {"path": str(NOTEBOOK.parent)}},
+        # Its warning about Jupyter's own loopback sockets would read as one about nbdist's link.
+        extra_arguments=["--IPKernelApp.log_level=ERROR"],
         on_cell_executed=print_cell,
     )
     try:
