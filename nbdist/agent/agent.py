@@ -103,8 +103,8 @@ class Agent:
             for slot, kernel in self._kernels.items()
             if kernel.cell and (kernel.running or kernel.end_number > heard)
         }
-        last_cell = max(kernel.cell.id if kernel.cell else 0 for kernel in self._kernels.values())
-        return Held(self._ranks, last_cell, unreported)
+        cells = {slot: kernel.cell.id for slot, kernel in self._kernels.items() if kernel.cell}
+        return Held(self._ranks, tuple(cells), max(cells.values(), default=0), unreported)
 
     def say(self, news: str) -> None:
         if news != self._last_news:
@@ -146,10 +146,11 @@ class Agent:
 
     def _start(self, start: m.Start, caller: Caller) -> None:
         self._ranks = start.ranks
-        for slot in start.fresh:
-            if kernel := self._kernels.pop(slot, None):
-                kernel.end()
         env = rank_environment(self._offer.procs, start.env)
+        for slot, kernel in list(self._kernels.items()):
+            # Some variables count only at a process's start, and an unused kernel is no loss.
+            if slot in start.fresh or (kernel.env != env and kernel.cell is None):
+                self._kernels.pop(slot).end()
         for slot, gpu in enumerate(self._offer.gpus):
             if slot not in self._kernels:
                 token = secrets.token_hex(16)

@@ -48,7 +48,7 @@ class Kernel:
         on_text: Callable[["Kernel", str, str], None],
         on_death: Callable[["Kernel", Died], None],
     ) -> None:
-        self.launch = launch
+        self.launch, self.env = launch, env
         self.pid = 0  # Known once it is ready. On Windows the process we start is only a launcher.
         self.cell: Cell | None = None  # Its latest.
         self.running = False

@@ -35,7 +35,10 @@ def assign_gpus(procs: int | None, chosen: list[int] | None, device: str) -> tup
 
 
 def rank_environment(procs: int, extra: dict[str, str]) -> dict[str, str]:
-    defaults = {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
+    defaults = {
+        "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # So that torch numbers cards as nvidia-smi does.
+    }
     if procs > 1:  # Otherwise each rank's torch claims every core.
         defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // procs))
     # The notebook's own kernel settings would mislead libraries on a local rank.

@@ -197,7 +197,8 @@ class Runs:
         if run := self.busy.pop(rank, None):
             run.execution.on_death(rank, death)
             self._finish_if_over(run)
-        if rank in self._formation.ready and (run is None or run.stopping):
+        is_news = rank in self._formation.ready or self._formation.form is None
+        if is_news and (run is None or run.stopping):
             self.notices.append(describe_death([rank], death, self._hub.hosts))
 
     def _finish_if_over(self, run: Run) -> None:

@@ -146,7 +146,8 @@ class Session:
                 lines.append(f"Warning for {name_with_hosts(ranks, hosts)}: {warning}")
         if not first_time:
             return [*lines, "The cluster was already running, and is kept."]
-        if kept := [rank for it in self.hub.members if it.hello.held for rank in it.ranks]:
+        held = {it: it.hello.held for it in self.hub.members if it.hello.held}
+        if kept := [member.ranks[slot] for member, had in held.items() for slot in had.used]:
             lines.append(f"Re-attached to {name_ranks(kept)}: the variables there were kept.")
         for run in list(self.runs.unclaimed):
             state = "ended meanwhile" if run.done else "is still running"
@@ -197,7 +198,10 @@ class Session:
             if run := self.runs.busy.get(rank):
                 run.stopping = True
         self.hub.loop.submit(lambda: self.formation.restart(ranks)).result()
-        self._await_formation()
+        try:
+            self._await_formation()
+        except KeyboardInterrupt:
+            raise Stopped("KeyboardInterrupt: stopped waiting. The restart goes on.") from None
         return ranks
 
     def follower(self, run: Run) -> Follower:

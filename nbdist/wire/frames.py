@@ -35,6 +35,7 @@ class Held(Struct, frozen=True):
     """What an agent still has from an earlier notebook."""
 
     ranks: tuple[int, ...]
+    used: tuple[int, ...]  # The slots whose kernels have run a cell, and so have variables.
     last_cell: int
     unreported: dict[int, Cell]  # By slot: cells still running, or whose end nobody heard.
 

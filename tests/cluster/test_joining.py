@@ -238,7 +238,8 @@ class TestOneLocalAndOneRemoteRank:
 DESCENDANTS = """
 import os, psutil, subprocess, sys
 batches = iter(torch.utils.data.DataLoader(range(1000), num_workers=1))
-apart = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'], start_new_session=True)
+sleeper = [sys.executable, '-c', 'import time; time.sleep(600)']
+apart = subprocess.Popen(sleeper, start_new_session=True)
 print(os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True)))
 """
 
@@ -262,7 +263,8 @@ def test_a_killed_worker_leaves_nothing_is_shown_as_gone_and_can_come_back(noteb
     with joined(notebook, init, tmp_path, {"arguments": ["--procs", "1"]}) as (worker, _):
         pids = notebook.on_ranks(DESCENDANTS, "--ranks 1").text.split()[2:]
         cell = notebook.begin(
-            "%%distributed\nimport time; kept = 1; print('in')\ntime.sleep(600 * rank); dist.barrier()"
+            "%%distributed\nimport time; kept = 1; print('in')\n"
+            "time.sleep(600 * rank); dist.barrier()"
         )
         cell.wait_for_text(r"\[ranks 0-1\] in")
 

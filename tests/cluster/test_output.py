@@ -60,7 +60,8 @@ def test_a_line_shows_while_the_cell_runs_without_a_flush(local):
 
 def test_output_stays_in_the_cell_that_caused_it(local):
     first = local.on_ranks(
-        f"import os, threading, time\ndef later():\n    {until_released('late')}\n    print('late')\n"
+        f"import os, threading, time\ndef later():\n"
+        f"    {until_released('late')}\n    print('late')\n"
         "thread = threading.Thread(target=later); thread.start()"
     )
     second = local.on_ranks("print('two'); open('late', 'w').close(); thread.join()")

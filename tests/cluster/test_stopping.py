@@ -36,7 +36,8 @@ def test_a_time_limit_frees_a_blocked_collective(cluster):
 
 def test_stop_frees_a_rendezvous(cluster):
     cell = cluster.begin(
-        "%%distributed\nprint('in')\ndist.distributed_c10d._get_default_store().get('nobody sets this')"
+        "%%distributed\nprint('in')\n"
+        "dist.distributed_c10d._get_default_store().get('nobody sets this')"
     )
     cell.wait_for_text(r"\[ranks 0-1\] in")
 

@@ -23,7 +23,7 @@ def host(name="pc", system="Windows", address="192.0.2.2", dialled="192.0.2.1"):
 
 
 def hello(name, procs=1, first_rank=None, had=None):
-    return Hello(host(name), procs, first_rank, Held(had, 0, {}) if had else None)
+    return Hello(host(name), procs, first_rank, Held(had, (), 0, {}) if had else None)
 
 
 def seated(rank, torch="2.13.0+cu126", gloo_problem="", device="cuda:0"):

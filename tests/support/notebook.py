@@ -54,13 +54,13 @@ class Cell:
 
 
 class Notebook:
-    def __init__(self, folder, host=None, env=None, python=sys.executable):
+    def __init__(self, folder, host=None, env=None, python=sys.executable, load=True):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.answers = []  # What the user types at the next prompts.
         self.prompts = []
         self.comm_messages = []
-        self._host, self._python = host, python
+        self._host, self._python, self._load = host, python, load
         self._env = {"NBDIST_HOME": str(self.folder / ".nbdist")} | (env or {})
         self.start()
 
@@ -99,7 +99,8 @@ class Notebook:
         self.client.load_connection_file()
         self.client.start_channels(hb=False)
         wait_for(self._is_listening, "the kernel to start")
-        self.run("%load_ext nbdist")
+        if self._load:
+            self.run("%load_ext nbdist")
 
     def _is_listening(self):
         self.client.kernel_info()

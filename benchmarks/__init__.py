@@ -1,0 +1,1 @@
+"""Measurements of nbdist beside its peers: `python run.py bench`."""

@@ -1,0 +1,35 @@
+import argparse
+import os
+import platform
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import cells, collectives, link, scale, soak
+
+PARTS = {
+    "cells": cells.measure,
+    "collectives": collectives.measure,
+    "link": link.measure,
+    "scale": scale.measure,
+    "soak": soak.measure,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="run.py bench", description="Measure nbdist.")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all but soak")
+    chosen = parser.parse_args().parts or [part for part in PARTS if part != "soak"]
+    if unknown := set(chosen) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()!r}")
+    print(
+        f"{platform.system()}, {os.cpu_count()} cores, Python {platform.python_version()}", end=""
+    )
+    print(f", torch {version('torch')}, ipykernel {version('ipykernel')}")
+    for part in chosen:
+        print(f"\n{part}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            PARTS[part](Path(folder))
+
+
+main()
