@@ -48,15 +48,18 @@ class RankCompletion:
         return self._inspect_here(text, cursor, detail, *args, **kwargs)
 
     def _ask(self, code: RankCode, question: Struct, form: Any) -> Any:
-        """None if no rank can answer now."""
+        """None if no rank is free. A keystroke is no place for an error."""
         try:
             session = self._notebook.session
-            hub = session.hub
-            for rank in parse_ranks(code.ranks, session.settings.size):
-                is_idle = rank in session.formation.ready and rank not in session.runs.busy
-                if is_idle and hub.is_reachable(rank):
-                    answer = hub.call([rank], question, form)[rank]
-                    return hub.result(rank, answer, time.monotonic() + _ANSWER_SECONDS)
+            ranks = parse_ranks(code.ranks, session.settings.size)
         except NbdistError:
-            pass  # A keystroke is no place for an error. Running the cell will explain.
-        return None
+            return None
+        hub, free = session.hub, session.formation.ready.difference(list(session.runs.busy))
+        rank = next((it for it in ranks if it in free and hub.is_reachable(it)), None)
+        if rank is None:
+            return None
+        try:
+            answer = hub.call([rank], question, form)[rank]
+            return hub.result(rank, answer, time.monotonic() + _ANSWER_SECONDS)
+        except NbdistError:
+            return form()

@@ -55,15 +55,15 @@ class _Dashboard:
         self._ended = threading.Event()
         self._lock = threading.Lock()
         self._problem = ""
-        self._lines = {it.rank: widgets.HTML() for it in statuses}
+        self._lines = [widgets.HTML() for _ in range(len(statuses) + 1)]
         self._footer = widgets.HTML()
-        cells = [widgets.HTML(rows.heading()), widgets.HTML()]
-        for rank, line in self._lines.items():
+        cells = [self._lines[0], widgets.HTML()]
+        for rank, line in enumerate(self._lines[1:]):
             tip = f"Give rank {rank} a fresh kernel. The other ranks keep their variables."
             button = widgets.Button(description=_RESTART, tooltip=tip, layout={"width": "auto"})
             button.on_click(lambda button, rank=rank: self._on_click(button, rank))
             cells += line, button
-        layout = {"grid_template_columns": "minmax(0, 1fr) 9em", "align_items": "center"}
+        layout = {"grid_template_columns": "minmax(0, 1fr) 10em", "align_items": "center"}
         grid = widgets.GridBox(cells, layout=layout)
         box = widgets.VBox([grid, self._footer], layout={"max_width": "80em"})
         self._widgets = [box, grid, self._footer, *cells]
@@ -97,8 +97,8 @@ class _Dashboard:
         with self._lock:
             if not self._ended.is_set():
                 self._statuses = statuses
-                for it in statuses:
-                    self._lines[it.rank].value = rows.row(it)
+                for line, html in zip(self._lines, rows.lines(statuses), strict=True):
+                    line.value = html
                 self._footer.value = rows.footer(statuses, self._problem)
 
     def _on_click(self, button: Any, rank: int) -> None:

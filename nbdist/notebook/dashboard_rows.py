@@ -7,48 +7,63 @@ from nbdist.cluster.status import RankStatus
 from nbdist.output.merge import group_equal, labelled
 from nbdist.output.tables import format_bytes, format_seconds
 
-_HEADINGS = ("rank", "host", "device", "GPU load", "GPU memory", "memory", "link", "state")
+_WIDTHS = {
+    "rank": "3em",
+    "host": "minmax(10em,1fr)",
+    "device": "minmax(9em,1fr)",
+    "GPU load": "5.5em",
+    "GPU memory": "10.5em",
+    "memory": "5.5em",
+    "link": "4.5em",
+    "state": "minmax(9em,4fr)",
+}
 _GRID = (
-    "display:grid;grid-template-columns:2.5em 1fr 1fr 5em 9em 4.5em 4em 2.5fr;gap:0 .8em;"
-    "align-items:center;line-height:1.4;padding:.35em 0;overflow-wrap:anywhere"
+    "display:grid;gap:0 .8em;align-items:center;line-height:1.4;padding:.35em .5em;"
+    "overflow-wrap:anywhere"
 )
 _COLOURS = {"idle": "#3fa45b", "busy": "#2f8be6", "starting": "#e0a030"}
 _TROUBLE = "#e5534b"
 _NO_MATHS = 'class="tex2jax_ignore mathjax_ignore"'
 
 
-def heading() -> str:
-    return _line(_HEADINGS, "font-weight:bold;border-bottom:1px solid #8886")
+def lines(statuses: Sequence[RankStatus]) -> list[str]:
+    """The heading, then each rank's row."""
+    has_card = any(status.gpu_capacity for status in statuses)
+    columns = [name for name in _WIDTHS if has_card or not name.startswith("GPU")]
+    heading = _line({name: name for name in columns}, columns, "font-weight:bold")
+    return [heading, *(_line(_cells(it), columns, "border-top:1px solid #8884") for it in statuses)]
 
 
-def row(status: RankStatus) -> str:
+def _cells(status: RankStatus) -> dict[str, str]:
     load, used, capacity = status.gpu_percent, status.gpu_memory, status.gpu_capacity
+    card = status.device_name.removeprefix("NVIDIA ").removeprefix("GeForce ")
     gpu_memory = f"{format_bytes(used)} of {format_bytes(capacity)}"
     dot = f'<span style="color:{_COLOURS.get(status.state, _TROUBLE)}">●</span>'
     cells = (
         str(status.rank),
         escape(status.host),
-        escape(f"{status.device} {status.device_name}".strip()),
+        escape(f"{status.device} {card}".strip()),
         "" if load is None else _meter(load / 100, f"{load}%"),
         _meter(used / capacity, gpu_memory) if capacity else "",
         format_bytes(status.memory) if status.memory else "",
         "" if status.delay is None else format_seconds(status.delay),
         f"{dot} {escape(status.doing or status.state)}",
     )
-    return _line(cells)
+    return dict(zip(_WIDTHS, cells, strict=True))
 
 
 def footer(statuses: Sequence[RankStatus], problem: str) -> str:
     stacks = {status.rank: status.stack for status in statuses if status.stack}
-    lines = [line for ranks, stack in group_equal(stacks) for line in labelled(ranks, stack)]
-    text = escape("\n".join([problem, *lines]).strip())
+    places = [line for ranks, stack in group_equal(stacks) for line in labelled(ranks, stack)]
+    text = escape("\n".join([problem, *places]).strip())
     style = "line-height:1.4;white-space:pre-wrap"
     return f'<pre {_NO_MATHS} style="{style}">{text}</pre>' if text else ""
 
 
-def _line(cells: Sequence[str], style: str = "") -> str:
-    inner = "".join(f"<div>{cell}</div>" for cell in cells)
-    return f'<div {_NO_MATHS} style="{_GRID};{style}">{inner}</div>'
+def _line(cells: dict[str, str], columns: Sequence[str], style: str) -> str:
+    inner = "".join(f"<div>{cells[name]}</div>" for name in columns)
+    widths = " ".join(_WIDTHS[name] for name in columns)
+    return f'<div {_NO_MATHS} style="{_GRID};grid-template-columns:{widths};{style}">{inner}</div>'
 
 
 def _meter(fraction: float, text: str) -> str:

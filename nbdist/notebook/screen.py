@@ -1,5 +1,6 @@
 """A cluster's screen in Jupyter: displays that are replaced in place, and plain text when saved."""
 
+import re
 import secrets
 import threading
 import time
@@ -18,6 +19,7 @@ _FIRST_FRAME_SECONDS = 0.015  # A quick cell then needs only its final frame.
 _FRAME_SECONDS = 0.1
 _BYTES_PER_SECOND = 400_000
 _LIVE_HEAD_LINES, _LIVE_TAIL_LINES = 50, 250
+_ONE_MAGIC = re.compile(r"%%(distributed|rank)\b(?s:.*)|%(distributed|debug|dist_run)\b.*")
 _EMPTY = Bundle({}, {})
 
 
@@ -47,13 +49,29 @@ class NotebookScreen(ShellScreen):
         self._kernel: Any = shell.kernel  # type: ignore[attr-defined]
         self._request = self._kernel.get_parent("shell")
         self._drawn_late: WeakSet[_Viewer] = WeakSet()
+        self._viewers: list[_Viewer] = []  # Those of the running cell.
+        self._shows_only_viewers = False
         shell.events.register("pre_run_cell", self._on_cell)
 
     def panel(self) -> Panel:
         return _Panel(self)
 
     def viewer(self, output: CellOutput) -> Viewer:
-        return _Viewer(self, output)
+        self._viewers.append(_Viewer(self, output))
+        return self._viewers[-1]
+
+    def say(self, text: str) -> None:
+        self._shows_only_viewers = False
+        super().say(text)
+
+    def ask(self, prompt: str, password: bool) -> str:
+        answer = super().ask(prompt, password)
+        # Jupyter leaves each prompt below the ranks' output, which has it too, with the reply.
+        # A debugger's latest words would drift ever further from the box that is typed in.
+        if self._shows_only_viewers and len(self._viewers) == 1:
+            self._viewers[0].forget_panels()
+            self.shell.display_pub.clear_output(wait=True)
+        return answer
 
     def publish(self, bundle: Bundle, display_id: str, update: bool) -> None:
         transient = {"display_id": display_id}
@@ -85,8 +103,10 @@ class NotebookScreen(ShellScreen):
     def note_late(self, viewer: "_Viewer") -> None:
         self._drawn_late.add(viewer)
 
-    def _on_cell(self, _: object = None) -> None:
+    def _on_cell(self, info: Any) -> None:
         self._request = self._kernel.get_parent("shell")
+        self._viewers = []
+        self._shows_only_viewers = bool(_ONE_MAGIC.fullmatch(info.raw_cell.strip()))
         # Between cells, a client such as nbclient was not listening at all.
         for viewer in list(self._drawn_late):
             self._drawn_late.discard(viewer)
@@ -154,6 +174,11 @@ class _Viewer(Viewer):
             self._draw(bundles, again)
         if not again:
             self._screen.note_late(self)
+
+    def forget_panels(self) -> None:
+        """The next frame goes into new displays."""
+        self._draw([])
+        self._panels, self._drawn = [], (0, "")
 
     def _schedule_late(self) -> None:
         if not self._late_pending:

@@ -58,6 +58,7 @@ class WidgetRelay:
             stand_in = _StandIn(caller.rank, content, self._from_browser)
             self._stand_ins[stand_in.comm_id] = stand_in
             self._manager.register_comm(stand_in)
+            self._prepare_for_reload()
         # A widget from before the notebook's restart has no stand-in, and no view either.
         if content["comm_id"] in self._stand_ins:
             self._screen.send(
@@ -100,7 +101,7 @@ class WidgetRelay:
 
     def _prepare_for_reload(self, _: object = None) -> None:
         # A reloaded page asks ipywidgets for all widgets at once, and would miss the ranks'.
-        # When that is refused, it asks each comm.
+        # When that is refused, it asks each comm. Importing ipywidgets undoes this, hence again.
         if self._stand_ins:
             self._manager.register_target("jupyter.widget.control", lambda it, _: it.close())
 

@@ -1,5 +1,7 @@
 """Answering Tab and Shift-Tab from this rank's variables."""
 
+from typing import Any
+
 from nbdist.runtime.kernel import RankKernel
 from nbdist.runtime.parts import Parts
 from nbdist.wire.habits import Complete, Inspect, Suggestion
@@ -13,13 +15,26 @@ def install(parts: Parts) -> None:
 
 
 def _complete(kernel: RankKernel, asked: Complete) -> list[Suggestion]:
+    # Live objects answer at once. Jedi sees further, but takes seconds to read torch.
+    found = _suggest(kernel.shell.Completer, asked, use_jedi=False)
+    if all(it.type == "magic" for it in found):
+        found = _suggest(kernel.shell.Completer, asked, use_jedi=True)
+    return found
+
+
+def _suggest(completer: Any, asked: Complete, use_jedi: bool) -> list[Suggestion]:
     from IPython.core.completer import provisionalcompleter  # Slow, and seldom needed.
 
+    completer.use_jedi = use_jedi
+    found = []
     with provisionalcompleter():
-        return [
-            Suggestion(it.start, it.end, sendable(it.text), it.type or "", it.signature or "")
-            for it in kernel.shell.Completer.completions(asked.code, asked.cursor)
-        ]
+        for it in completer.completions(asked.code, asked.cursor):
+            dot = int(it.type == "attribute" and it.text.startswith("."))
+            text = sendable(it.text[dot:])
+            found.append(
+                Suggestion(it.start + dot, it.end, text, it.type or "", it.signature or "")
+            )
+    return found
 
 
 def _inspect(kernel: RankKernel, asked: Inspect) -> dict[str, str]:

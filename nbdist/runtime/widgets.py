@@ -55,7 +55,7 @@ class Widgets:
 
     def _receive(self, relayed: CommMessage, caller: Caller) -> None:
         message = json.loads(relayed.json)
-        message |= {"msg_type": relayed.kind, "buffers": list(map(memoryview, relayed.buffers))}
+        message |= {"msg_type": relayed.kind, "buffers": [memoryview(it) for it in relayed.buffers]}
         with self._lock:
             # A dragged slider would otherwise queue a slow callback for every step.
             if self._inbox and _supersedes(message, self._inbox[-1][0]):
@@ -77,6 +77,8 @@ class Widgets:
                 self._call_back(message)
         except KeyboardInterrupt:
             print("Stop ended a widget's callback.", file=sys.stderr)
+        except SystemExit:
+            self._shell.ask_exit()
         finally:
             if message["msg_type"] == "comm_close":
                 self._made_in.pop(comm_id, None)

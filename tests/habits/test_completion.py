@@ -1,17 +1,14 @@
 from tests.habits.frontend import ask, complete
-from tests.support.waiting import wait_for
 
 
 def test_tab_offers_the_names_of_the_cells_ranks(local):
     local.run("habit_in_notebook = 1")
-    local.on_ranks("globals()[f'habit_on_{rank}'] = torch.Size([1])")
-    # On a crowded machine, a rank's very first answer may come too late.
-    wait_for(lambda: complete(local, "%%rank [1]\nhabit_on"), "rank 1's names")
-    wait_for(lambda: complete(local, "%%rank [0]\nhabit_on"), "rank 0's names")
+    local.on_ranks("globals()[f'habit_on_{rank}'] = torch.ones(1)")
 
     assert complete(local, "%%distributed\nhabit_") == ["%%distributed\nhabit_on_0"]
     assert complete(local, "%%rank [1]\nf(habit_|)") == ["%%rank [1]\nf(habit_on_1)"]
     assert complete(local, "%distributed --ranks 1 habit_") == ["%distributed --ranks 1 habit_on_1"]
+    assert complete(local, "%distributed habit_on_0.shap") == ["%distributed habit_on_0.shape"]
     assert complete(local, "%distributed habit_in") == []
     assert complete(local, "%%rank [9]\nnothing_like_it") == []
 

@@ -22,7 +22,7 @@ def open_dashboard(notebook, flags=""):
 
 
 def test_a_row_shows_the_cards_load_and_memory():
-    row = dashboard_rows.row(ON_A_CARD)
+    _, row = dashboard_rows.lines([ON_A_CARD])
 
     assert all(text in row for text in ("cuda:0 RTX", ">75%<", "2 GiB of 8 GiB", "2.0 ms"))
 
@@ -30,7 +30,7 @@ def test_a_row_shows_the_cards_load_and_memory():
 def test_names_and_stacks_stay_text():
     odd = replace(ON_A_CARD, host="<b>", device_name="<b>", doing="<b>", stack="<b>")
 
-    assert "<b>" not in dashboard_rows.row(odd) + dashboard_rows.footer([odd], "<b>")
+    assert "<b>" not in dashboard_rows.lines([odd])[1] + dashboard_rows.footer([odd], "<b>")
 
 
 def test_the_dashboard_follows_the_ranks_until_a_newer_one_takes_over(local):
