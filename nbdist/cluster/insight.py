@@ -67,6 +67,8 @@ class Insight:
             raise NbdistError("No cell has run on the ranks yet: run a %%distributed cell first.")
         title = f"Cell {run.cell.number}{'' if run.done else ', so far'}"
         journals, note = self._journals(run)
+        if not run.done:
+            note += " A wait that has not ended counts as computing: %dist_status shows those."
         self._display([draw_timeline(journals, self._hosts(), title, note)])
         if save is None:
             return
@@ -89,9 +91,9 @@ class Insight:
             raise NbdistError("%dist_bench measures between ranks: start a cluster of two or more.")
         session.select(None)
         panel = session.screen.panel()
-        panel.show(Bundle.of_text("Measuring the links and all_reduce…"))
         self._measured.clear()
         try:
+            panel.show(Bundle.of_text("Measuring the links and all_reduce…"))
             self._call_on_ranks("run_bench", self._pairs())
         except BaseException:
             panel.show(Bundle.of_text("The measurement did not finish."))

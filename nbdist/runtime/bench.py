@@ -16,6 +16,7 @@ _PAIR_SIZES = _SIZES[3:-1]
 _LONG_SECONDS, _LONG_PAIR_SECONDS = 0.5, 0.2
 _SECONDS_PER_SIZE = 0.1
 _MAX_REPEATS = 15
+_TAG = 0x6E62_6469  # So that an irecv which the user left pending takes no ping.
 
 
 def measure(pairs: Sequence[tuple[int, int]], device: torch.device) -> Measured:
@@ -46,11 +47,11 @@ def _measure_pair(
     def ping(tensor: torch.Tensor) -> None:
         first, second = pair
         if dist.get_rank() == first:
-            dist.send(tensor, second, group)
-            dist.recv(tensor, second, group)
+            dist.send(tensor, second, group, _TAG)
+            dist.recv(tensor, second, group, _TAG)
         else:
-            dist.recv(tensor, first, group)
-            dist.send(tensor, first, group)
+            dist.recv(tensor, first, group, _TAG)
+            dist.send(tensor, first, group, _TAG)
 
     round_trip = _by_size(ping, [4], _LONG_PAIR_SECONDS, group, device)[0].seconds
     largest = _by_size(there_and_back, _PAIR_SIZES, _LONG_PAIR_SECONDS, group, device)[-1]

@@ -214,7 +214,7 @@ class _Diagram:
     def _draw_row(self, column: _Column, rank: int, x: float) -> None:
         y = self._middles[rank]
         if not column.rows[rank]:
-            top, width = y - _BOX_HEIGHT / 2, column.width()
+            top, width = y - _BOX_HEIGHT / 2, min(column.width(), 104)
             outline = {"fill": "none", "stroke": INK, "stroke_dasharray": "3 3", "opacity": "0.6"}
             self._canvas.rect(x + 0.5, top, width - 1, _BOX_HEIGHT, rx=4, **outline)
         for piece in column.rows[rank]:

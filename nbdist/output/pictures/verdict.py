@@ -14,6 +14,7 @@ from nbdist.reports import Journal
 _NOTABLE_SHARE = 0.15  # Of the cell.
 _NOTABLE_SECONDS = 0.02  # Ranks never start a cell quite together.
 _BLAME_SHARE = 0.7
+_JITTER = 3  # A link alone scatters arrivals by up to about this many times its own cost.
 _SMALL_BYTES = 64 << 10
 
 
@@ -26,22 +27,27 @@ def verdict(journals: Mapping[int, Journal], hosts: Mapping[int, str]) -> str:
     held_up = {rank: sum(causes.values()) for rank, causes in delays.items()}
     late = max(held_up.values())
     link = fmean(it.waiting + it.transferring - held_up[rank] for rank, it in talking.items())
-    if max(late, link) < max(_NOTABLE_SHARE * length, _NOTABLE_SECONDS):
+    notable = max(_NOTABLE_SHARE * length, _NOTABLE_SECONDS)
+    if max(late, link) < notable:
         blocked = format_duration(max(it.waiting + it.transferring for it in talking.values()))
         return f"Nothing holds the ranks up: none spent over {blocked} waiting and transferring."
-    if link > late:
-        return _blame_link(talking, link, length)
     culprits = _culprits(delays)
     if len(culprits) > len(talking) / 2:
+        if late < _JITTER * link:
+            return f"{_blame_link(talking, link + fmean(held_up.values()), length)}."
         return (
             f"The ranks take turns being late, which cost up to {format_duration(late)} "
             f"({late / length:.0%} of the cell): their work is uneven from step to step."
         )
     lost = max(sum(causes.get(rank, 0) for rank in culprits) for causes in delays.values())
     names = printable(", ".join(dict.fromkeys(hosts[rank] for rank in sorted(culprits))), 60)
+    who = f"{name_ranks(culprits)} ({names})"
+    if link > late:
+        also = f"; others also waited up to {format_duration(lost)} for {who}"
+        return f"{_blame_link(talking, link, length)}{also if lost >= notable else ''}."
     role, pronoun = ("is the straggler", "it") if len(culprits) == 1 else ("are stragglers", "them")
     return (
-        f"{name_ranks(culprits).capitalize()} ({names}) {role}: others waited up to "
+        f"{who[0].upper()}{who[1:]} {role}: others waited up to "
         f"{format_duration(lost)} for {pronoun}, {lost / length:.0%} of the cell."
     )
 
@@ -95,5 +101,5 @@ def _blame_link(journals: Mapping[int, Journal], seconds: float, length: float) 
     return (
         f"The link is the limit: {seconds / length:.0%} of the cell went to "
         f"{counted(busiest.count, 'operation')} of about {format_bytes(round(typical))}, "
-        f"so {remedy}."
+        f"so {remedy}"
     )
