@@ -1,4 +1,4 @@
-"""The agent's part in uploads, downloads and checkpoints. It moves bytes, and never reads them."""
+"""The agent's part in uploads, downloads and checkpoints. It never unpickles what it moves."""
 
 import os
 import threading
@@ -17,6 +17,9 @@ from nbdist.wire.packets import Caller, Switchboard
 
 
 def install(loop: Loop, board: Switchboard) -> None:
+    # Once a block this large has been freed, glibc reuses the memory of relayed chunks, instead
+    # of returning it to the system and faulting it in again for each.
+    bytes(8 * t.CHUNK_BYTES)
     _Files(board, Path.cwd())
     _Checkpoints(board, Outbox(Path.cwd()))
 

@@ -91,6 +91,15 @@ def test_several_machines_download_into_folders_of_their_own(remote):
         assert (remote.folder / f"results/rank{rank}/logs/out.txt").read_text() == f"from {rank}"
 
 
+def test_a_download_takes_a_wildcard_or_the_worker_s_full_path(remote):
+    there = remote.workers[0].folder
+    write(there, {"out/a.csv": "a", "out/b.txt": "b", "out/c.txt": "c"})
+
+    remote.run(f'%dist_download out/*.csv\n%dist_download "{there / "out" / "b.txt"}"')
+
+    assert sorted(it.name for it in (remote.folder / "out").iterdir()) == ["a.csv", "b.txt"]
+
+
 @pytest.mark.parametrize(
     ("line", "advice"),
     [

@@ -81,6 +81,19 @@ def test_stop_in_mid_upload_leaves_the_old_file_and_no_litter(remote):
     assert (there / "large.bin").read_bytes() == b"old"
 
 
+def test_stop_does_not_wait_for_a_checkpoint_which_arrives_all_the_same(remote):
+    cell = remote.begin(
+        "%distributed --ranks 0 import nbdist; nbdist.save(torch.ones(2**26), 'large.pt')"
+    )
+    remote.pump_until(lambda: list(remote.folder.glob(".*.nbdist-part")), "it to be on its way")
+    cell.stop()
+
+    assert "The ranks keep their variables" in cell.traceback
+    assert "will not stop" not in cell.traceback
+    wait_for((remote.folder / "large.pt").exists, "the checkpoint")
+    assert torch.load(remote.folder / "large.pt", mmap=True).sum() == 2**26
+
+
 @pytest.mark.parametrize("absence", ["restart", "sleep"])
 def test_training_saves_on_while_the_laptop_is_away(notebook, tmp_path, absence):
     init = init_line(1, "--device cpu")

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import posixpath
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -143,13 +144,13 @@ class Files:
     def _check_listing(self, rank: int, typed: str, listing: t.Listing) -> None:
         """A machine may send only what was asked for."""
         host = self._hub.seats[rank].host
-        asked = os.path.normpath(typed.replace("\\", "/")).replace("\\", "/")
-        asked = unicodedata.normalize("NFC", re.split(r"[*?\[]", asked)[0]).lower()
+        asked = posixpath.normpath(unicodedata.normalize("NFC", typed).replace("\\", "/")).lower()
+        stem = re.split(r"[*?\[]", f"{asked}/")[0]  # Up to its first wildcard.
         root = host.folder.replace("\\", "/").lower()
         for entry in listing.entries:
             path = paths.portable(entry.path).lower()
-            spellings = path, f"{root}/{path}"
-            if asked != "." and not any(each.startswith(asked) for each in spellings):
+            spellings = f"{path}/", posixpath.join(root, path, "")
+            if asked != "." and not any(each.startswith(stem) for each in spellings):
                 raise NbdistError(
                     f"{name_with_hosts([rank], self._hub.hosts)} offered {entry.path} for {typed}, "
                     f"so nothing was copied: give the path from {host.folder}."

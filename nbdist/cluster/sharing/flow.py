@@ -9,7 +9,7 @@ from typing import Any, Self
 from nbdist.cluster.hub import Hub
 from nbdist.errors import Stopped
 from nbdist.output.merge import Bundle
-from nbdist.output.screen import Screen
+from nbdist.output.screen import Panel, Screen
 from nbdist.transfer.wording import progress_line
 from nbdist.wire.transfers import CHUNK_BYTES
 
@@ -18,6 +18,7 @@ _WINDOW_BYTES = 4 * CHUNK_BYTES
 _LEAST_BYTES = 16 * 1024  # What a request counts for, however small.
 _QUIET_SECONDS = 0.5
 _FRAME_SECONDS = 0.25
+_TERMINAL_FRAME_SECONDS = 3  # There, each frame is another line.
 
 Take = Callable[[Any], object]
 
@@ -67,9 +68,10 @@ class Progress:
         self.total = 0
         self.if_stopped = if_stopped
         self._panel, self._what = screen.panel(), what
+        self._pause = _TERMINAL_FRAME_SECONDS if type(self._panel) is Panel else _FRAME_SECONDS
         self._done = 0
         self._shown = False
-        self._next_frame = time.monotonic() + _QUIET_SECONDS
+        self._next_frame = time.monotonic() + max(_QUIET_SECONDS, self._pause)
 
     def __enter__(self) -> Self:
         return self
@@ -83,7 +85,7 @@ class Progress:
     def advance(self, size: int = 0) -> None:
         self._done += size
         if time.monotonic() >= self._next_frame:
-            self._next_frame, self._shown = time.monotonic() + _FRAME_SECONDS, True
+            self._next_frame, self._shown = time.monotonic() + self._pause, True
             bar = progress_line(self._what, self._done, self.total)
             self._panel.show(Bundle.of_text(bar if self.total else f"{self._what}…"))
 
