@@ -1,6 +1,7 @@
 """Finds the user's code among the stack frames."""
 
 import functools
+import gc
 import os
 import sys
 import sysconfig
@@ -34,6 +35,18 @@ def _is_plumbing(filename: str) -> bool:
     return path.startswith(_STANDARD_LIBRARY) and not _is_installed(path)
 
 
+def thread_frames() -> dict[int, FrameType]:
+    """Each thread's innermost frame."""
+    # Python 3.11 deadlocks if a collection inside this call frees a `threading.local`.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def users_frame(frame: FrameType | None) -> FrameType | None:
     """The innermost frame outside torch, nbdist and the standard library."""
     while frame and _is_plumbing(frame.f_code.co_filename):
@@ -52,7 +65,7 @@ def name_line(frame: FrameType | None, cell_number_of: Callable[[str], int | Non
 
 def threads_run_users_code(ignored: Collection[int | None]) -> bool:
     """Whether some thread may yet call torch.distributed. Libraries' helper threads will not."""
-    frames = sys._current_frames()
+    frames = thread_frames()
     for thread in threading.enumerate():
         if thread.ident in ignored or thread.name.startswith("nbdist"):
             continue

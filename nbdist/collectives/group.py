@@ -9,11 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nbdist.collectives import torch_internals
+from nbdist.collectives.calls import Call
 from nbdist.collectives.hub import Hub
 from nbdist.collectives.interrupts import held_interrupts
-from nbdist.collectives.lane import Lane
+from nbdist.collectives.lane import Lane, fits_inline
 from nbdist.collectives.operations import Plan, check_dense, validate
 from nbdist.collectives.point_to_point import PointToPoint
+from nbdist.collectives.reductions import SCALED
+from nbdist.collectives.staging import is_direct
 from nbdist.collectives.torch_internals import reduction_of
 from nbdist.collectives.work import Work
 from nbdist.errors import CollectiveError
@@ -58,9 +61,14 @@ class GuardedGroup(torch_internals.PythonGroup):
         call.reduction = plan.reduction
         call.root = None if plan.root is None else self.members[plan.root]
         call.result = plan.outputs if result is None else result
-        lane = self.cell_lane if call.cell else self._thread_lane
         with held_interrupts:
-            lane.start(call, plan, variables)
+            self._lane_of(call).start(call, plan, variables)
+        return self._handle(call)
+
+    def _lane_of(self, call: Call) -> Lane:
+        return self.cell_lane if call.cell else self._thread_lane
+
+    def _handle(self, call: Call) -> Work:
         if call.fault and not call.asynchronous:
             call.seen = True
             raise call.error()
@@ -87,6 +95,8 @@ class GuardedGroup(torch_internals.PythonGroup):
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
         tensors = _listed(tensors)
+        if len(tensors) == 1 and (work := self._all_reduce_now(tensors[0], opts)):
+            return work
         if len(tensors) != 1 or not tensors[0].is_sparse:
             return self._reducing("all_reduce", tensors, tensors, opts)
         if reduction_of(opts)[0] != "SUM":
@@ -96,6 +106,26 @@ class GuardedGroup(torch_internals.PythonGroup):
         return self._start(
             Plan("all_reduce", inputs, [], None, "SUM", sparse=tensors[0]), opts, tensors
         )
+
+    def _all_reduce_now(self, tensor: Tensor, options: Any) -> Work | None:
+        """None if the lane's shortcut does not apply."""
+        hub = self._hub
+        if torch_internals.is_asynchronous(options) or hub.recorder.samples_left > 0:
+            return None
+        if (
+            self.unusable
+            or not is_direct(tensor)
+            or not fits_inline(tensor.nbytes, len(self.members))
+        ):
+            return None
+        reduction, _ = reduction_of(options)
+        if reduction in SCALED:
+            return None
+        call, _ = hub.new_call("all_reduce", self.members)
+        call.reduction, call.result = reduction, [tensor]
+        with held_interrupts:
+            done = self._lane_of(call).all_reduce_now(call, tensor)
+        return self._handle(call) if done else None
 
     def reduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = None) -> Work:
         tensors, root = _listed(tensors), _root(opts)

@@ -81,7 +81,7 @@ class Hub:
             if origin := self._origin.call:
                 return Call(kind, ranks, origin.where, origin.cell, time.time(), origin.thread), {}
             if run := self.current_cell():
-                frame = frame or callsite.users_frame(sys._current_frames().get(run.thread))
+                frame = frame or callsite.users_frame(callsite.thread_frames().get(run.thread))
             elif (thread := threading.current_thread()) in self._stopped_threads:
                 raise CollectiveAbandoned(
                     f"{kind} cannot run: the cell that started this thread was stopped. "

@@ -31,7 +31,7 @@ class Recorder:
         self.ended: float | None = None
         self._rank = rank
         self._started = time.time()
-        self._samples_left = _SAMPLED if capture else 0
+        self.samples_left = _SAMPLED if capture else 0
         self._count = 0
         self._waiting = self._transferring = 0.0
         self._operations: list[Operation] = []
@@ -39,8 +39,8 @@ class Recorder:
 
     def wants_samples(self) -> bool:
         """Ask once for each operation."""
-        self._samples_left -= 1
-        return self._samples_left >= 0
+        self.samples_left -= 1
+        return self.samples_left >= 0
 
     def add(self, call: Call) -> None:
         self._count += 1

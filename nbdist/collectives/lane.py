@@ -3,7 +3,10 @@
 import functools
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import torch
 
 from nbdist.collectives import moving
 from nbdist.collectives.calls import Call, Stage
@@ -13,7 +16,8 @@ from nbdist.collectives.hub import GivenUp, Hub
 from nbdist.collectives.journal import sample
 from nbdist.collectives.messages import Record, Shares, Signature
 from nbdist.collectives.operations import Layout, Plan, lay_out
-from nbdist.collectives.staging import Staging, spec_of
+from nbdist.collectives.reductions import check_reducible, combine
+from nbdist.collectives.staging import Staging, dtype_name, memory_of, spec_of
 from nbdist.collectives.streams import MeshMover
 from nbdist.collectives.work import note_half_written, wait_for
 
@@ -24,9 +28,7 @@ _INLINE_TOTAL = 256 << 10
 
 class _Job(NamedTuple):
     call: Call
-    plan: Plan
-    staging: Staging
-    variables: dict[str, Any]
+    run: Callable[[], None] | None  # For a worker, once the calls before it are done.
 
 
 class Lane:
@@ -44,33 +46,67 @@ class Lane:
         """Hold interrupts around this. A blocking call is done when it returns, or raises."""
         hub = self._hub
         staging = Staging(hub.buffers, [*plan.inputs, *plan.outputs])
-        job = _Job(call, plan, staging, variables)
+        run = functools.partial(self._run, call, plan, staging, variables)
         here = staging.needs_callers_thread or not call.asynchronous
         if here:
             for earlier in list(self.jobs)[-1:]:
                 wait_for(hub, earlier.call)
         with hub.mesh:
             hub.matcher.open(call, self.name)
-            self.jobs.append(job)
+            self.jobs.append(_Job(call, run))
             first = len(self.jobs) == 1
             if first and not here:
-                hub.workers.submit(functools.partial(self._run, job))
+                hub.workers.submit(run)
             blocked = hub.block(call, limited=bool(plan.timeout)) if first and here else None
         if first and here:
             try:
-                self._run(job, on_callers_thread=True)
+                run(on_callers_thread=True)
             finally:
                 hub.unblock(blocked)
         elif here and not wait_for(hub, call):
             with hub.mesh:
                 hub.matcher.fail(call, hub.matcher.stopped())
 
-    def _run(self, job: _Job, on_callers_thread: bool = False) -> None:
-        hub, call = self._hub, job.call
-        completed = False
+    def all_reduce_now(self, call: Call, tensor: torch.Tensor) -> bool:
+        """A shortcut for the commonest call: a blocking all_reduce of one small, direct tensor.
+
+        It is the same exchange as `start`'s, with a third less Python. False if the lane is busy.
+        """
+        hub = self._hub
+        signature = _all_reduce_signature(tensor.dtype, tensor.shape, call.reduction)
+        data = memory_of(tensor)
+        call.nbytes = len(data)
+        with hub.mesh:
+            if self.jobs:
+                return False
+            hub.matcher.open(call, self.name)
+            self.jobs.append(_Job(call, None))
+            blocked = hub.block(call)
+            try:
+                records = self._swap_records(call, signature, None, [[data]])
+                total, *terms = [record.payload[0] for record in records if record.payload]
+                combine(total, terms, tensor.dtype, call.reduction)
+                data[:] = total
+                call.fault = None
+            except GivenUp:
+                pass
+            finally:
+                self._finish(call)
+                hub.unblock(blocked)
+        return True
+
+    def _run(
+        self,
+        call: Call,
+        plan: Plan,
+        staging: Staging,
+        variables: dict[str, Any],
+        on_callers_thread: bool = False,
+    ) -> None:
+        hub, completed = self._hub, False
         try:
             if not call.fault:
-                self._carry_out(*job)
+                self._carry_out(call, plan, staging, variables)
                 completed = True
         except GivenUp:
             pass
@@ -83,11 +119,14 @@ class Lane:
         finally:
             with hub.mesh:
                 if completed:
-                    call.fault = None  # It came too late to matter.
-                self.jobs.popleft()
-                if self.jobs:
-                    hub.workers.submit(functools.partial(self._run, self.jobs[0]))
-                hub.finish(call)
+                    call.fault = None  # Any came too late to matter.
+                self._finish(call)
+
+    def _finish(self, call: Call) -> None:
+        self.jobs.popleft()
+        if self.jobs and (run := self.jobs[0].run):
+            self._hub.workers.submit(run)
+        self._hub.finish(call)
 
     def _carry_out(
         self, call: Call, plan: Plan, staging: Staging, variables: dict[str, Any]
@@ -122,7 +161,6 @@ class Lane:
     def _check(
         self, call: Call, plan: Plan, gives: Layout, takes: Layout, gloo: GlooGroup | None
     ) -> list[Record]:
-        """Swap records with the other members. Returns only if all have come, and agree."""
         hub, members = self._hub, self._members
         sparse = None if plan.sparse is None else spec_of(plan.sparse)
         signature = Signature(
@@ -131,31 +169,40 @@ class Lane:
         sizes = [sum([len(part.data) for part in parts]) for parts in gives]
         call.nbytes = sum(sizes) or sum([len(part.data) for parts in takes for part in parts])
         total = sum(sizes) * len(members) // len(sizes)
-        inline = max(sizes) <= INLINE_SHARE and total <= _INLINE_TOTAL
+        payloads = None
+        if max(sizes) <= INLINE_SHARE and total <= _INLINE_TOTAL:
+            payloads = [[part.data for part in parts] for parts in gives]
         state = (gloo.state if gloo else "") if hub.use_gloo else None
         if plan.timeout:
             call.deadline = time.monotonic() + plan.timeout
         with hub.mesh:
-            if call.fault:
-                raise GivenUp
-            for member, rank in enumerate(members):
-                payload: Any = [part.data for part in share(gives, member)] if inline else None
-                record = Record(call.key, signature, call.where, state, payload)
-                if rank != hub.rank:
-                    hub.send(rank, record)
-                else:
-                    mine = record
-            if mine.payload:  # The result may overwrite the tensors that these are views of.
-                mine.payload = [bytearray(data) for data in mine.payload]
-            call.records[hub.rank] = mine
-            call.stage = Stage.WAITING
-            while len(call.records) < len(members):
-                hub.pause(call)
-            call.stage, call.matched = Stage.MOVING, time.time()
-            records = [call.records[rank] for rank in members]
-            if fault := check_collective(members, records, hub.matcher.hosts):
-                call.fault = fault  # Every member finds the same, so nobody needs telling.
-                raise GivenUp
+            return self._swap_records(call, signature, state, payloads)
+
+    def _swap_records(
+        self, call: Call, signature: Signature, gloo: str | None, payloads: Any
+    ) -> list[Record]:
+        """Needs the lock. Returns only if all members have come, and agree."""
+        hub, members = self._hub, self._members
+        if call.fault:
+            raise GivenUp
+        for member, rank in enumerate(members):
+            record = Record(
+                call.key, signature, call.where, gloo, payloads and share(payloads, member)
+            )
+            if rank != hub.rank:
+                hub.send(rank, record)
+                continue
+            if record.payload:  # The result may overwrite the tensors that these are views of.
+                record.payload = list(map(bytearray, record.payload))
+            call.records[rank] = record
+        call.stage = Stage.WAITING
+        while len(call.records) < len(members):
+            hub.pause(call)
+        call.stage, call.matched = Stage.MOVING, time.time()
+        records = [call.records[rank] for rank in members]
+        if fault := check_collective(members, records, hub.matcher.hosts):
+            call.fault = fault  # Every member finds the same, so nobody needs telling.
+            raise GivenUp
         return records
 
     def _mover(
@@ -174,3 +221,14 @@ class Lane:
 
 def _shares(layout: Layout) -> Shares:
     return tuple([tuple([part.spec for part in parts]) for parts in layout])
+
+
+def fits_inline(nbytes: int, size: int) -> bool:
+    return nbytes <= INLINE_SHARE and nbytes * size <= _INLINE_TOTAL
+
+
+@functools.lru_cache(maxsize=256)
+def _all_reduce_signature(dtype: torch.dtype, shape: torch.Size, reduction: str) -> Signature:
+    check_reducible(reduction, dtype)
+    shares = (((dtype_name(dtype), tuple(shape)),),)
+    return Signature("all_reduce", None, reduction, shares, shares)

@@ -25,7 +25,7 @@ from nbdist.collectives.messages import Bye, Hello, Message
 from nbdist.errors import CollectiveError
 from nbdist.reports import Peer
 
-WINDOW = 8 << 20  # Large transfers keep at most this many unacknowledged bytes per peer.
+WINDOW = 4 << 20  # Large transfers keep at most this many unacknowledged bytes per peer.
 _BUSY_TICK = 0.02
 _IDLE_TICK = 0.1
 
@@ -240,7 +240,7 @@ class Mesh:
             if type(message) is Bye:
                 self._write(link, delivery.unnumbered())
                 link.closed, link.delivery = True, Delivery()
-        if delivery.owed > WINDOW // 8:
+        if delivery.owed > WINDOW // 4:
             self._write(link, delivery.unnumbered())
 
     def _greeted(self, route: bytes, key: bytes) -> None:

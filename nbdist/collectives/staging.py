@@ -35,7 +35,7 @@ class _Window(ctypes.c_char * (1 << 46)):  # type: ignore[misc]
     owner: torch.Tensor
 
 
-def _memory_of(tensor: torch.Tensor) -> memoryview:
+def memory_of(tensor: torch.Tensor) -> memoryview:
     # Not `.numpy()`: it lacks some dtypes, and stops FSDP from ever resizing the storage again.
     nbytes, address = tensor.nbytes, tensor.data_ptr()
     if not nbytes:
@@ -61,6 +61,7 @@ def is_direct(tensor: torch.Tensor) -> bool:
     return (
         type(tensor) in _PLAIN_TYPES
         and tensor.is_cpu
+        and tensor.layout is torch.strided
         and tensor.is_contiguous()
         and not tensor.is_conj()
         and not tensor.is_neg()
@@ -109,12 +110,12 @@ class Staging:
     def scratch(self, nbytes: int, pinned: bool = False) -> memoryview:
         buffer = self._buffers.take(nbytes, pinned)
         self._borrowed.append((buffer, pinned))
-        return _memory_of(buffer)[:nbytes]
+        return memory_of(buffer)[:nbytes]
 
     def part(self, tensor: torch.Tensor, read: bool, write: bool, private: bool = False) -> Part:
         """With `private`, a copy even where the tensor's own memory would do."""
         if not private and is_direct(tensor):
-            return Part(_memory_of(tensor), tensor.dtype, spec_of(tensor))
+            return Part(memory_of(tensor), tensor.dtype, spec_of(tensor))
         nbytes = tensor.numel() * tensor.element_size()
         part = Part(self.scratch(nbytes, pinned=tensor.is_cuda), tensor.dtype, spec_of(tensor))
         if read:

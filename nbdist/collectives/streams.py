@@ -12,7 +12,7 @@ from nbdist.collectives.messages import Chunk
 from nbdist.collectives.reductions import combine
 
 # Small enough to stay in cache, and for a release or a probe not to queue long behind it.
-_CHUNK = 128 << 10
+_CHUNK = 512 << 10
 
 
 class _Arrival(NamedTuple):

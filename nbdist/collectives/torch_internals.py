@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
+from nbdist.collectives.callsite import thread_frames
+
 _c10d: Any = distributed_c10d
 _BACKEND = "nbdist"
 _ProcessGroup: Any = dist.ProcessGroup
@@ -161,7 +163,7 @@ def is_waiting_for_backward(thread: int) -> bool:
     """Whether this is one of autograd's device threads, working for `thread`."""
     if not _in_backward() or not isinstance(threading.current_thread(), threading._DummyThread):
         return False
-    frame = sys._current_frames().get(thread)
+    frame = thread_frames().get(thread)
     return frame is not None and frame.f_code.co_name == "_engine_run_backward"
 
 

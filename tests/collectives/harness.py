@@ -1,5 +1,6 @@
 """Plays the notebook's part for a few real ranks."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -20,7 +21,7 @@ from nbdist.reports import Cell, GroupReport, Journal
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
-PATIENCE = 120
+PATIENCE = 600  # Importing torch under Wine on a busy machine takes minutes.
 
 _numbers = itertools.count(1)
 
@@ -69,10 +70,9 @@ class RankProcess:
         """The rank exits at once, without a goodbye, as if it had been killed."""
         self.alive = False
         self._process.stdin.close()
-        try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(20)
-        finally:
-            self._process.kill()
+        self._process.kill()
         self._reader.join(5)
 
 

@@ -7,7 +7,6 @@ import json
 import os
 import queue
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -17,6 +16,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
+from nbdist.collectives.callsite import thread_frames
 from nbdist.collectives.world import World, gloo_problem
 from nbdist.reports import Cell, Peer
 
@@ -79,7 +79,7 @@ class Rank:
 
     def is_moving(self):
         """Whether the main thread is past a check, inside a transport."""
-        frame = sys._current_frames()[threading.main_thread().ident]
+        frame = thread_frames()[threading.main_thread().ident]
         return any(at.f_code.co_name == "move" for at, _ in traceback.walk_stack(frame))
 
     def has(self, name):
@@ -93,6 +93,9 @@ def main():
     torch.set_num_threads(1)
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
+    # On Windows, loading a DLL can block while another thread reads standard input.
+    requests = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     rank, for_main, lock = Rank(), queue.SimpleQueue(), threading.Lock()
 
     def answer(number, method, arguments):
@@ -105,7 +108,7 @@ def main():
             replies.write(reply + b"\n")
 
     def listen():
-        for line in sys.stdin:
+        for line in requests:
             request = json.loads(line)
             if request[1] in ("cell", "recover", "open", "close"):
                 for_main.put(request)

@@ -13,7 +13,7 @@ class Relay:
         self.flowing = threading.Event()
         self.flowing.set()
         self.carried = bytearray()
-        self._connections = []
+        self.connections = []
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
@@ -21,13 +21,13 @@ class Relay:
             while True:
                 near, _ = self._listener.accept()
                 far = socket.create_connection(("127.0.0.1", self._port))
-                self._connections += [near, far]
                 for pair in ((near, far), (far, near)):
-                    pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=pair, daemon=True).start()
+                self.connections += [near, far]
 
     def _pump(self, source, target):
         with contextlib.suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 16):
                 self.flowing.wait()
                 self.carried += data[: max(0, (1 << 20) - len(self.carried))]
@@ -37,8 +37,8 @@ class Relay:
 
     def cut(self):
         """Close the connections, losing what is in flight. New ones are accepted."""
-        while self._connections:
-            _close(self._connections.pop())
+        while self.connections:
+            _close(self.connections.pop())
 
     def close(self):
         _close(self._listener)

@@ -82,7 +82,7 @@ def test_no_public_collective_bypasses_the_guard(two):
             "broadcast_object_list": ([0], 0), "scatter_object_list": ([0], [0, 0], 0),
             "send_object_list": ([0], 1), "recv_object_list": ([0], 1),
         }
-        verbs = ("barrier", "broadcast", "reduce", "gather", "scatter", "all_to_all", "send", "recv")
+        verbs = "barrier broadcast reduce gather scatter all_to_all send recv".split()
         result = {}
         for name, function in vars(dist).items():
             if name[0].islower() and any(verb in name for verb in verbs) and name != "reduce_op":
@@ -169,7 +169,8 @@ def test_a_callback_may_wait_for_a_collective_of_its_own(two):
     results = two.run("""
         def again(future):
             return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
-        result = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(again).wait().item()
+        first = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        result = first.then(again).wait().item()
     """)
 
     assert results == [4, 4]

@@ -149,7 +149,8 @@ def test_closing_undoes_every_change_to_torch(two):
         from torch.nn.parallel import DistributedDataParallel as DDP
         world.close()
         changed = [dist.init_process_group, c10d._new_process_group_helper, DDP._ddp_init_helper]
-        result = [dist.is_initialized(), *("nbdist" in at.__globals__["__name__"] for at in changed)]
+        ours = ["nbdist" in function.__globals__["__name__"] for function in changed]
+        result = [dist.is_initialized(), *ours]
     """)
 
     assert results == [[False] * 4] * 2

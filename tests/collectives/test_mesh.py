@@ -123,7 +123,7 @@ def test_sums_stay_right_while_connections_keep_breaking(relayed):
     wait_for(lambda: ranks[0].call("has", "started"), "the first sum")
 
     for relay in [*relays] * 5:
-        wait_for(lambda: relay._connections, "a new connection")  # noqa: B023
+        wait_for(lambda: relay.connections, "a new connection")  # noqa: B023
         relay.cut()
 
     assert [ending(future).traceback for future in running] == ["", ""]
