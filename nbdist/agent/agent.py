@@ -28,6 +28,7 @@ from nbdist.wire.launch import Launch
 from nbdist.wire.loop import Loop, waiting_messages
 from nbdist.wire.packets import Caller, Packet, Switchboard, pack, sendable, unpack
 from nbdist.wire.sockets import new_socket
+from nbdist.wire.transfers import AssignValue
 
 # Output beyond this is dropped while the notebook is not reading. Nothing else ever is.
 _OUTPUT_BACKLOG_BYTES = 16 * 2**20
@@ -103,8 +104,9 @@ class Agent:
             for slot, kernel in self._kernels.items()
             if kernel.cell and (kernel.running or kernel.end_number > heard)
         }
-        cells = {slot: kernel.cell.id for slot, kernel in self._kernels.items() if kernel.cell}
-        return Held(self._ranks, tuple(cells), max(cells.values(), default=0), unreported)
+        used = tuple(slot for slot, kernel in self._kernels.items() if kernel.used)
+        last_cell = max(kernel.cell.id if kernel.cell else 0 for kernel in self._kernels.values())
+        return Held(self._ranks, used, last_cell, unreported)
 
     def say(self, news: str) -> None:
         if news != self._last_news:
@@ -149,7 +151,7 @@ class Agent:
         env = rank_environment(self._offer.procs, start.env)
         for slot, kernel in list(self._kernels.items()):
             # Some variables count only at a process's start, and an unused kernel is no loss.
-            if slot in start.fresh or (kernel.env != env and kernel.cell is None):
+            if slot in start.fresh or (kernel.env != env and not kernel.used):
                 self._kernels.pop(slot).end()
         for slot, gpu in enumerate(self._offer.gpus):
             if slot not in self._kernels:
@@ -218,6 +220,8 @@ class Agent:
     def _note_request(self, kernel: Kernel, packet: Packet) -> None:
         if packet.kind == m.Execute.__name__:
             kernel.begin(packet.read(m.Execute).cell)
+        elif packet.kind == AssignValue.__name__:
+            kernel.used = True
         elif packet.kind == m.Interrupt.__name__:
             kernel.interrupt_seen = False
             self.loop.after(0.5, kernel.signal_if_deaf)

@@ -52,6 +52,7 @@ class Kernel:
         self.pid = 0  # Known once it is ready. On Windows the process we start is only a launcher.
         self.cell: Cell | None = None  # Its latest.
         self.running = False
+        self.used = False  # It may hold variables.
         self.end_number = 0  # Where that cell's end stands in the link's sequence.
         self.interrupt_seen = True
         self._loop, self._on_text, self._on_death = loop, on_text, on_death
@@ -74,7 +75,7 @@ class Kernel:
         _start_thread(self._await_exit)
 
     def begin(self, cell: Cell) -> None:
-        self.cell, self.running = cell, True
+        self.cell, self.running, self.used = cell, True, True
         self._last_output = ""
 
     def when_output_is_read(self, task: Callable[[], None]) -> None:

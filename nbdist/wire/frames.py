@@ -35,7 +35,7 @@ class Held(Struct, frozen=True):
     """What an agent still has from an earlier notebook."""
 
     ranks: tuple[int, ...]
-    used: tuple[int, ...]  # The slots whose kernels have run a cell, and so have variables.
+    used: tuple[int, ...]  # The slots whose kernels may hold variables.
     last_cell: int
     unreported: dict[int, Cell]  # By slot: cells still running, or whose end nobody heard.
 
