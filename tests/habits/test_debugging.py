@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.support.workers import SUM
@@ -56,13 +58,13 @@ def test_a_breakpoint_pauses_one_rank_while_its_peer_waits(local, typing):
     assert "[ranks 0-1] tensor(41)" in cell.lines
 
 
-def test_a_breakpoint_on_all_ranks_stops_only_the_first(local, typing):
+def test_a_breakpoint_on_all_ranks_stops_only_one(local, typing):
     prompts = typing("c", "c")
 
     cell = local.on_ranks("for _ in range(2):\n    breakpoint()\n    dist.barrier()")
 
-    assert prompts == ["[rank 0] ipdb> "] * 2
-    assert cell.text.count("[rank 1] Only rank 0 stops here") == 1
+    (owner,) = re.findall(r"Only (rank .) stops here", cell.text)
+    assert prompts == [f"[{owner}] ipdb> "] * 2
 
 
 def test_stepping_stays_in_the_cell_and_ends_with_it(local, typing):

@@ -1,0 +1,47 @@
+import pytest
+
+from tests.habits.frontend import widgets_in
+from tests.habits.loaders import BATCHES, load_from_a_script, load_from_cells
+from tests.support.notebook import Notebook
+from tests.support.windows import windows_python
+from tests.support.workers import init_line, joined
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def windows(tmp_path_factory):
+    """A notebook whose one rank is on Windows."""
+    folder, pc = tmp_path_factory.mktemp("windows"), {"python": windows_python()}
+    init = init_line(1, "--device cpu")
+    with Notebook(folder / "laptop") as opened, joined(opened, init, folder, pc) as (_, started):
+        assert "Windows" in started.text
+        yield opened
+
+
+@pytest.mark.parametrize("load", [load_from_cells, load_from_a_script])
+def test_loader_workers_start_the_default_way(windows, load):
+    assert load(windows, context=None) == f"[rank 0] {BATCHES}"
+
+
+def test_the_debugger_opens_on_a_failed_cell(windows):
+    windows.fail("%%distributed\n(lambda by: 1 / by)(0)")
+    windows.answers += "p by + 42", "q"
+
+    assert "[rank 0] 42" in windows.run("%debug").lines
+
+
+def test_stop_ends_a_widgets_sleeping_callback(windows):
+    made = windows.on_ranks(
+        "import time, ipywidgets\nbutton = ipywidgets.Button()\n"
+        "button.on_click(lambda _: (print('in'), time.sleep(600)))\nbutton"
+    )
+    widgets_in(windows, made)[0].click()
+    made.wait_for_text(r"\] in")
+    cell = windows.begin("%%distributed\npass")
+    cell.wait_for_text("Waiting for a widget's callback")
+
+    cell.stop()
+
+    assert "will not stop" not in cell.traceback
+    assert windows.on_ranks("rank").text == "[rank 0] 0"
