@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from nbdist.collectives import torch_internals
@@ -38,7 +37,7 @@ class Models:
         return {
             name: checksum(value)
             for name, value in list(namespace.items())
-            if isinstance(value, DistributedDataParallel) and not name.startswith("_")
+            if not name.startswith("_") and torch_internals.is_ddp(value)
         }
 
     def _warn_of_stale_backward(self, model: Any) -> None:

@@ -47,7 +47,7 @@ def form_gloo(hub: Hub, generation: str, size: int) -> GlooGroup:
 
 
 def _meet(hub: Hub, call: Call) -> None:
-    # Trying Gloo across systems would parse another transport's addresses, and may crash.
+    # Gloo negotiates nothing: it would misread another transport's addresses, and may crash.
     system = _SYSTEMS.get(sys.platform, sys.platform)
     record = Record(call.key, Signature(system, None, "", (), ()), str(torch.__version__), "", None)
     with hub.mesh:
@@ -58,9 +58,11 @@ def _meet(hub: Hub, call: Call) -> None:
             hub.pause(call)
         call.stage = Stage.MOVING
         rows = {rank: (at.signature.kind, f"torch {at.where}") for rank, at in call.records.items()}
-        if len({system for system, _ in rows.values()}) > 1:
+        if len({(system, version.partition("+")[0]) for system, version in rows.values()}) > 1:
             table = rank_table(rows, hub.matcher.hosts)
-            call.fault = Fault("mismatch", f"they run different systems.\n{table}")
+            call.fault = Fault(
+                "mismatch", f"they run different systems or versions of torch.\n{table}"
+            )
             raise GivenUp
 
 

@@ -59,20 +59,20 @@ class _MeshStore(dist.Store):
     def __init__(self, hub: Hub, call: Call) -> None:
         super().__init__()
         self._hub = hub
-        self._call = call
+        self.call = call
 
     def set(self, key: str, value: Any) -> None:
-        message = StoreValue(self._call.key, key, bytes(value))
+        message = StoreValue(self.call.key, key, bytes(value))
         with self._hub.mesh:
             self._hub.matcher.receive(self._hub.rank, message)
-            for rank in self._call.ranks:
+            for rank in self.call.ranks:
                 self._hub.send(rank, message)
 
     def get(self, key: str) -> bytes:
         with self._hub.mesh:
-            while key not in (self._call.entries or {}):
-                self._hub.pause(self._call)
-            return (self._call.entries or {})[key]
+            while key not in (self.call.entries or {}):
+                self._hub.pause(self.call)
+            return (self.call.entries or {})[key]
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:
@@ -91,6 +91,7 @@ class GlooGroup:
         self.native = torch_internals.gloo_group(
             self._store, self.rank, self.size, hub.mesh.peer.address, _FOREVER
         )
+        del self._store.call  # It holds the user's tensors.
 
     @property
     def state(self) -> str:

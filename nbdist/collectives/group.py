@@ -24,6 +24,7 @@ from nbdist.errors import CollectiveError
 Tensors = list[Tensor]
 
 
+@torch_internals.hidden_from_dynamo
 class GuardedGroup(torch_internals.PythonGroup):
     """No native backend is registered with it, so nothing can go round the guard."""
 

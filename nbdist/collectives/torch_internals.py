@@ -5,7 +5,8 @@ import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from types import FunctionType
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,7 @@ from nbdist.collectives.callsite import thread_frames
 
 _c10d: Any = distributed_c10d
 _BACKEND = "nbdist"
+_Class = TypeVar("_Class", bound=type)
 _ProcessGroup: Any = dist.ProcessGroup
 
 # Given a store, the members' global ranks (none for the default group), this rank's place among
@@ -60,6 +62,16 @@ class PythonGroup(_ProcessGroup):
 
     def _set_sequence_number_for_group(self) -> None:
         pass
+
+
+def hidden_from_dynamo(cls: _Class) -> _Class:
+    """Keep torch.compile out of a class's methods, and whatever they call, at no cost per call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for method in vars(cls).values():
+        if isinstance(method, FunctionType):
+            frames.set_code_exec_strategy(method.__code__, skip)
+    return cls
 
 
 class Patches:
@@ -181,6 +193,14 @@ def ddp_is_asking() -> bool:
 
 def after_backward(action: Callable[[], object]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(action)  # type: ignore[arg-type]
+
+
+def is_ddp(value: object) -> bool:
+    """Also through torch.compile's wrapper. It runs none of an arbitrary object's code."""
+    if not issubclass(type(value), torch.nn.Module):
+        return False
+    inner = vars(value).get("_modules", {}).get("_orig_mod", value)
+    return isinstance(inner, DistributedDataParallel)
 
 
 def watch_ddp(patches: Patches, on_reducer: Callable[[Any, Callable[[Any], None]], None]) -> None:

@@ -66,6 +66,7 @@ def note_half_written(
         call.cell.half_written.append(f"{name} ({what}, in {call.kind} at {call.where})")
 
 
+@torch_internals.hidden_from_dynamo
 class Work(dist.Work):
     def __init__(
         self,

@@ -91,7 +91,8 @@ class World:
             self._default.restart_threads(self._era)
             while True:
                 missing = [rank for rank in sorted(others) if not self._mesh.has_dialled(rank)]
-                if not missing or time.monotonic() > deadline or held_interrupts.pending():
+                given_up = self._closed or time.monotonic() > deadline or held_interrupts.pending()
+                if not missing or given_up:
                     return missing
                 self._mesh.pause(SLICE)
 

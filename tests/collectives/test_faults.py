@@ -330,6 +330,18 @@ def test_a_failed_call_does_not_keep_its_tensor(two, call):
     assert two.run("del x; result = reference() is None; gc.enable()") == [True, True]
 
 
+def test_the_call_that_builds_a_gloo_group_does_not_keep_its_tensor(two):
+    two.run("""
+        import weakref
+        x, group = torch.ones(10**5), dist.new_group()
+        dist.all_reduce(x, group=group)
+        reference = weakref.ref(x)
+        del x
+    """)
+
+    assert wait_for(lambda: all(two.run("result = reference() is None")), "the tensor to be freed")
+
+
 def test_pasted_script_code_adopts_the_group(two):
     results = two.run("""
         import contextlib, io

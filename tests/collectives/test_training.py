@@ -1,3 +1,5 @@
+import textwrap
+
 import pytest
 
 from tests.collectives.harness import Ranks
@@ -32,6 +34,32 @@ def test_the_same_model_trains_on_after_a_rank_raised(rank_pool, style, failing_
     assert "cell 7" in released.message or "training.py" in released.message
     assert checksums[0] == checksums[1] and list(checksums[0]) == ["model"]
     assert max(differences) < TOLERANCES[style]
+
+
+@pytest.mark.slow
+def test_torch_compile_traces_collectives_but_not_the_guard(rank_pool):
+    ranks = Ranks(rank_pool.take(2), "gloo")
+
+    results = ranks.run(
+        IMPORT
+        + textwrap.dedent("""
+        from torch._dynamo.convert_frame import input_codes
+        def doubled_sum(x):
+            dist.all_reduce(x)
+            return x * 2
+        total = torch.compile(doubled_sum, backend="aot_eager")(torch.ones(1))
+        training = Training("compiled")
+        model = training.model
+        for step in range(3):
+            training.step(step)
+        traced = {code().co_filename for code in input_codes.seen if code()}
+        ours = [name for name in traced if name.endswith(("/group.py", "/lane.py", "/work.py"))]
+        result = [total.item(), training.difference() < 1e-4, "cell-7" in traced, ours]
+    """)
+    )
+
+    assert results == [[4, True, True, []]] * 2
+    assert list(ranks[0].call("recover")) == ["model"]
 
 
 def test_recovery_keeps_the_communication_hook(two):

@@ -51,11 +51,13 @@ class Training:
         else:
             self.model = DistributedDataParallel(
                 net,
-                bucket_cap_mb=0.01,
+                bucket_cap_mb=None if style == "compiled" else 0.01,
                 find_unused_parameters=style == "unused",
                 static_graph=style == "static",
                 gradient_as_bucket_view=style == "views",
             )
+        if style == "compiled":
+            self.model = torch.compile(self.model, backend="aot_eager")
         if style == "hook":
             self.model.register_comm_hook(None, default_hooks.fp16_compress_hook)
         self.optimizers = [
