@@ -67,6 +67,12 @@ def test_a_trace_that_cannot_be_written_gets_one_sentence(local):
     )
 
 
+def test_a_failed_cell_has_a_timeline(local):
+    local.fail("%%distributed\ndist.all_reduce(torch.ones(rank + 1))")
+
+    assert re.match(r"Cell \d+: .*, 1 operation\n", local.run("%dist_timeline").text)
+
+
 def test_a_running_cell_is_shown_so_far(local):
     cell = local.begin("%%distributed --background\nimport time\ntime.sleep(120)").wait()
     try:

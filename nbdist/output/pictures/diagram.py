@@ -163,11 +163,13 @@ class _Diagram:
 
     def _detail(self) -> str:
         scene = self._scene
+        is_split = any(len(row) > 1 for row in scene.before.values())
+        spec = f"{'parts of ' if is_split else ''}{min(self._specs, default='')}"
         facts = [
             printable(scene.where, 60),
             f"group of {name_ranks(scene.ranks)}" if self._in_subgroup else "",
             "async" if scene.asynchronous else "",
-            next(iter(self._specs)) if len(self._specs) == 1 else "",
+            spec if len(self._specs) == 1 else "",
             "" if scene.is_barrier else format_bytes(scene.nbytes),
             format_duration(scene.seconds),
         ]

@@ -50,7 +50,7 @@ def _draw_one(canvas: Canvas, frame: Box, name: str, by_rank: Mapping[int, Curve
     x = linear_axis(steps, whole=all(it.last_step.is_integer() for it in by_rank.values()))
     box = Box(frame.left + 62, frame.top + 34, frame.right - 24, frame.bottom - 34)
     canvas.text(
-        frame.left + MARGIN, frame.top + 14, printable(name, 17), font_size=14, font_weight=600
+        frame.left + MARGIN, frame.top + 14, printable(name, 16), font_size=14, font_weight=600
     )
     canvas.text(box.right, frame.top + 14, _latest(by_rank), font_size=11, text_anchor="end")
     draw_plot(canvas, box, x, y, lines)
@@ -72,7 +72,7 @@ def _line(rank: int, spans: list[Span], banded: bool) -> Line:
 def _latest(by_rank: Mapping[int, Curve]) -> str:
     values = sorted((curve.last for curve in by_rank.values()), key=lambda it: (math.isnan(it), it))
     ends = " to ".join(dict.fromkeys(map(format_number, (values[0], values[-1]))))
-    return f"step {format_number(max(curve.last_step for curve in by_rank.values()))}: {ends}"
+    return f"at step {format_number(max(curve.last_step for curve in by_rank.values()))}: {ends}"
 
 
 def _not_finite(by_rank: Mapping[int, Curve]) -> str:
