@@ -11,6 +11,7 @@ from nbdist.agent.agent import Agent
 from nbdist.agent.dialler import find_notebook
 from nbdist.agent.offer import Offer
 from nbdist.errors import NbdistError
+from nbdist.machine.torch_build import missing_cuda_warning
 from nbdist.wire import keys
 
 
@@ -21,6 +22,8 @@ def serve(address: str, port: int, code: str | None, offer: Offer, workdir: str 
     for name in ("SIGINT", "SIGTERM", "SIGBREAK"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.default_int_handler)
+    if offer.device in ("auto", "cuda") and (warning := missing_cuda_warning()):
+        _say(f"Warning: {warning}")
     try:
         notebook_key = find_notebook(address, port, code, socket.gethostname(), _say)
         Agent(offer, address, port + 1, notebook_key, keys.identity(), _say).run()

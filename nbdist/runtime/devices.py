@@ -3,7 +3,8 @@
 import torch
 
 from nbdist.errors import NbdistError
-from nbdist.machine.gpus import cuda_install_command, gpus
+from nbdist.machine.gpus import gpus
+from nbdist.machine.torch_build import missing_cuda_warning
 
 
 def choose_device(wanted: str, gpu: int | None) -> tuple[torch.device, str, str]:
@@ -25,15 +26,9 @@ def choose_device(wanted: str, gpu: int | None) -> tuple[torch.device, str, str]
 
 
 def _why_the_card_is_idle() -> str:
-    cards = gpus()
-    if not cards:
-        return ""
-    if torch.version.cuda:
-        return (
-            f"torch {torch.__version__} cannot use the {cards[0].name}. "
-            "Update the NVIDIA driver; `nbdist doctor` there says more."
-        )
+    if (warning := missing_cuda_warning()) or not (cards := gpus()):
+        return warning
     return (
-        f"torch {torch.__version__} has no CUDA, so the {cards[0].name} is not used. "
-        f"Install the CUDA build there: {cuda_install_command()}"
+        f"torch {torch.__version__} cannot use the {cards[0].name}. "
+        "Update the NVIDIA driver; `nbdist doctor` there says more."
     )
