@@ -14,6 +14,7 @@ import re
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -85,6 +86,7 @@ def print_notebook_run() -> None:
                 print(re.sub(r"\x1b\[[0-9;]*m", "", text).rstrip(), flush=True)
 
     sys.stdout.reconfigure(errors="replace")  # A pipe on Windows is not UTF-8.
+    warnings.filterwarnings("ignore", "Proactor event loop")  # pyzmq on Windows; it copes.
     client = NotebookClient(
         nbformat.read(NOTEBOOK, as_version=4),
         kernel_name="python3",
