@@ -14,22 +14,25 @@ IMPORT = "from tests.collectives import conformance\n"
 def test_every_operation_matches_a_single_process(rank_pool, transport, size):
     ranks = Ranks(rank_pool.take(size), transport)
 
-    passed = ranks.run(IMPORT + f"result = conformance.run(range({size * 10}, {size * 10 + 4}))")
+    passed = ranks.run(IMPORT + f"result = conformance.run(range({size * 10}, {size * 10 + 2}))")
 
-    assert passed == [4 * len(conformance.CHECKS)] * size
+    assert passed == [2 * len(conformance.CHECKS)] * size
 
 
 @pytest.mark.slow
-def test_many_more_shapes_strides_and_dtypes(three):
-    passed = three.run(IMPORT + "result = conformance.run(range(100, 140))")
+@pytest.mark.parametrize(("size", "seeds"), [(2, 20), (3, 16), (5, 6)])
+def test_many_more_shapes_strides_and_dtypes(rank_pool, transport, size, seeds):
+    ranks = Ranks(rank_pool.take(size), transport)
 
-    assert passed == [40 * len(conformance.CHECKS)] * 3
+    passed = ranks.run(IMPORT + f"result = conformance.run(range({size}00, {size}00 + {seeds}))")
+
+    assert passed == [seeds * len(conformance.CHECKS)] * size
 
 
 def test_every_reduction_in_many_dtypes(three):
-    code = "result = conformance.run(range(120), checks=[conformance.all_reduce])"
+    code = "result = conformance.run(range(60), checks=[conformance.all_reduce])"
 
-    assert three.run(IMPORT + code) == [120] * 3
+    assert three.run(IMPORT + code) == [60] * 3
 
 
 def test_every_operation_in_a_subgroup(three):

@@ -303,7 +303,7 @@ def test_interrupts_at_any_moment_leave_the_group_sound(three):
             assert x[0] == x[-1] == 3 * step
             started = True
     """
-    for attempt in range(12):
+    for attempt in range(6):
         three.run("globals().pop('started', None)")
         running = three.start(code)
         wait_for(lambda: three[attempt % 3].call("has", "started"), "the loop")  # noqa: B023

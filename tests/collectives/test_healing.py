@@ -166,7 +166,6 @@ def test_plain_is_torchs_own_group_and_survives_a_destroy(rank_pool):
         ranks.run("dist.destroy_process_group()")
     ranks.form()
     assert ranks.sums_are_right()
-    assert max(ranks.run("from tests.collectives.training import *; result = train()")) < 1e-4
 
 
 def test_nccl_is_refused_plainly_without_a_gpu(rank_pool):

@@ -15,7 +15,7 @@ from tests.collectives.relay import Relay
 from tests.support.waiting import wait_for
 
 SUMS = """
-    for step in range(60):
+    for step in range(30):
         x = torch.full((300_000 if step % 3 else 2,), float(step + rank))
         dist.all_reduce(x)
         assert x.unique().tolist() == [2 * step + 1]

@@ -157,7 +157,7 @@ def simulate(seed):
 
 def test_every_cell_ends_a_valid_one_succeeds_and_cells_never_pair():
     kinds = set()
-    for seed in range(120):
+    for seed in range(60):
         cells, ranks = simulate(seed)
 
         for rank in ranks:

@@ -15,6 +15,12 @@ def test_training_matches_one_process_on_the_combined_batch(three, style):
     assert max(differences) < TOLERANCES[style]
 
 
+def test_ddp_trains_on_torchs_own_group(rank_pool):
+    ranks = Ranks(rank_pool.take(2), "gloo", plain=True)
+
+    assert max(ranks.run(IMPORT + "result = train()")) < TOLERANCES["plain"]
+
+
 @pytest.mark.parametrize("failing_step", [0, 1, 3])  # Buckets are reordered in step 1.
 @pytest.mark.parametrize("style", ["plain", "unused", "static", "views", "hook", "no_sync"])
 def test_the_same_model_trains_on_after_a_rank_raised(rank_pool, style, failing_step):
