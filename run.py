@@ -3,6 +3,7 @@
 python run.py demo           run notebooks/Ops.ipynb on two local ranks and print its outputs
 python run.py lab [ARGS]     open that notebook in JupyterLab
 python run.py test [ARGS]    run the tests; --all adds the slow ones, other ARGS go to pytest
+python run.py bench [PARTS]  measure nbdist beside its peers; see docs/benchmarks.md
 python run.py install        only install, with the tools for tests and linting
 """
 
@@ -114,6 +115,9 @@ def main(command: str = "", *arguments: str) -> int:
         install("test")
         selection = ["-m", "slow or not slow"] if "--all" in arguments else []
         return in_venv("-m", "pytest", *selection, *(word for word in arguments if word != "--all"))
+    if command == "bench":
+        install("test")
+        return in_venv("-m", "benchmarks", *arguments)
     if command == "install" and not arguments:
         install("test", "lint")
         return 0

@@ -30,6 +30,9 @@ class Stopped(KeyboardInterrupt):
         return str(self).splitlines()
 
 
+Stopped.__name__ = "KeyboardInterrupt"  # Jupyter clients know a stopped cell by this name.
+
+
 class CollectiveError(RuntimeError):
     """Raised on a rank when a collective, a send or a recv cannot complete."""
 

@@ -60,13 +60,12 @@ class Settings:
         for name, value in variables.items():
             if not name or "=" in name or "\0" in name + value:
                 raise NbdistError(f"{name!r} cannot be set in the environment: write NAME=VALUE.")
-        listening = parse_address(address) if address else None
         return cls(
             local,
             remote,
             list(gpus) if gpus else None,
             device,
-            None if listening == "0.0.0.0" else listening,
+            parse_address(address) if address and address != "0.0.0.0" else None,
             port,
             backend,
             variables,

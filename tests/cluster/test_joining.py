@@ -49,7 +49,7 @@ def test_each_machine_that_cannot_join_is_told_why_and_the_wait_goes_on(notebook
             assert reason in each.output
             assert "Traceback" not in each.output
 
-        assert waiting.stop().error == "Stopped"
+        assert waiting.stop().error == "KeyboardInterrupt"
         assert "1 of 2 remote ranks joined" in waiting.text
         assert code not in waiting.text
         assert first.process.poll() is None

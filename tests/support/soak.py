@@ -168,7 +168,7 @@ class Soak:
 
     def _stop(self):
         cell, now = self._training(), time.time()
-        self._end(cell.stop(), "Stopped")
+        self._end(cell.stop(), "KeyboardInterrupt")
         return now
 
     def _timeout(self):
@@ -192,7 +192,7 @@ class Soak:
     def _partition_and_stop(self):
         cell = self._training()
         with self._cut(*self.dice.sample(self._hosts[1:], 2), (0.1, 0.5)):
-            self._end(cell.stop(), "Stopped")
+            self._end(cell.stop(), "KeyboardInterrupt")
         return time.time()  # No group is usable before the network is.
 
     def _laptop_away(self):

@@ -67,7 +67,7 @@ def check_stop(notebook, case):
 
     cell.stop()
 
-    assert cell.error == "Stopped"
+    assert cell.error == "KeyboardInterrupt"
     assert "will not stop" not in cell.traceback
     assert_healthy(notebook)
 
