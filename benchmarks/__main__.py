@@ -1,4 +1,5 @@
 import argparse
+import compileall
 import os
 import platform
 import tempfile
@@ -26,6 +27,7 @@ def main() -> None:
         f"{platform.system()}, {os.cpu_count()} cores, Python {platform.python_version()}", end=""
     )
     print(f", torch {version('torch')}, ipykernel {version('ipykernel')}")
+    compileall.compile_dir(Path(__file__).parents[1] / "nbdist", quiet=2)  # As an install does.
     for part in chosen:
         print(f"\n{part}", flush=True)
         with tempfile.TemporaryDirectory() as folder:

@@ -1,9 +1,16 @@
 """Clusters are slow to start, so tests share these. A test leaves them idle and whole."""
 
+import compileall
+
 import pytest
 
 from tests.support.notebook import Notebook
 from tests.support.workers import init_line, joined
+
+
+def pytest_configure(config):
+    # Where Python may not write bytecode, each of hundreds of processes would compile it again.
+    compileall.compile_dir(config.rootpath / "nbdist", quiet=2)
 
 
 def pytest_collection_modifyitems(items):

@@ -8,6 +8,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 import zmq
 
@@ -25,7 +26,7 @@ from nbdist.wire import messages as m
 from nbdist.wire.frames import TICK_SECONDS, Held, Hello, Host
 from nbdist.wire.keys import KeyPair
 from nbdist.wire.launch import Launch
-from nbdist.wire.loop import Loop, waiting_messages
+from nbdist.wire.loop import Loop, Task, waiting_messages
 from nbdist.wire.packets import Caller, Packet, Switchboard, pack, sendable, unpack
 from nbdist.wire.sockets import new_socket
 from nbdist.wire.transfers import AssignValue
@@ -241,14 +242,18 @@ class Agent:
         elif packet.kind == m.Ready.__name__:
             kernel.pid = packet.read(m.Ready).pid
             self._report_if_started()
+        elif packet.kind == m.MayPrint.__name__:
+            caller = Caller(partial(self._to_rank, kernel), (), packet.call)
+            self._uplink.when_caught_up(caller.reply)
         elif packet.kind == m.InterruptSeen.__name__:
             kernel.interrupt_seen = True
         elif packet.kind != m.Activity.__name__ or self._has_room():
             self._uplink.send(payload)
 
-    def _on_text(self, kernel: Kernel, stream: str, text: str) -> None:
+    def _on_text(self, kernel: Kernel, stream: str, text: str, resume: Task) -> None:
         if self._kernels.get(kernel.launch.slot) is kernel:
             self._send_output(kernel, _text_from(kernel, stream, text))
+        self._uplink.when_caught_up(resume)
 
     def _has_room(self) -> bool:
         return self._uplink.delivery.backlog_bytes < _OUTPUT_BACKLOG_BYTES

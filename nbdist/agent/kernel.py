@@ -19,7 +19,7 @@ import psutil
 from nbdist.machine.processes import ProcessTree, describe_exit, python_running
 from nbdist.reports import Cell
 from nbdist.wire.launch import Launch
-from nbdist.wire.loop import Loop
+from nbdist.wire.loop import Loop, Task
 from nbdist.wire.messages import Died
 
 _STREAMS = ("stdout", "stderr")
@@ -45,7 +45,7 @@ class Kernel:
         loop: Loop,
         launch: Launch,
         env: dict[str, str],
-        on_text: Callable[["Kernel", str, str], None],
+        on_text: Callable[["Kernel", str, str, Task], None],
         on_death: Callable[["Kernel", Died], None],
     ) -> None:
         self.launch, self.env = launch, env
@@ -122,10 +122,11 @@ class Kernel:
                 self._loop.post(partial(self._on_output, stream, text, markers, room))
 
     def _on_output(self, stream: str, text: str, markers: int, room: threading.Semaphore) -> None:
-        room.release()
         if text:
             self._last_output = (self._last_output + text)[-_LAST_OUTPUT_CHARS:]
-            self._on_text(self, stream, text)
+            self._on_text(self, stream, text, room.release)
+        else:
+            room.release()
         self._markers[stream] += markers
         self._settle()
 

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 from nbdist.wire import frames
@@ -13,6 +14,8 @@ from nbdist.wire.sockets import Answer, Line
 
 # A connection that died while the laptop slept looks merely quiet, so silence means dial again.
 _REDIAL_AFTER_TICKS = 5
+_AWAY_AFTER_TICKS = 3
+_CAUGHT_UP_BYTES = 512 * 1024
 
 
 class Owner(Protocol):
@@ -34,6 +37,7 @@ class Uplink:
         self._seated = False
         self._silent_ticks = 0
         self._lost = False
+        self._held_back: list[Callable[[], object]] = []
         self._dial()
         loop.every(frames.TICK_SECONDS, self._tick)
 
@@ -41,6 +45,17 @@ class Uplink:
         outgoing = self.delivery.send(payload)
         if self._seated:
             self._transmit(outgoing)
+
+    def when_caught_up(self, task: Callable[[], object]) -> None:
+        """Holds a flood back, since a cell's end must wait behind it. Never waits for long."""
+        self._held_back.append(task)
+        self._release_if_caught_up()
+
+    def _release_if_caught_up(self) -> None:
+        away = not self._seated or self._silent_ticks >= _AWAY_AFTER_TICKS
+        if away or self.delivery.backlog_bytes < _CAUGHT_UP_BYTES:
+            while self._held_back:
+                self._held_back.pop()()
 
     def discard_backlog(self) -> None:
         """Leave the epoch, once its ranks are gone and nobody wants what they said."""
@@ -76,6 +91,7 @@ class Uplink:
             self._line.close()
             self._dial()
         self._speak_up()
+        self._release_if_caught_up()
 
     def _speak_up(self) -> None:
         if self._seated:
@@ -105,6 +121,7 @@ class Uplink:
                 self._owner.on_refusal(header.reason)
             elif self._seated and epoch == self._epoch:
                 self._on_frame(header, payload)
+        self._release_if_caught_up()
 
     def _begin(self, epoch: int) -> None:
         if epoch == self._epoch:

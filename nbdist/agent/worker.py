@@ -1,11 +1,14 @@
 """`nbdist worker`: an agent in a terminal."""
 
+import contextlib
 import os
 import signal
 import socket
 import sys
+import threading
 import time
 from pathlib import Path
+from queue import SimpleQueue
 
 from nbdist.agent.agent import Agent
 from nbdist.agent.dialler import find_notebook
@@ -22,13 +25,18 @@ def serve(address: str, port: int, code: str | None, offer: Offer, workdir: str 
     for name in ("SIGINT", "SIGTERM", "SIGBREAK"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.default_int_handler)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    terminal = _Terminal()
     if offer.device in ("auto", "cuda") and (warning := missing_cuda_warning()):
-        _say(f"Warning: {warning}")
+        terminal.say(f"Warning: {warning}")
     try:
-        notebook_key = find_notebook(address, port, code, socket.gethostname(), _say)
-        Agent(offer, address, port + 1, notebook_key, keys.identity(), _say).run()
+        notebook_key = find_notebook(address, port, code, socket.gethostname(), terminal.say)
+        Agent(offer, address, port + 1, notebook_key, keys.identity(), terminal.say).run()
     except KeyboardInterrupt:
-        _say("Stopped.")
+        terminal.say("Stopped.")
+    finally:
+        terminal.close()
     return 0
 
 
@@ -42,7 +50,23 @@ def _enter(folder: Path) -> None:
         ) from None
 
 
-def _say(news: str) -> None:
-    line = f"{time.strftime('%H:%M:%S')}  {news}"
-    encoding = sys.stdout.encoding or "utf-8"  # A redirected Windows console is not UTF-8.
-    print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+class _Terminal:
+    """Prints on a thread: a click in a Windows console blocks printing, and a pipe may close."""
+
+    def __init__(self) -> None:
+        self._lines: SimpleQueue[str | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._print, daemon=True)
+        self._thread.start()
+
+    def say(self, news: str) -> None:
+        self._lines.put(f"{time.strftime('%H:%M:%S')}  {news}")
+
+    def close(self) -> None:
+        self._lines.put(None)
+        self._thread.join(1)
+
+    def _print(self) -> None:
+        while line := self._lines.get():
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                encoding = sys.stdout.encoding  # A redirected Windows console is not UTF-8.
+                print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -85,6 +85,8 @@ class Cluster:
             raise NbdistError(
                 "--background takes no --timeout or --show: %dist_interrupt stops it."
             )
+        if show:
+            session.insight.check_guarded("--show")
         chosen = session.select(ranks)
         run = session.runs.prepare(session.screen.cell_number(), chosen, capture=show)
         if background:
@@ -165,9 +167,9 @@ class Cluster:
         """Show where the last cell's time went. `save` also writes a Chrome trace."""
         self._session.insight.timeline(save)
 
-    def bench(self) -> None:
-        """Measure and show the links' delay and bandwidth, and all_reduce's speed."""
-        self._session.insight.bench()
+    def bench(self, parameters: int | None = None) -> None:
+        """Show the links' and all_reduce's speed, and a step's cost for so many parameters."""
+        self._session.insight.bench(parameters)
 
     def shutdown(self) -> None:
         """End the ranks and free the ports. Remote workers go back to waiting."""

@@ -68,8 +68,8 @@ def progress_note(
         lines.append(f"… {name_ranks(ranks)}: {headline}; still running: {name_ranks(running)}")
     if away := running.intersection(unreachable):
         lines.append(
-            f"… {name_with_hosts(away, hosts)}: out of reach. The cell goes on there and its "
-            "output follows when the link is back. Stop gives up."
+            f"… {name_with_hosts(away, hosts)}: out of reach. If its worker still runs, the cell "
+            "goes on there, and its output follows when the link is back. Stop gives up."
         )
     slow = {
         rank: describe_wait(wait)

@@ -1,7 +1,10 @@
 """Waiting for a cell on the caller's thread: showing it, stopping it, and raising its error."""
 
+import _thread
 import contextlib
+import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import wait
 from pathlib import Path
 from queue import Empty
@@ -43,6 +46,10 @@ class Follower:
             raise run.refusal
         if run.execution.failed or not run.done:
             checksums = self._checksums(time.monotonic() + _CHECKSUM_SECONDS)
+            if run.stopping and run.done and not run.execution.deaths:
+                lines = diagnosis.interruption(run.execution, self._surroundings(), (), checksums)
+                self._screen.say("\n".join([f"Cell {run.cell.number} has now stopped.", *lines]))
+                return
             raise diagnosis.failure(run.execution, self._surroundings(), checksums)
 
     def stop(self) -> list[str]:
@@ -74,7 +81,8 @@ class Follower:
             if time.monotonic() > deadline:
                 return False
             if run.prompts and not run.stopping:
-                self._answer_prompt()
+                with _interrupted_at(deadline):
+                    self._answer_prompt()
             self._viewer.refresh(diagnosis.progress_note(execution, self._hub.hosts, unreachable))
 
     def _answer_prompt(self) -> None:
@@ -113,6 +121,23 @@ class Follower:
 
     def _surroundings(self) -> diagnosis.Surroundings:
         return diagnosis.Surroundings(self._hub.hosts, self._screen.has_variable, _path_of_module)
+
+
+@contextlib.contextmanager
+def _interrupted_at(deadline: float) -> Iterator[None]:
+    """Leaves the block at the deadline. Nothing but an interrupt ends Jupyter's prompt."""
+    if deadline == float("inf") or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    alarm = threading.Timer(deadline - time.monotonic(), _thread.interrupt_main)
+    alarm.start()
+    try:
+        yield
+    except KeyboardInterrupt:
+        if time.monotonic() < deadline:
+            raise
+    finally:
+        alarm.cancel()
 
 
 def _path_of_module(name: str) -> str:

@@ -39,9 +39,6 @@ class Insight:
         """Draw the operations of a cell that has just ended."""
         from nbdist.output.pictures.diagram import draw_cell
 
-        if self._session.settings.plain:
-            self._session.screen.say(f"The cell ran, but is not drawn. --show {_NEEDS_GUARD}")
-            return
         journals, note = self._journals(run)
         self._display(draw_cell(journals, self._hosts()))
         if note:

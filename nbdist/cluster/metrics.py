@@ -22,7 +22,7 @@ class Metrics:
 
     def _on_logged(self, logged: Logged, caller: Caller) -> None:
         caller.reply()
-        if (run := self._runs._run_for(logged.cell, caller.rank)) is None:
+        if (run := self._runs.run_for(logged.cell, caller.rank)) is None:
             return
         # A copy, since another thread may be drawing the last one.
         curves = dict(self._curves.get(run, {}))

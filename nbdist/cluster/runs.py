@@ -143,14 +143,14 @@ class Runs:
                 gap = "[output that reached the notebook before it restarted is not shown again]\n"
                 transcript.write("stderr", gap)
 
-    def _run_for(self, cell: int, rank: int) -> Run | None:
+    def run_for(self, cell: int, rank: int) -> Run | None:
         """Where output belongs: in its own cell if that can still show it."""
         run = self._runs.get(cell)
         shown = run is not None and (not run.done or run.lingering)
         return run if shown else self.busy.get(rank, run)
 
     def _on_text(self, text: m.Text, caller: Caller) -> None:
-        run = self._run_for(text.cell, caller.rank)
+        run = self.run_for(text.cell, caller.rank)
         self.logs.write(caller.rank, run.cell.number if run else 0, text.text)
         if run:
             with run.output.editing(caller.rank) as transcript:
@@ -160,7 +160,7 @@ class Runs:
         if display.update:
             for run in self._runs.values():
                 run.output.update(caller.rank, display.data, display.metadata, display.id)
-        elif target := self._run_for(display.cell, caller.rank):
+        elif target := self.run_for(display.cell, caller.rank):
             self.logs.write(caller.rank, target.cell.number, f"{display.data.get('text/plain')}\n")
             with target.output.editing(caller.rank) as transcript:
                 transcript.display(display.data, display.metadata, display.id)

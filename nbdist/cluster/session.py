@@ -19,6 +19,7 @@ from nbdist.cluster.settings import Settings
 from nbdist.cluster.sharing import Sharing
 from nbdist.errors import NbdistError, Stopped
 from nbdist.machine.addresses import lan_addresses
+from nbdist.machine.folders import log_folder
 from nbdist.output.merge import Bundle, group_equal
 from nbdist.output.screen import Panel, Screen
 from nbdist.ranks import RankSpec, name_ranks, parse_ranks
@@ -149,6 +150,7 @@ class Session:
         held = {it: it.hello.held for it in self.hub.members if it.hello.held}
         if kept := [member.ranks[slot] for member, had in held.items() for slot in had.used]:
             lines.append(f"Re-attached to {name_ranks(kept)}: the variables there were kept.")
+            lines.append(f"Output from before the restart is in the logs, under {log_folder()}.")
         for run in list(self.runs.unclaimed):
             state = "ended meanwhile" if run.done else "is still running"
             lines.append(f"Cell {run.cell.number} {state}: %dist_wait shows it.")

@@ -10,7 +10,8 @@ from nbdist.options import Parser
 # `0, 2-3` and `[0, 1]` hold spaces, so they are quoted before the line is split.
 _RANK_LIST = r"\[[^\]]*\]|[0-9]+(?:\s*[,-]\s*[0-9]+)+"
 _SPACED_RANKS = re.compile(rf"(?<!\S)(--ranks|--gpus|--gpu-ids|-g)(?:\s+|=)({_RANK_LIST})(?!\S)")
-_LEADING_FLAG = re.compile(rf"\s*(--[a-z]+)(?:\s+|=|$)({_RANK_LIST}|\S*)")
+_ENCLOSED = r"""\{[^}]*\}|"[^"]*"|'[^']*'"""
+_LEADING_FLAG = re.compile(rf"\s*(--[a-z]+)(?:\s+|=|$)({_RANK_LIST}|{_ENCLOSED}|\S*)")
 
 
 def magic_parser(name: str) -> Parser:

@@ -50,7 +50,7 @@ class InsightMagics(NotebookMagics):
         parser = magic_parser("%dist_bench")
         parser.add_argument("--params", type=parameter_count)
         flags = parse_line(parser, line)
-        self.notebook.session.insight.bench(flags.params)
+        self.notebook.cluster.bench(flags.params)
 
     @line_magic
     def dist_explore(self, line: str) -> None:

@@ -12,8 +12,7 @@ import time
 import traceback
 from functools import partial
 
-from IPython.core.error import UsageError
-
+from nbdist.collectives.callsite import thread_frames
 from nbdist.reports import Cell, GroupReport, Outcome
 from nbdist.runtime import faults
 from nbdist.runtime.interrupts import Interrupts, interrupt_children
@@ -22,7 +21,7 @@ from nbdist.runtime.link import Link
 from nbdist.runtime.main_thread import MainThread
 from nbdist.runtime.origins import Origins
 from nbdist.runtime.seat import Seating
-from nbdist.runtime.streams import Outlet
+from nbdist.runtime.streams import Outlet, flush_streams
 from nbdist.wire import messages as m
 from nbdist.wire.packets import Caller, result_of, sendable
 
@@ -73,7 +72,7 @@ class Cells:
         if self._last_error and not _POST_MORTEM.match(execute.code):
             faults.release(self._last_error)
             self._last_error = None
-        self._shell.shown_traceback = []
+        self._shell.tracebacks = []
         self._interrupts.reset()
         self._started = time.time()
         error: BaseException | None = None
@@ -93,11 +92,11 @@ class Cells:
             outcome = "stopped"
         end = m.CellEnd(cell.id, outcome)
         try:
+            shown = self._take_traceback(error)
             if world:
                 end.group, end.lost = world.end_cell(outcome), world.lost_peers()
             if error is not None:
                 self._last_error = error
-                shown = self._shell.shown_traceback
                 end.fault = (
                     faults.stop_of(error) if outcome == "stopped" else faults.fault_of(error, shown)
                 )
@@ -126,14 +125,23 @@ class Cells:
             shell.events.trigger("post_execute")
             shell.events.trigger("post_run_cell", result)
             getattr(shell.history_manager, "outputs", {}).clear()
-        error = result.error_before_exec or result.error_in_exec
-        if isinstance(error, UsageError):
-            shell.shown_traceback = []
-        return error
+        return result.error_before_exec or result.error_in_exec
+
+    def _take_traceback(self, error: BaseException | None) -> list[str]:
+        """That of `error`. Others, such as a failed `%run`'s or `__repr__`'s, become output."""
+        drawn, self._shell.tracebacks = self._shell.tracebacks, []
+        own: list[str] = []
+        for shown, lines in drawn:
+            if shown is error or (isinstance(error, SyntaxError) and type(shown) is type(error)):
+                own = lines
+            else:
+                self._outlet.write("stderr", "\n".join(lines) + "\n")
+        return own
 
     def _finish(self, end: m.CellEnd) -> None:
         with self._lock:
             self._main.cell = None
+        flush_streams()
         self._outlet.flush()
         _C_LIBRARY.fflush(None)
         for descriptor in self._native_streams:
@@ -157,7 +165,7 @@ class Cells:
 
     def _insist(self) -> None:
         with self._lock:
-            if self._is_stopping() and self._interrupts.owed:
+            if self._is_stopping() and self._interrupts.went_unheard:
                 interrupt_children(self._started)
                 self._interrupts.request()
                 self._link.loop.after(_INSIST_SECONDS, self._insist)
@@ -178,6 +186,6 @@ class Cells:
             self._link.send(activity)
 
     def _stack(self) -> str:
-        frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        frames = traceback.extract_stack(thread_frames()[threading.main_thread().ident or 0])
         places = map(faults.place, faults.from_users_code(frames))
         return sendable("\n".join(places)) or "between statements"

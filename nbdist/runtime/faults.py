@@ -1,5 +1,7 @@
 """Describing a cell's exception for the notebook, and letting go of it afterwards."""
 
+import contextlib
+import inspect
 import os
 import re
 import sys
@@ -13,6 +15,7 @@ from nbdist.wire.packets import sendable
 
 _CELL_FILE = re.compile(r"<ipython-input-([0-9]+)-")
 _MAX_CHARS = 50_000
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SCRIPT_RUNNER = os.path.join(os.path.dirname(__file__), "scripts.py")
 
@@ -92,7 +95,10 @@ def release(error: BaseException) -> None:
         link = chain.pop()
         if id(link) not in seen:
             seen.add(id(link))
-            traceback.clear_frames(link.__traceback__)
+            for frame, _ in traceback.walk_tb(link.__traceback__):
+                if not frame.f_code.co_flags & _RESUMABLE:  # Clearing would close it.
+                    with contextlib.suppress(RuntimeError):
+                        frame.clear()
             chain += filter(None, (link.__cause__, link.__context__))
     for name in ("last_exc", "last_type", "last_value", "last_traceback"):
         vars(sys).pop(name, None)

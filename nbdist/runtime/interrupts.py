@@ -18,13 +18,13 @@ _ECHO_SECONDS = 0.2
 class Interrupts:
     def __init__(self) -> None:
         self._task: asyncio.Task[object] | None = None  # While a statement of the cell runs.
-        self.owed = False  # A Stop has been asked for, and not raised yet.
+        self._owed = False  # A Stop has been asked for, and not raised yet.
         self._last_raised = 0.0
         signal.signal(signal.SIGINT, self._on_signal)
 
     def reset(self) -> None:
         self._task = None
-        self.owed = False
+        self._owed = False
         self._last_raised = 0.0
         signal.signal(signal.SIGINT, self._on_signal)  # A library may have replaced it.
 
@@ -34,16 +34,21 @@ class Interrupts:
         outer = self._task
         try:
             self._task = asyncio.current_task()
-            if self.owed:
-                self.owed = False
+            if self._owed:
+                self._owed = False
                 raise KeyboardInterrupt
             yield
         finally:
             self._task = outer
 
+    @property
+    def went_unheard(self) -> bool:
+        """A handler of the user's own has heard it, and may take a second as "quit now"."""
+        return self._owed and signal.getsignal(signal.SIGINT) == self._on_signal
+
     def request(self) -> None:
         """From another thread."""
-        self.owed = True
+        self._owed = True
         if sys.platform == "win32":
             signal.raise_signal(signal.SIGINT)  # Unlike interrupt_main, this wakes time.sleep.
         else:
@@ -51,7 +56,7 @@ class Interrupts:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         is_echo = time.monotonic() - self._last_raised < _ECHO_SECONDS
-        self.owed = self._task is None and not is_echo
+        self._owed = self._task is None and not is_echo
         if self._task is None or is_echo:
             return
         self._last_raised = time.monotonic()
@@ -63,10 +68,13 @@ class Interrupts:
 
 def interrupt_children(started_after: float) -> None:
     """For a cell that waits on a program, as `os.system` does, deaf to Stop meanwhile."""
-    for child in psutil.Process().children(recursive=True):
+    rank = psutil.Process()
+    for child in rank.children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            # Start times are coarse, and multiprocessing's helper must outlive every cell.
-            if child.create_time() < started_after - 1 or "multiprocessing" in str(child.cmdline()):
+            # A loader's workers, forked or spawned, may be needed by later cells.
+            command = child.cmdline()
+            is_worker = command == rank.cmdline() or "multiprocessing" in str(command)
+            if is_worker or child.create_time() < started_after - 1:  # Start times are coarse.
                 continue
             if sys.platform == "win32":
                 child.kill()

@@ -48,10 +48,11 @@ class RankShell(ZMQInteractiveShell):
 
     around_statement: Callable[[], Any]
     skip_traceback: Callable[[], bool]
-    shown_traceback: list[str]
+    tracebacks: list[tuple[BaseException, list[str]]]  # Drawn, and not yet shown.
 
     def init_instance_attrs(self) -> None:
         super().init_instance_attrs()
+        self.tracebacks = []
         self.compile = CachingCompiler()  # Unlike ipykernel's, it names files by cell number.
 
     async def run_code(self, code_obj: Any, result: Any = None, *, async_: bool = False) -> Any:
@@ -68,7 +69,7 @@ class RankShell(ZMQInteractiveShell):
             super().showtraceback(*args, **kwargs)
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
-        self.shown_traceback = stb
+        self.tracebacks.append((evalue, stb))
 
     def _format_exception_for_storage(self, exception: Any, *_: Any, **__: Any) -> dict[str, Any]:
         return {}  # IPython would format every traceback again, for a history that nobody reads.

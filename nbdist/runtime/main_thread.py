@@ -1,12 +1,14 @@
 """The rank's main thread, which alone touches the user's variables: one job at a time, in order."""
 
 import asyncio
+import contextvars
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from nbdist.reports import Cell
 
-Job = Callable[[], Awaitable[None] | None]
+Job = Callable[[], Coroutine[Any, Any, None] | None]
 
 
 class MainThread:
@@ -28,10 +30,11 @@ class MainThread:
                 traceback.print_exc()
 
     async def _serve(self) -> None:
+        context = contextvars.copy_context()  # One for all cells: NumPy keeps its options there.
         while True:
             job = await self._jobs.get()
             try:
                 if (work := job()) is not None:
-                    await asyncio.ensure_future(work)  # A task, so its context ends with it.
+                    await self._loop.create_task(work, context=context)
             except Exception:
                 traceback.print_exc()

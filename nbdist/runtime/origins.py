@@ -3,7 +3,9 @@
 import asyncio
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 
@@ -21,6 +23,18 @@ class Origins:
             start(thread)
 
         threading.Thread.start = start_with_origin  # type: ignore[method-assign,assignment]
+        submit = ThreadPoolExecutor.submit
+
+        def submit_with_origin(pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+            cell = self._inherited()
+
+            def job() -> Any:  # A pool's threads serve one cell after another.
+                self._of_thread[threading.current_thread()] = cell
+                return work(*args, **kwargs)
+
+            return submit(pool, job)
+
+        ThreadPoolExecutor.submit = submit_with_origin  # type: ignore[method-assign]
 
     def enter(self, cell: int) -> None:
         """Call within the task that runs the cell."""

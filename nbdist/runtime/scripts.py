@@ -1,5 +1,6 @@
 """What `%dist_run` and `%dist_resync` do on a rank."""
 
+import builtins
 import linecache
 import os
 import sys
@@ -8,6 +9,7 @@ from typing import Any
 
 from nbdist.collectives.resync import resync
 from nbdist.errors import NbdistError
+from nbdist.runtime.streams import flush_streams
 
 
 def run_script(name: str, source: str, arguments: list[str]) -> None:
@@ -18,6 +20,7 @@ def run_script(name: str, source: str, arguments: list[str]) -> None:
     script.__file__ = os.path.abspath(name)
     folder, working_folder = os.path.dirname(script.__file__), os.getcwd()
     argv, namespace = sys.argv, sys.modules["__main__"]
+    printing = sys.stdout, sys.stderr, builtins.print  # Scripts often mute all ranks but one.
     try:
         sys.argv, sys.modules["__main__"] = [name, *arguments], script
         sys.path.insert(0, folder)
@@ -26,6 +29,8 @@ def run_script(name: str, source: str, arguments: list[str]) -> None:
         if exit.code not in (None, 0):
             raise NbdistError(f"{name} ended with sys.exit({exit.code!r}).") from None
     finally:
+        flush_streams()
+        sys.stdout, sys.stderr, builtins.print = printing
         sys.argv, sys.modules["__main__"] = argv, namespace
         os.chdir(working_folder)
         if folder in sys.path:

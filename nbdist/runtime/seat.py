@@ -58,7 +58,12 @@ class Seating:
     def _sit(self, seat: m.Seat) -> m.Seated:
         os.environ.update(seat.env)
         wanted = seat.device if self._launch.device == "auto" else self._launch.device
-        device, device_name, warning = choose_device(wanted, self._launch.gpu)
+        gpu = self._launch.gpu
+        if "CUDA_VISIBLE_DEVICES" in seat.env:  # The agent counted cards that this rank cannot see.
+            count = torch.cuda.device_count()
+            gpu = self._launch.slot % count if count else None
+            wanted = "cpu" if wanted == "auto" and not count else wanted
+        device, device_name, warning = choose_device(wanted, gpu)
         place = seat.rank, seat.size, seat.address, device
         if seat.reset or place != self._place:
             self._move(seat, device)

@@ -1,20 +1,24 @@
 """`sys.stdout` and `sys.stderr` of a rank: prompt when output is rare, batched when it floods."""
 
+import contextlib
 import io
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from itertools import groupby
-from typing import BinaryIO
 
+from nbdist.errors import NbdistError
 from nbdist.runtime.link import Link
-from nbdist.wire.messages import Text
-from nbdist.wire.packets import sendable
+from nbdist.wire.messages import MayPrint, Text
+from nbdist.wire.packets import result_of, sendable
 
 _BATCH_SECONDS = 0.02
 _BURST = 20  # Messages that may leave at once before batching sets in.
 _MAX_BATCH_CHARS = 128 * 1024
+_PACE_CHARS = 128 * 1024
 
 
 class Outlet:
@@ -26,6 +30,8 @@ class Outlet:
         self._pending_chars = 0
         self._quiet_from = 0.0  # When the messages sent so far will have been paid off.
         self._timer_set = False
+        self._unpaced = 0
+        self._permit: Future[None] | None = None
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
 
@@ -40,6 +46,17 @@ class Outlet:
             if self._pending and not self._timer_set:
                 self._link.loop.post(lambda: self._link.loop.after(_BATCH_SECONDS, self._on_timer))
                 self._timer_set = True
+        self.pace(len(text))
+
+    def pace(self, size: int) -> None:
+        """After so much output, wait until the notebook has read what came before it."""
+        self._unpaced += size
+        if self._unpaced > _PACE_CHARS and threading.current_thread() is not self._link.thread:
+            self._unpaced = 0
+            earlier, self._permit = self._permit, self._link.call(MayPrint())
+            if earlier:
+                with contextlib.suppress(NbdistError):  # The notebook restarted.
+                    result_of(earlier)
 
     def offer(self) -> None:
         """Send now, unless too much has been sent lately."""
@@ -64,13 +81,18 @@ class Outlet:
             self.flush()
 
 
+class _Unclosable(io.FileIO):
+    def close(self) -> None:
+        """A wrapper that the user puts around it closes it when dropped."""
+
+
 class Stream(io.TextIOBase):
     encoding = "utf-8"
     errors = "backslashreplace"
 
     def __init__(self, outlet: Outlet, name: str, descriptor: int) -> None:
         self.name = f"<{name}>"
-        self.buffer: BinaryIO = open(descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
+        self.buffer = _Unclosable(descriptor, "wb", closefd=False)
         self._outlet, self._stream = outlet, name
 
     def write(self, text: str) -> int:
@@ -97,3 +119,10 @@ class Stream(io.TextIOBase):
 
     def reconfigure(self, **settings: object) -> None:
         """Scripts ask for UTF-8 or line buffering, and already have both."""
+
+
+def flush_streams() -> None:
+    """The user may have put buffered streams of their own in place of ours."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()

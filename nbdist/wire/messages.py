@@ -55,6 +55,10 @@ class InterruptSeen(Struct):
     pass
 
 
+class MayPrint(Struct):
+    """Answered once the notebook has caught up, or is away."""
+
+
 # The notebook to a rank.
 
 

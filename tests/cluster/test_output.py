@@ -234,3 +234,45 @@ def test_a_scripts_failure_shows_its_own_lines(local):
 
     assert "ratio = 1 / int" in text
     assert "run_script" not in text
+
+
+def test_a_script_that_mutes_or_wraps_its_output_does_not_mute_later_cells(local):
+    (local.folder / "mute.py").write_text(
+        "import builtins, io, sys\n"
+        "sys.stdout = io.TextIOWrapper(sys.stdout.buffer, encoding='utf-8')\n"
+        "print('wrapped')\n"
+        "builtins.print = lambda *_: None\n"
+    )
+
+    assert local.run("%dist_run mute.py").text == "[ranks 0-1] wrapped"
+    assert local.on_ranks("print('heard')").text == "[ranks 0-1] heard"
+
+
+def test_a_traceback_that_does_not_end_the_cell_is_shown(local):
+    cell = local.on_ranks("class Broken:\n    def __repr__(self): return 1 / 0\nBroken()")
+
+    assert "ZeroDivisionError" in cell.text
+
+
+def test_options_that_live_in_a_context_last_from_cell_to_cell(local):
+    local.on_ranks("import decimal; decimal.getcontext().prec = 3")
+
+    assert local.on_ranks("print(decimal.Decimal(1) / 3)").text == "[ranks 0-1] 0.333"
+
+
+def test_a_thread_pool_prints_in_the_cell_that_gave_it_the_work(local):
+    local.on_ranks(
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "pool = ThreadPoolExecutor(1); pool.submit(int).result();"
+    )
+
+    cell = local.on_ranks("pool.submit(print, 'two').result(); pool.shutdown()")
+
+    assert cell.text == "[ranks 0-1] two"
+
+
+def test_a_native_flood_can_be_stopped_too(local):
+    cell = local.begin("%%distributed\nimport os\nwhile True: os.write(1, b'y\\n' * 4000)")
+    cell.wait_for_text("more lines")
+
+    assert "stopped at" in cell.stop().traceback

@@ -177,3 +177,8 @@ def test_a_rank_that_will_not_stop_is_named_and_restarted_alone(cluster):
 )
 def test_a_dead_rank_is_named_and_replaced_and_the_others_keep_everything(cluster, dying, status):
     stopping.check_death(cluster, dying, status)
+
+
+def test_a_time_limit_ends_a_prompt_that_nobody_answers(local):
+    assert "--timeout of 0.5 s" in local.fail("%distributed --ranks 0 --timeout 0.5 input()")
+    local.client.get_stdin_msg(timeout=30)  # Or the next test would answer this prompt.

@@ -56,6 +56,7 @@ def test_a_magic_line_is_split_as_people_type_it(line, words):
     ("line", "flags", "statement"),
     [
         ("print('--ranks')", "", "print('--ranks')"),
+        ('--ranks "0, 1" x', '--ranks "0, 1"', "x"),
         ("--ranks 0 -x", "--ranks 0", "-x"),
         ("--ranks 0, 1 x", "--ranks 0, 1", "x"),
         ("--ranks [0, 1] [rank]", "--ranks [0, 1]", "[rank]"),
