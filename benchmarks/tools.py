@@ -12,7 +12,7 @@ import psutil
 
 from tests.support.notebook import Notebook
 
-PEERS = ("ipyparallel==9.2.0", "nbdistributed==0.1.0")
+PEERS = ("ipyparallel==9.2.0", "nbdistributed==0.1.0", "decorator==5.2.1")
 _PEER_FOLDER = Path(__file__).parents[1] / ".cache" / "peers"
 
 
@@ -49,7 +49,7 @@ TOOLS = {
 
 
 def install_peers() -> None:
-    """Apart from the venv. Their own requirements are all there already."""
+    """Apart from the venv, which has all that they need but `decorator`."""
     if not all((_PEER_FOLDER / f"{peer.replace('==', '-')}.dist-info").exists() for peer in PEERS):
         install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--upgrade"]
         subprocess.run([*install, "--target", _PEER_FOLDER, *PEERS], check=True)
