@@ -13,11 +13,6 @@ def pytest_configure(config):
     compileall.compile_dir(config.rootpath / "nbdist", quiet=2)
 
 
-def pytest_collection_modifyitems(items):
-    # The five-minute cell begins first and is checked last, so it runs beside everything else.
-    items.sort(key=lambda item: ("long_cell_ends" in item.name) - ("long_cell_begins" in item.name))
-
-
 @pytest.fixture(autouse=True)
 def _private_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("NBDIST_HOME", str(tmp_path_factory.mktemp("home")))

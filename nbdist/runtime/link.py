@@ -22,7 +22,7 @@ class Link:
         self.board = Switchboard()
         self._slots = (launch.slot,)
         self._lock = threading.RLock()
-        self.thread = threading.Thread(target=self.loop.run, name="nbdist-link", daemon=True)
+        self.thread: threading.Thread | None = None
         context = zmq.Context()  # Not the shared one, which the user's code may end.
         self._outbound, self._inbound = (new_socket(context, zmq.DEALER) for _ in range(2))
         for socket, name in ((self._outbound, launch.outbound), (self._inbound, launch.inbound)):
@@ -32,6 +32,11 @@ class Link:
         self._inbound.send(b"")
         self.loop.watch(self._inbound, self._read)
         self.board.on(NewNotebook, lambda *_: self.board.abandon(None, "The notebook restarted."))
+
+    def listen(self) -> None:
+        # Made only now: ipykernel 6.29 never runs a thread that was made before the kernel.
+        self.thread = threading.Thread(target=self.loop.run, name="nbdist-link", daemon=True)
+        self.thread.start()
 
     def send(self, message: Struct) -> None:
         self._send(pack(message, self._slots))

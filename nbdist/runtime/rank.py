@@ -39,6 +39,6 @@ def main() -> None:
 
     sys.stdout, sys.stderr = Stream(outlet, "stdout", 1), Stream(outlet, "stderr", 2)
     sys.path.insert(0, "")  # As in a notebook, modules in the working folder can be imported.
-    link.thread.start()
+    link.listen()
     link.send(Ready(os.getpid()))
     main_thread.run()

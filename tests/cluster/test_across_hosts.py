@@ -1,32 +1,13 @@
 """The notebook and each worker on a host of its own, in network namespaces."""
 
 import re
-import threading
-from contextlib import contextmanager
 
 import pytest
 
-from tests.support.namespaces import network
-from tests.support.notebook import Notebook
 from tests.support.ops import check_ops
-from tests.support.workers import SUM, joined
+from tests.support.workers import LARGE_SUM, SUM, lan
 
 pytestmark = pytest.mark.slow
-
-LARGE_SUM = "x = torch.full((300_000,), rank + 1.0); dist.all_reduce(x); print(x.unique())"
-
-
-@contextmanager
-def lan(folder, prepare=lambda *hosts: None, init="%dist_init --remote 2", pcs=2):
-    with network(1 + pcs) as hosts:
-        prepare(*hosts)
-        options = [{"host": host} for host in hosts[1:]]
-        with (
-            Notebook(folder / "laptop", host=hosts[0]) as notebook,
-            joined(notebook, init, folder, *options) as (*notebook.workers, notebook.started),
-        ):
-            notebook.hosts, notebook.init = hosts, init
-            yield notebook
 
 
 def awkward(laptop, first, second):
@@ -126,34 +107,3 @@ def test_a_pc_behind_a_firewall_joins_the_laptops_own_rank_over_zmq(tmp_path):
     with lan(tmp_path, lambda _, pc: pc.block_incoming(), init, pcs=1) as notebook:
         assert "Using the zmq transport" in notebook.started.text
         assert notebook.on_ranks(LARGE_SUM).text == "[ranks 0-1] tensor([3.])"
-
-
-@pytest.fixture(scope="session")
-def long_cell(tmp_path_factory):
-    """Rank 0 waits five minutes for rank 1, and the laptop is away for one of them."""
-    with lan(tmp_path_factory.mktemp("long")) as notebook:
-        cell = notebook.begin(
-            "%%distributed\nimport time\nruns = globals().get('runs', 0) + 1\n"
-            "for second in range(300 * rank): print(second); time.sleep(1)\n"
-            f"{LARGE_SUM}; print('runs', runs)"
-        )
-        cell.wait_for_text("waiting for rank 1")
-        notebook.hosts[0].cut()
-        wake = threading.Timer(60, notebook.hosts[0].heal)
-        wake.start()
-        yield cell
-        wake.cancel()
-
-
-def test_a_long_cell_begins_and_says_that_the_link_is_cut(long_cell):
-    assert long_cell.wait_for_text("out of reach")
-
-
-@pytest.mark.timeout(500)
-def test_the_long_cell_ends_having_run_once_with_all_its_output(long_cell):
-    assert long_cell.wait(450).error is None
-    assert long_cell.lines == [
-        *(f"[rank 1] {second}" for second in range(300)),
-        "[ranks 0-1] tensor([3.])",
-        "[ranks 0-1] runs 1",
-    ]

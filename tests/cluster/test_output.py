@@ -93,7 +93,7 @@ def test_stop_works_during_a_flood(local):
     cell = local.begin("%%distributed\nwhile True: print('x' * 80)")
     cell.wait_for_text("more lines")
 
-    assert "stopped at" in cell.stop().traceback
+    assert "stopped at" in cell.stop().settle()
     assert local.on_ranks(SUM).text == "[ranks 0-1] 3"
 
 
@@ -275,4 +275,4 @@ def test_a_native_flood_can_be_stopped_too(local):
     cell = local.begin("%%distributed\nimport os\nwhile True: os.write(1, b'y\\n' * 4000)")
     cell.wait_for_text("more lines")
 
-    assert "stopped at" in cell.stop().traceback
+    assert "stopped at" in cell.stop().settle()

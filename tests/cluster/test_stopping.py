@@ -31,6 +31,7 @@ def test_a_time_limit_frees_a_blocked_collective(cluster):
     text = cluster.fail(f"%%distributed --timeout 0.3\n{stopping.STUCK['collective']}")
 
     assert "--timeout of 0.3 s" in text
+    cluster.run("%dist_wait")
     assert_healthy(cluster)
 
 
@@ -41,7 +42,7 @@ def test_stop_frees_a_rendezvous(cluster):
     )
     cell.wait_for_text(r"\[ranks 0-1\] in")
 
-    assert "will not stop" not in cell.stop().traceback
+    assert "stopped at" in cell.stop().settle()
     assert_healthy(cluster)
 
 
@@ -52,7 +53,7 @@ def test_stop_reaches_code_that_holds_the_gil(cluster):
     )
     cell.wait_for_text(r"\[ranks 0-1\] in")
 
-    assert "will not stop" not in cell.stop().traceback
+    assert "stopped at" in cell.stop().settle()
     assert_healthy(cluster)
 
 

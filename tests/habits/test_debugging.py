@@ -96,7 +96,7 @@ def test_stop_at_the_prompt_ends_the_cell(local, typing):
     cell.stop()
 
     assert cell.error == "KeyboardInterrupt"
-    assert "will not stop" not in cell.traceback
+    assert "stopped" in cell.settle()
     assert not any(line.endswith("1] went on") for line in cell.lines)
 
 

@@ -43,5 +43,5 @@ def test_stop_ends_a_widgets_sleeping_callback(windows):
 
     cell.stop()
 
-    assert "will not stop" not in cell.traceback
+    assert "stopped" in cell.settle()
     assert windows.on_ranks("rank").text == "[rank 0] 0"

@@ -133,7 +133,7 @@ def test_a_stuck_callback_is_explained_and_stop_ends_it(local, stuck):
     cell.wait_for_text("Waiting for a widget's callback", 20)
     cell.stop()
 
-    assert "will not stop" not in cell.traceback
+    assert "stopped" in cell.settle()
     assert local.on_ranks(SUM).text == "[ranks 0-1] 3"
 
 

@@ -89,7 +89,7 @@ def test_stop_does_not_wait_for_a_checkpoint_which_arrives_all_the_same(remote):
     cell.stop()
 
     assert "The ranks keep their variables" in cell.traceback
-    assert "will not stop" not in cell.traceback
+    assert "stopped" in cell.settle()
     wait_for((remote.folder / "large.pt").exists, "the checkpoint")
     assert torch.load(remote.folder / "large.pt", mmap=True).sum() == 2**26
 

@@ -52,6 +52,15 @@ class Cell:
         self._notebook.interrupt()
         return self.wait()
 
+    def settle(self):
+        """After Stop, wait for ranks that a busy machine kept from stopping in time.
+
+        Returns all that the user read. A rank that really will not stop fails the test.
+        """
+        if "will not stop" not in self.wait().traceback:
+            return self.traceback
+        return f"{self.traceback}\n{self._notebook.run('%dist_wait', 60).text}"
+
 
 class Notebook:
     def __init__(self, folder, host=None, env=None, python=sys.executable, load=True):

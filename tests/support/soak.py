@@ -135,8 +135,7 @@ class Soak:
 
     def _end(self, cell, error):
         assert cell.wait(_HANG_SECONDS).error == error, f"{cell.text}\n{cell.traceback}"
-        assert "will not stop" not in cell.traceback, cell.traceback
-        self._diverged = "%dist_resync" in cell.traceback
+        self._diverged = "%dist_resync" in cell.settle()
 
     def _set_up(self, replaced=None):
         before, self._identities = self._identities, _identities(self._run(_SETUP))

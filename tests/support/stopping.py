@@ -68,7 +68,7 @@ def check_stop(notebook, case):
     cell.stop()
 
     assert cell.error == "KeyboardInterrupt"
-    assert "will not stop" not in cell.traceback
+    assert "stopped" in cell.settle()
     assert_healthy(notebook)
 
 

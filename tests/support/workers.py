@@ -12,10 +12,13 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.namespaces import network
+from tests.support.notebook import Notebook
 from tests.support.waiting import wait_for
 
 JOIN_LINE = r"nbdist worker (\S+) --code (\S+)"
 SUM = "total = torch.tensor([rank + 1.0]); dist.all_reduce(total); print(int(total))"
+LARGE_SUM = "x = torch.full((300_000,), rank + 1.0); dist.all_reduce(x); print(x.unique())"
 
 
 class Worker:
@@ -90,6 +93,20 @@ def joined(notebook, init, folder, *options):
                 stack.enter_context(Worker(folder / f"pc{number}", *arguments, **settings))
             )
         yield (*workers, cell.wait(240))
+
+
+@contextmanager
+def lan(folder, prepare=lambda *hosts: None, init="%dist_init --remote 2", pcs=2):
+    """A notebook and its workers, each on a host of its own."""
+    with network(1 + pcs) as hosts:
+        prepare(*hosts)
+        options = [{"host": host} for host in hosts[1:]]
+        with (
+            Notebook(folder / "laptop", host=hosts[0]) as notebook,
+            joined(notebook, init, folder, *options) as (*notebook.workers, notebook.started),
+        ):
+            notebook.hosts, notebook.init = hosts, init
+            yield notebook
 
 
 def has_ended(pid):
