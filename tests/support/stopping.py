@@ -13,9 +13,9 @@ def step(before_backward=lambda: None, before_step=lambda: None):
     loss = model(torch.randn(4, 200) + rank).square().mean()
     before_backward(); loss.backward(); before_step(); optimizer.step()
 def weights_agree():
-    sums = [None] * world_size
-    dist.all_gather_object(sums, model.module.weight.sum().item())
-    return len(set(sums)) == 1
+    mine = model.module.weight.detach()
+    first = mine.clone(); dist.broadcast(first, 0)
+    return torch.allclose(mine, first, rtol=0, atol=1e-7)  # Unlike builds round differently.
 """
 NAP = "time.sleep(600)"
 STUCK = {
@@ -56,7 +56,7 @@ def assert_healthy(notebook):
     """Variables are kept, small and large sums are right, and the model trains on."""
     large = "large = torch.full((300_000,), rank + 1.0); dist.all_reduce(large)"
     cell = notebook.on_ranks(f"{SUM}\n{large}\nstep()\nprint(large.unique(), weights_agree())")
-    assert cell.lines == ["[ranks 0-1] 3", "[ranks 0-1] tensor([3.]) True"]
+    assert cell.lines == ["[ranks 0-1] 3", "[ranks 0-1] tensor([3.]) True"], cell.text
 
 
 def check_stop(notebook, case):
