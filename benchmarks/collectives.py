@@ -58,7 +58,7 @@ def measure(folder: Path) -> None:
         plain.run("%dist_init -n 2 --device cpu --env OMP_NUM_THREADS=1 --plain")
         for name, (size, repeats, target) in _SIZES.items():
             times = in_turns(
-                9,
+                21,
                 {
                     kind: partial(time_all_reduce, it, size, repeats)
                     for kind, it in notebooks.items()

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import psutil
+
 from benchmarks.collectives import DDP_STEP, TORCHRUN, seconds_in, time_all_reduce, time_ddp
 from benchmarks.figures import at_least, at_most, in_turns, report
 from tests.support.namespaces import Host, network
@@ -57,6 +59,10 @@ def measure(folder: Path) -> None:
             5, {name: partial(time_all_reduce, it, 2**26, 3) for name, it in both.items()}
         )
         report("all_reduce of 64 MiB", times, "ms", at_least(0.9, times["gloo"] / times["zmq"]))
+        cpu = sum(psutil.cpu_times()[:3]) + psutil.cpu_times().softirq
+        time_all_reduce(zmq, 2**26, 3)
+        spent = sum(psutil.cpu_times()[:3]) + psutil.cpu_times().softirq - cpu
+        report("the machine's CPU time for one of those", {"zmq": spent / 4}, "ms")
         for name, hook in (("DDP step", ()), ("DDP step with the float16 hook", ("--float16",))):
             arguments = "--steps", "8", *hook
             contenders = {

@@ -13,6 +13,7 @@ from nbdist.wire import messages as m
 from nbdist.wire.frames import Hello, Host
 from nbdist.wire.loop import Loop
 from nbdist.wire.packets import Caller, Switchboard, pack, unpack
+from nbdist.wire.transfers import ListCheckpoints
 
 RANKS_PER_MACHINE = 8
 
@@ -25,6 +26,7 @@ class Machine:
         for message in (m.Start, m.Form, m.Shutdown):
             self._board.serve(message, lambda _: None)
         self._board.serve(m.GetLoad, lambda _: [m.Load()] * RANKS_PER_MACHINE)
+        self._board.serve(ListCheckpoints, lambda _: [])
         self._board.serve(m.Connect, lambda _: [])
         self._board.serve(m.Seat, self._sit)
         self._board.on(m.Execute, self._execute)
