@@ -25,6 +25,7 @@ begun = globals().get('begun', [])
 layers = torch.nn.Linear(100, 400), torch.nn.BatchNorm1d(400), torch.nn.Linear(400, 100)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers), bucket_cap_mb=0.1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
+if 'half' in globals(): dist.destroy_process_group(half)  # Or torch keeps it for ever.
 halves = [dist.new_group([0, 1]), dist.new_group([2, 3])]
 half = halves[rank // 2]
 def mark():
