@@ -1,5 +1,6 @@
 """Lets DistributedDataParallel models train on after a fault."""
 
+import functools
 import warnings
 import weakref
 import zlib
@@ -7,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from nbdist.collectives import torch_internals
@@ -25,7 +28,7 @@ class Models:
             weakref.WeakKeyDictionary()
         )
         self._alarms: list[RemovableHandle] = []
-        torch_internals.watch_ddp(patches, self._renewals.__setitem__)
+        watch_ddp(patches, self._renewals.__setitem__)
 
     def recover(self, namespace: dict[str, Any]) -> dict[str, str]:
         while self._alarms:
@@ -37,7 +40,7 @@ class Models:
         return {
             name: checksum(value)
             for name, value in list(namespace.items())
-            if not name.startswith("_") and torch_internals.is_ddp(value)
+            if not name.startswith("_") and is_ddp(value)
         }
 
     def _warn_of_stale_backward(self, model: Any) -> None:
@@ -68,3 +71,45 @@ def checksum(module: torch.nn.Module) -> str:
         total = zlib.crc32(staging.part(local, read=True, write=False).data, total)
         staging.write_back()
     return f"{total:08x}"
+
+
+def is_ddp(value: object) -> bool:
+    """Also through torch.compile's wrapper. It runs none of an arbitrary object's code."""
+    if not issubclass(type(value), torch.nn.Module):
+        return False
+    inner = vars(value).get("_modules", {}).get("_orig_mod", value)
+    return isinstance(inner, DistributedDataParallel)
+
+
+def watch_ddp(
+    patches: torch_internals.Patches, on_reducer: Callable[[Any, Callable[[Any], None]], None]
+) -> None:
+    """Call `on_reducer(model, renew)` for each DDP model, where `renew(model)` resets it."""
+    ddp: Any = DistributedDataParallel
+    make_reducer = ddp._ddp_init_helper
+
+    @functools.wraps(make_reducer)
+    def make_and_report(model: Any, *args: Any, **kwargs: Any) -> None:
+        make_reducer(model, *args, **kwargs)
+        on_reducer(model, lambda model: _renew_reducer(model, make_reducer, args, kwargs))
+
+    patches.set(ddp, "_ddp_init_helper", make_and_report)
+
+
+def _renew_reducer(model: Any, make_reducer: Callable[..., None], args: Any, kwargs: Any) -> None:
+    # Resetting the old reducer is not enough: a fault while it was reordering its buckets leaves
+    # the ranks with different orders, which would add up unrelated gradients.
+    hook_name = model._get_ddp_logging_data().get("comm_hook", "")
+    hooks, model._comm_hooks = model._comm_hooks, []
+    model.reducer._remove_autograd_hooks()
+    make_reducer(model, *args, **kwargs)
+    model._has_rebuilt_buckets = False
+    if model.static_graph:
+        model._static_graph_delay_allreduce_enqueued = False
+        model.reducer._set_static_graph()
+        model.logger._set_static_graph()
+    for hook, state in hooks:
+        model.register_comm_hook(state, hook)
+    for builtin in dist.BuiltinCommHookType.__members__.values():
+        if hook_name == str(builtin):
+            model._register_builtin_comm_hook(builtin)

@@ -15,7 +15,7 @@ from nbdist.collectives.matcher import Matcher
 from nbdist.collectives.mesh import Mesh
 from nbdist.collectives.messages import Fault, Message, Probe, Status
 from nbdist.collectives.staging import HostBuffers
-from nbdist.collectives.torch_internals import is_waiting_for_backward
+from nbdist.collectives.torch_autograd import is_waiting_for_backward
 from nbdist.collectives.watch import Watch
 from nbdist.collectives.wording import name_with_hosts
 from nbdist.collectives.workers import Workers

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import threading
 from collections.abc import Callable
 from datetime import timedelta
 from types import FunctionType
@@ -11,9 +10,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
-from torch.nn.parallel import DistributedDataParallel
-
-from nbdist.collectives.callsite import thread_frames
 
 _c10d: Any = distributed_c10d
 _BACKEND = "nbdist"
@@ -165,71 +161,3 @@ def is_asynchronous(options: Any) -> bool:
 
 
 _OPTIONS_TELL = hasattr(_c10d.AllreduceOptions, "asyncOp")
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def is_waiting_for_backward(thread: int) -> bool:
-    """Whether this is one of autograd's device threads, working for `thread`."""
-    if not _in_backward() or not isinstance(threading.current_thread(), threading._DummyThread):
-        return False
-    frame = thread_frames().get(thread)
-    return frame is not None and frame.f_code.co_name == "_engine_run_backward"
-
-
-def ddp_is_asking() -> bool:
-    """Whether the caller's caller is DDP's reducer, or one of torch's own communication hooks."""
-    if not _in_backward():
-        return False
-    asker = sys._getframe(1).f_back
-    return (
-        asker is None
-        or asker.f_code.co_name == "_engine_run_backward"
-        or asker.f_globals.get("__name__", "").endswith("ddp_comm_hooks.default_hooks")
-    )
-
-
-def after_backward(action: Callable[[], object]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(action)  # type: ignore[arg-type]
-
-
-def is_ddp(value: object) -> bool:
-    """Also through torch.compile's wrapper. It runs none of an arbitrary object's code."""
-    if not issubclass(type(value), torch.nn.Module):
-        return False
-    inner = vars(value).get("_modules", {}).get("_orig_mod", value)
-    return isinstance(inner, DistributedDataParallel)
-
-
-def watch_ddp(patches: Patches, on_reducer: Callable[[Any, Callable[[Any], None]], None]) -> None:
-    """Call `on_reducer(model, renew)` for each DDP model, where `renew(model)` resets it."""
-    ddp: Any = DistributedDataParallel
-    make_reducer = ddp._ddp_init_helper
-
-    @functools.wraps(make_reducer)
-    def make_and_report(model: Any, *args: Any, **kwargs: Any) -> None:
-        make_reducer(model, *args, **kwargs)
-        on_reducer(model, lambda model: _renew_reducer(model, make_reducer, args, kwargs))
-
-    patches.set(ddp, "_ddp_init_helper", make_and_report)
-
-
-def _renew_reducer(model: Any, make_reducer: Callable[..., None], args: Any, kwargs: Any) -> None:
-    # Resetting the old reducer is not enough: a fault while it was reordering its buckets leaves
-    # the ranks with different orders, which would add up unrelated gradients.
-    hook_name = model._get_ddp_logging_data().get("comm_hook", "")
-    hooks, model._comm_hooks = model._comm_hooks, []
-    model.reducer._remove_autograd_hooks()
-    make_reducer(model, *args, **kwargs)
-    model._has_rebuilt_buckets = False
-    if model.static_graph:
-        model._static_graph_delay_allreduce_enqueued = False
-        model.reducer._set_static_graph()
-        model.logger._set_static_graph()
-    for hook, state in hooks:
-        model.register_comm_hook(state, hook)
-    for builtin in dist.BuiltinCommHookType.__members__.values():
-        if hook_name == str(builtin):
-            model._register_builtin_comm_hook(builtin)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbdist.collectives import torch_internals
+from nbdist.collectives import torch_autograd, torch_internals
 from nbdist.collectives.calls import Call, Stage
 from nbdist.collectives.hub import SLICE, Hub
 from nbdist.collectives.interrupts import held_interrupts
@@ -156,9 +156,9 @@ class Work(dist.Work):
                     _also_on_done(call, lambda: hub.run_callbacks(call, settle))
             if done:
                 settle()
-        if call.is_collective and torch_internals.ddp_is_asking():
+        if call.is_collective and torch_autograd.ddp_is_asking():
             # DDP will wait in C++. Waiting here first lets deadlocks and interrupts be noticed.
-            torch_internals.after_backward(self.wait)
+            torch_autograd.after_backward(self.wait)
         return self._future
 
 

@@ -1,0 +1,37 @@
+"""What torch's private APIs tell about a backward pass."""
+
+import sys
+import threading
+from collections.abc import Callable
+
+import torch
+
+from nbdist.collectives.callsite import thread_frames
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_waiting_for_backward(thread: int) -> bool:
+    """Whether this is one of autograd's device threads, working for `thread`."""
+    if not _in_backward() or not isinstance(threading.current_thread(), threading._DummyThread):
+        return False
+    frame = thread_frames().get(thread)
+    return frame is not None and frame.f_code.co_name == "_engine_run_backward"
+
+
+def ddp_is_asking() -> bool:
+    """Whether the caller's caller is DDP's reducer, or one of torch's own communication hooks."""
+    if not _in_backward():
+        return False
+    asker = sys._getframe(1).f_back
+    return (
+        asker is None
+        or asker.f_code.co_name == "_engine_run_backward"
+        or asker.f_globals.get("__name__", "").endswith("ddp_comm_hooks.default_hooks")
+    )
+
+
+def after_backward(action: Callable[[], object]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(action)  # type: ignore[arg-type]
