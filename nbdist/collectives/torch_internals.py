@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from types import FunctionType
 from typing import Any, TypeVar
@@ -10,6 +11,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+
+from nbdist.machine.torch_versions import TorchChanged
 
 _c10d: Any = distributed_c10d
 _BACKEND = "nbdist"
@@ -19,6 +22,20 @@ _ProcessGroup: Any = dist.ProcessGroup
 # Given a store, the members' global ranks (none for the default group), this rank's place among
 # them and their number, makes a ProcessGroup or a native backend.
 GroupFactory = Callable[[dist.Store, tuple[int, ...], int, int], Any]
+
+
+def torch_changed(purpose: str, detail: object) -> TorchChanged:
+    """The error for a private API that is not as expected. `purpose` completes "needs to"."""
+    return TorchChanged.about(torch.__version__, purpose, detail)
+
+
+@contextmanager
+def relying_on_torch(purpose: str) -> Iterator[None]:
+    """Report a private name or signature that is gone as `torch_changed`. Keep user code out."""
+    try:
+        yield
+    except (AttributeError, ImportError, KeyError, TypeError) as error:
+        raise torch_changed(purpose, f"{type(error).__name__}: {error}") from error
 
 
 class PythonGroup(_ProcessGroup):
