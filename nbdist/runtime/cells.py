@@ -50,7 +50,6 @@ class Cells:
         self._stopped_cell = 0
         self._started = 0.0
         self._last_activity: m.Activity | None = None
-        self._last_error: BaseException | None = None
         self._native_streams = os.dup(1), os.dup(2)  # The user may redirect the originals.
 
         self._shell = kernel.shell
@@ -69,9 +68,8 @@ class Cells:
     async def _run(self, execute: m.Execute) -> None:
         cell, world = execute.cell, self._seating.formed_world()
         self._origins.enter(cell.id)
-        if self._last_error and not _POST_MORTEM.match(execute.code):
-            faults.release(self._last_error)
-            self._last_error = None
+        if not _POST_MORTEM.match(execute.code):
+            self._main.release_errors()
         self._shell.tracebacks = []
         self._interrupts.reset()
         self._started = time.time()
@@ -96,7 +94,7 @@ class Cells:
             if world:
                 end.group, end.lost = world.end_cell(outcome), world.lost_peers()
             if error is not None:
-                self._last_error = error
+                self._main.errors.append(error)
                 end.fault = (
                     faults.stop_of(error) if outcome == "stopped" else faults.fault_of(error, shown)
                 )
@@ -135,6 +133,7 @@ class Cells:
             if shown is error or (isinstance(error, SyntaxError) and type(shown) is type(error)):
                 own = lines
             else:
+                self._main.errors.append(shown)
                 self._outlet.write("stderr", "\n".join(lines) + "\n")
         return own
 

@@ -1,13 +1,12 @@
 """Describing a cell's exception for the notebook, and letting go of it afterwards."""
 
-import contextlib
-import inspect
+import gc
 import os
 import re
 import sys
 import traceback
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 
 from nbdist.errors import CollectiveError, NbdistError
 from nbdist.wire.messages import Fault
@@ -15,7 +14,6 @@ from nbdist.wire.packets import sendable
 
 _CELL_FILE = re.compile(r"<ipython-input-([0-9]+)-")
 _MAX_CHARS = 50_000
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SCRIPT_RUNNER = os.path.join(os.path.dirname(__file__), "scripts.py")
 
@@ -89,16 +87,25 @@ def _bounded(text: str) -> str:
 
 
 def release(error: BaseException) -> None:
-    """Free the tensors that the exception's frames hold."""
+    """Free the tensors that the exception and its frames hold, without waiting for a collection."""
     chain, seen = [error], set()
     while chain:
         link = chain.pop()
         if id(link) not in seen:
             seen.add(id(link))
             for frame, _ in traceback.walk_tb(link.__traceback__):
-                if not frame.f_code.co_flags & _RESUMABLE:  # Clearing would close it.
-                    with contextlib.suppress(RuntimeError):
-                        frame.clear()
+                _empty(frame)
+            if isinstance(link, AttributeError):
+                link.obj = None
             chain += filter(None, (link.__cause__, link.__context__))
+            chain += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
     for name in ("last_exc", "last_type", "last_value", "last_traceback"):
         vars(sys).pop(name, None)
+
+
+def _empty(frame: FrameType) -> None:
+    # The collector tracks a frame only once it has ended. Clearing a paused one would close it.
+    if gc.is_tracked(frame):
+        frame.clear()
+        # Before Python 3.13, drawing a traceback copies the locals. A read brings the copy in line.
+        _ = frame.f_locals

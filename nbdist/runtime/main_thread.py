@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from nbdist.reports import Cell
+from nbdist.runtime import faults
 
 Job = Callable[[], Coroutine[Any, Any, None] | None]
 
@@ -14,12 +15,18 @@ Job = Callable[[], Coroutine[Any, Any, None] | None]
 class MainThread:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.cell: Cell | None = None  # The one that it is running.
+        self.errors: list[BaseException] = []  # The last cell's, kept for `%debug`.
         self._loop = loop
         self._jobs: asyncio.Queue[Job] = asyncio.Queue()
 
     def post(self, job: Job) -> None:
         """Safe from any thread."""
         self._loop.call_soon_threadsafe(self._jobs.put_nowait, job)
+
+    def release_errors(self) -> None:
+        """Free whatever the last cell's exceptions hold. `%debug` then has nothing to show."""
+        while self.errors:
+            faults.release(self.errors.pop())
 
     def run(self) -> None:
         serving = self._loop.create_task(self._serve())

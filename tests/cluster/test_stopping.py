@@ -129,6 +129,39 @@ def test_an_error_does_not_pin_its_tensors(cluster):
     assert cluster.on_ranks("print(watched[0]())").text == "[ranks 0-1] None"
 
 
+HOLDERS = """
+import gc, weakref
+gc.disable()
+def hold():
+    big = torch.ones(10); watched.append(weakref.ref(big)); return big
+def function():
+    big = hold(); 1 / 0
+def generator():
+    big = hold(); yield 1 / 0
+async def coroutine():
+    big = hold(); 1 / 0
+def grouped():
+    try: function()
+    except Exception as error: errors = [error]
+    raise ExceptionGroup('several', errors)
+def survivor():
+    try: 1 / 0
+    except Exception as error: yield error
+    yield 'alive'
+"""
+
+
+def test_whatever_a_failed_cell_held_is_freed_when_the_next_starts(local):
+    local.on_ranks(HOLDERS, "--ranks 0")
+    for call in ("function()", "[*generator()]", "await coroutine()", "grouped()", "hold().typo"):
+        local.fail(f"%%distributed --ranks 0\nwatched = []\n{call}")
+
+        assert local.on_ranks("print(watched[0]())", "--ranks 0").text == "[rank 0] None", call
+
+    local.fail("%distributed --ranks 0 paused = survivor(); raise next(paused)")
+    assert local.on_ranks("gc.enable(); print(next(paused))", "--ranks 0").text == "[rank 0] alive"
+
+
 def test_a_background_cell_is_followed_inspected_and_stopped(cluster):
     cluster.on_ranks("def doze(): time.sleep(600)\nprint('in')\ndoze()", "--ranks 1 --background")
 
