@@ -4,6 +4,7 @@ import compileall
 
 import pytest
 
+from tests.support import simulated_cuda
 from tests.support.notebook import Notebook
 from tests.support.workers import init_line, joined
 
@@ -44,3 +45,21 @@ def remote(tmp_path_factory):
         *opened.workers, cell = started
         assert cell.error is None, cell.traceback
         yield opened
+
+
+def _on_simulated_cards(folder, cards, gpus):
+    with Notebook(folder, env=simulated_cuda.environment(cards)) as opened:
+        opened.run(f"%dist_init -n 2 -g {gpus}")
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def one_card(tmp_path_factory):
+    """A notebook with two ranks that share a simulated cuda:0."""
+    yield from _on_simulated_cards(tmp_path_factory.mktemp("one_card"), 1, "0")
+
+
+@pytest.fixture(scope="session")
+def two_cards(tmp_path_factory):
+    """A notebook with rank 0 on a simulated cuda:0, and rank 1 on cuda:1."""
+    yield from _on_simulated_cards(tmp_path_factory.mktemp("two_cards"), 2, "0,1")

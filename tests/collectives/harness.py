@@ -27,11 +27,12 @@ _numbers = itertools.count(1)
 
 
 class RankProcess:
-    def __init__(self, python=sys.executable):
+    def __init__(self, python=sys.executable, env=None, device="cpu"):
+        quiet = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore::FutureWarning"}
         self._process = subprocess.Popen(
-            [python, "-m", "tests.collectives.rank"],
+            [python, "-m", "tests.collectives.rank", device],
             cwd=ROOT,
-            env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore::FutureWarning"},
+            env=os.environ | quiet | (env or {}),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
@@ -79,18 +80,19 @@ class RankProcess:
 class Pool:
     """Processes shared between tests, because importing torch takes seconds."""
 
-    def __init__(self, python=sys.executable):
-        self._python = python
-        self._processes = []
+    def __init__(self, python=sys.executable, env=None, devices=("cpu",)):
+        """The processes take the `devices` in turn."""
+        self._python, self._env, self._devices = python, env, devices
+        self._processes = {}
 
     def take(self, count):
-        self._processes = [process for process in self._processes if process.is_usable()]
-        while len(self._processes) < count:
-            self._processes.append(RankProcess(self._python))
-        return self._processes[:count]
+        for place, device in zip(range(count), itertools.cycle(self._devices)):
+            if place not in self._processes or not self._processes[place].is_usable():
+                self._processes[place] = RankProcess(self._python, self._env, device)
+        return [self._processes[place] for place in range(count)]
 
     def close(self):
-        for process in self._processes:
+        for process in self._processes.values():
             process.end()
 
 

@@ -7,6 +7,7 @@ import json
 import os
 import queue
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -22,7 +23,10 @@ from nbdist.reports import Cell, Peer
 
 
 class Rank:
-    def __init__(self):
+    def __init__(self, device):
+        self.device = device
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
         self.world = None
         self.namespace = {}
         self.in_cell = False
@@ -35,10 +39,10 @@ class Rank:
     def open(self, rank, size, port):
         self.close()
         store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=30), use_libuv=False)
-        self.world = World(rank, size, f"pc{rank}", "127.0.0.1", store, torch.device("cpu"))
+        self.world = World(rank, size, f"pc{rank}", "127.0.0.1", store, self.device)
         self.world.cell_number_of = lambda name: int(name[5:]) if name[:5] == "cell-" else None
         self.namespace = {"torch": torch, "dist": dist, "time": time, "world": self.world}
-        self.namespace.update(rank=rank, world_size=size, __name__="__cell__")
+        self.namespace.update(rank=rank, world_size=size, device=self.device, __name__="__cell__")
         return self.world.peer
 
     def close(self):
@@ -96,7 +100,7 @@ def main():
     # On Windows, loading a DLL can block while another thread reads standard input.
     requests = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    rank, for_main, lock = Rank(), queue.SimpleQueue(), threading.Lock()
+    rank, for_main, lock = Rank(torch.device(sys.argv[1])), queue.SimpleQueue(), threading.Lock()
 
     def answer(number, method, arguments):
         try:
