@@ -64,7 +64,8 @@ def point_to_cuda_build() -> None:
     """Runs in the venv. On Windows, pip's default torch cannot use a GPU."""
     from importlib.metadata import version
 
-    from nbdist.machine.gpus import cuda_install_command, gpus
+    from nbdist.machine.gpus import gpus
+    from nbdist.machine.torch_versions import cuda_install_command
 
     cards = gpus()
     if cards and "+cu" not in version("torch"):

@@ -14,7 +14,7 @@ from nbdist.collectives.gloo import GlooGroup, build_group
 from nbdist.collectives.hub import GivenUp, Hub
 from nbdist.collectives.messages import Fault, Record, Signature
 from nbdist.collectives.wording import rank_table
-from nbdist.errors import CollectiveError
+from nbdist.errors import CollectiveError, NbdistError
 
 _ARRIVAL_SECONDS = 10
 _SYSTEMS = {"linux": "Linux", "win32": "Windows", "darwin": "macOS"}
@@ -76,7 +76,12 @@ def plain_gloo_factory(hub: Hub, generation: str, size: int) -> torch_internals.
         if default and not ranks:
             return default[0]
         address = hub.mesh.peer.address
-        group = torch_internals.gloo_group(store, rank, size, address, timedelta(minutes=30))
+        try:
+            group = torch_internals.gloo_group(store, rank, size, address, timedelta(minutes=30))
+        except RuntimeError as error:
+            if ranks:
+                raise
+            raise NbdistError(f"Gloo cannot join these ranks: {error}") from None
         if not ranks:
             default.append(group)
         return group

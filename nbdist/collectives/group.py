@@ -143,6 +143,18 @@ class GuardedGroup(torch_internals.PythonGroup):
     def gather(self, outputs: Any, inputs: Tensors | Tensor, opts: Any = None) -> Work:
         return self._start(Plan("gather", _listed(inputs), _flat(outputs), _root(opts)), opts)
 
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        root, size = _root(opts), len(self.members)
+        if root != self._me:
+            return self._start(Plan("gather", [input], [], root), opts)
+        if output.numel() != size * input.numel():
+            raise RuntimeError(
+                f"gather_single: the output needs {size} x {input.numel()} elements, "
+                f"not {output.numel()}."
+            )
+        pieces = output.detach().view(size, *input.shape).unbind()
+        return self._start(Plan("gather", [input], pieces, root), opts, [output])
+
     def scatter(self, outputs: Tensors | Tensor, inputs: Any, opts: Any = None) -> Work:
         return self._start(Plan("scatter", _flat(inputs), _listed(outputs), _root(opts)), opts)
 
@@ -174,6 +186,7 @@ class GuardedGroup(torch_internals.PythonGroup):
     allgather_into_tensor_coalesced = _allgather_base = all_gather_single
     reduce_scatter_single_coalesced = reduce_scatter_single
     reduce_scatter_tensor_coalesced = _reduce_scatter_base = reduce_scatter_single
+    gather_into_tensor = gather_single
     alltoall_base = all_to_all_single
 
     def send(self, tensors: Tensors, destination: int, tag: int = 0) -> Work:

@@ -55,7 +55,8 @@ class Installation:
         store = dist.PrefixStore(str(next(self._lives)), self._store)
         excepthook = sys.excepthook
         try:
-            self._initialize(self._backend, store=store, rank=self._rank, world_size=self._size)
+            with torch_internals.relying_on_torch("make its process group"):
+                self._initialize(self._backend, store=store, rank=self._rank, world_size=self._size)
         finally:
             sys.excepthook = excepthook  # torch wraps it once more each time.
 

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from types import FunctionType
 from typing import Any, TypeVar
@@ -30,12 +30,14 @@ def torch_changed(purpose: str, detail: object) -> TorchChanged:
 
 
 @contextmanager
-def relying_on_torch(purpose: str) -> Iterator[None]:
+def relying_on_torch(purpose: str, *also: type[Exception]) -> Iterator[None]:
     """Report a private name or signature that is gone as `torch_changed`. Keep user code out."""
+    signs: tuple[type[Exception], ...] = (AttributeError, ImportError, KeyError, TypeError, *also)
     try:
         yield
-    except (AttributeError, ImportError, KeyError, TypeError) as error:
-        raise torch_changed(purpose, f"{type(error).__name__}: {error}") from error
+    except signs as error:
+        first_line = str(error).strip().partition("\n")[0]
+        raise torch_changed(purpose, f"{type(error).__name__}: {first_line}") from error
 
 
 class PythonGroup(_ProcessGroup):
@@ -63,7 +65,8 @@ class PythonGroup(_ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        # From 2.15, torch gives a new group with devices a flight recorder, which needs a backend.
+        return [torch.device("cpu"), torch.device("cuda")] if self in _c10d._world.pg_map else []
 
     def _get_backend(self, device: torch.device) -> "PythonGroup":
         return self
@@ -77,6 +80,7 @@ class PythonGroup(_ProcessGroup):
         pass
 
 
+@relying_on_torch("keep torch.compile out of its collectives")
 def hidden_from_dynamo(cls: _Class) -> _Class:
     """Keep torch.compile out of a class's methods, and whatever they call, at no cost per call."""
     frames: Any = torch._C._dynamo.eval_frame
@@ -102,6 +106,7 @@ class Patches:
             setattr(*self._originals.pop())
 
 
+@relying_on_torch("make its process group")
 def route_new_groups(patches: Patches, factory: GroupFactory) -> None:
     """Make every new group with `factory`, whatever backend is asked for, and call it Gloo."""
     helper = _c10d._new_process_group_helper
@@ -115,7 +120,9 @@ def route_new_groups(patches: Patches, factory: GroupFactory) -> None:
         if backend == "fake":
             return helper(size, rank, ranks, backend, *args, **kwargs)
         kwargs["device_id"] = None
-        group, store = helper(size, rank, ranks, dist.Backend(_BACKEND), *args, **kwargs)
+        # The default group's arguments are nbdist's own, so the user cannot be at fault.
+        with nullcontext() if ranks else relying_on_torch("make its process group", RuntimeError):
+            group, store = helper(size, rank, ranks, dist.Backend(_BACKEND), *args, **kwargs)
         if group in _c10d._world.pg_map:
             # Libraries branch on dist.get_backend(), and what they do for Gloo is right here.
             _c10d._world.pg_map[group] = (dist.Backend.GLOO, store)
@@ -136,15 +143,18 @@ def replace_init_process_group(patches: Patches, replacement: Callable[..., None
             patches.set(module, "init_process_group", replacement)
 
 
+@relying_on_torch("clean up after a cell")
 def forget_unfinished_coalescing() -> None:
     """An exception inside torch's coalescing manager leaves it swallowing every later call."""
     _c10d._world.pg_coalesce_state.clear()
 
 
+@relying_on_torch("start Gloo")
 def gloo_device(address: str) -> Any:
     return _c10d.ProcessGroupGloo.create_device(hostname=address)
 
 
+@relying_on_torch("start Gloo")
 def gloo_group(store: dist.Store, rank: int, size: int, address: str, timeout: timedelta) -> Any:
     """A native group on `address`. Left to itself, Gloo picks one by looking the host name up."""
     options = _c10d.ProcessGroupGloo._Options()
@@ -152,7 +162,9 @@ def gloo_group(store: dist.Store, rank: int, size: int, address: str, timeout: t
     return _c10d.ProcessGroupGloo(store, rank, size, options)
 
 
-_REDUCTIONS = {int(op): name for name, op in _c10d.ReduceOp.RedOpType.__members__.items()}
+with relying_on_torch("read a collective's options"):
+    _OPTIONS_TELL = hasattr(_c10d.AllreduceOptions, "asyncOp")
+    _REDUCTIONS = {int(op): name for name, op in _c10d.ReduceOp.RedOpType.__members__.items()}
 
 
 def reduction_of(options: Any) -> tuple[str, Any]:
@@ -175,6 +187,3 @@ def is_asynchronous(options: Any) -> bool:
     while frame and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
     return not frame or frame.f_globals is not vars(_c10d) or frame.f_locals.get("async_op", True)
-
-
-_OPTIONS_TELL = hasattr(_c10d.AllreduceOptions, "asyncOp")

@@ -9,11 +9,16 @@ from importlib import metadata
 from nbdist.doctor.findings import Finding, Status
 from nbdist.doctor.torch_facts import TorchFacts, ask_torch
 from nbdist.errors import NbdistError
-from nbdist.machine.gpus import TESTED_TORCH, Gpu, cuda_install_command, gpus
-from nbdist.machine.shell import pip_install
+from nbdist.machine.gpus import Gpu, gpus
+from nbdist.machine.torch_versions import (
+    NEWEST,
+    OLDEST,
+    PINNED,
+    cuda_install_command,
+    install_command,
+    release,
+)
 from nbdist.wire import keys
-
-_OLDEST_TORCH = (2, 7)
 
 
 def describe_python() -> Finding:
@@ -33,7 +38,7 @@ def check_keys() -> Finding:
 
 def check_torch() -> Iterator[Finding]:
     cards = gpus()
-    install = cuda_install_command(TESTED_TORCH) if cards else pip_install(f"torch=={TESTED_TORCH}")
+    install = install_command(PINNED)
     try:
         facts = ask_torch()
     except NbdistError as error:
@@ -45,11 +50,15 @@ def check_torch() -> Iterator[Finding]:
             )
         yield Finding(Status.FAILED, "torch", f"Cannot be imported: {error}", remedy)
         return
-    if tuple(map(int, re.findall(r"\d+", facts.version)[:2])) < _OLDEST_TORCH:
+    if release(facts.version)[:2] < release(OLDEST)[:2]:
         text = f"{facts.version} is older than 2.7."
         yield Finding(Status.FAILED, "torch", text, f"Upgrade it:\n  {install}")
         return
-    yield Finding(Status.OK, "torch", facts.version)
+    if release(facts.version)[:2] > release(NEWEST)[:2]:
+        text = f"{facts.version} is newer than {NEWEST}, the newest that nbdist is tested with."
+        yield Finding(Status.NOTE, "torch", text, f"If ranks fail on it:\n  {install}")
+    else:
+        yield Finding(Status.OK, "torch", facts.version)
     yield judge_cuda(facts, cards)
     if facts.gloo_error:
         yield Finding(

@@ -3,14 +3,9 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Any
 
 import pynvml
-
-from nbdist.machine.shell import pip_install
-
-TESTED_TORCH = "2.13.0"
 
 
 @dataclass(frozen=True)
@@ -67,29 +62,12 @@ def visible_positions(setting: str | None, uuids: Sequence[str]) -> list[int]:
     return chosen
 
 
-def cuda_install_command(version: str | None = None) -> str:
-    """The pip line that gives this Python a torch with CUDA; by default, the version it has."""
-    version = version or _installed_torch()
-    build = cuda_build(version, max((gpu.capability for gpu in gpus()), default=(0, 0)))
-    # Without the suffix, pip would find the CPU build good enough.
-    return pip_install(
-        f"torch=={version}+{build}", "--index-url", f"https://download.pytorch.org/whl/{build}"
-    )
-
-
-def cuda_build(torch_version: str, capability: tuple[int, int]) -> str:
-    """The oldest CUDA build that supports the card, since that asks least of its driver."""
-    if capability < (10, 0):
-        return "cu126"
-    major, minor = map(int, torch_version.split(".")[:2])
-    return "cu128" if (major, minor) < (2, 12) else "cu130"
-
-
-def _installed_torch() -> str:
-    try:
-        return metadata.version("torch").partition("+")[0]
-    except metadata.PackageNotFoundError:
-        return TESTED_TORCH
+def driver_cuda_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver knows, as nvidia-smi shows it."""
+    _ask(pynvml.nvmlInit)
+    number = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+    _ask(pynvml.nvmlShutdown)
+    return (number // 1000, number % 1000 // 10) if number else None
 
 
 def _ask(query: Callable[..., Any], *arguments: object) -> Any:

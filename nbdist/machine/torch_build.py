@@ -4,7 +4,8 @@ import runpy
 from importlib.util import find_spec
 from pathlib import Path
 
-from nbdist.machine.gpus import cuda_install_command, gpus
+from nbdist.machine.gpus import gpus
+from nbdist.machine.torch_versions import cuda_install_command
 
 
 def missing_cuda_warning() -> str:

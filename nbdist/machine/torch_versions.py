@@ -1,12 +1,102 @@
-"""Which versions of torch are tested, and what to tell the user of another. Imports no torch."""
+"""Which versions of torch are tested, which CUDA builds exist, and how to install one."""
 
 import platform
+import re
+from collections.abc import Sequence
+from importlib import metadata
+from typing import NamedTuple
 
 from nbdist.errors import NbdistError
-from nbdist.machine.gpus import cuda_install_command, gpus
+from nbdist.machine.gpus import driver_cuda_version, gpus
 from nbdist.machine.shell import pip_install
 
-OLDEST, NEWEST = "2.7.1", "2.16.0"
+OLDEST, PINNED, NEWEST = "2.7.1", "2.13.0", "2.16.0"
+
+Version = tuple[int, int]
+
+
+class _Series(NamedTuple):
+    """The builds of torch for one version of CUDA. Each range includes its end."""
+
+    cuda: Version
+    first_torch: str
+    last_torch: str
+    oldest_card: Version
+    newest_card: Version
+
+
+# From RELEASE.md in PyTorch's repository, and for 2.15 on, the wheels' own requirements.
+# Oldest first, since that asks least of the driver.
+_SERIES = (
+    _Series((12, 6), "2.7.0", "2.14.1", (5, 0), (9, 9)),
+    _Series((12, 8), "2.7.0", "2.11.0", (7, 5), (12, 9)),
+    _Series((13, 0), "2.9.0", "2.14.1", (7, 5), (12, 9)),
+    _Series((13, 2), "2.12.0", NEWEST, (7, 5), (12, 9)),
+)
+
+
+class CudaBuild(NamedTuple):
+    torch: str  # "2.13.0"
+    tag: str  # "cu126"
+
+    def pip_arguments(self) -> list[str]:
+        # Without the suffix, pip would find the CPU build good enough.
+        index = f"https://download.pytorch.org/whl/{self.tag}"
+        return [f"torch=={self.torch}+{self.tag}", "--index-url", index]
+
+
+def cuda_build(
+    torch_version: str, capabilities: Sequence[Version], driver: Version | None = None
+) -> CudaBuild | None:
+    """A published build for all these cards: of that torch, or else of the nearest that has one.
+
+    `driver` is the newest CUDA that the driver knows; it runs every build of that major version.
+    None if no build suits both the cards and the driver.
+    """
+    wanted = torch_version.partition("+")[0]
+    if not re.fullmatch(r"\d+\.\d+\.\d+", wanted):  # Nightly or home-made, so not on the index.
+        wanted = PINNED
+    builds = [
+        CudaBuild(
+            sorted([series.first_torch, wanted, series.last_torch], key=release)[1],
+            "cu{}{}".format(*series.cuda),
+        )
+        for series in _SERIES
+        if all(series.oldest_card <= card <= series.newest_card for card in capabilities)
+        and (driver is None or driver[0] >= series.cuda[0])
+    ]
+    return max(builds, key=lambda it: (it.torch == wanted, release(it.torch)), default=None)
+
+
+def release(version: str) -> tuple[int, ...]:
+    """The numbers by which versions compare: (2, 13, 0) for "2.13.0+cpu"."""
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def cuda_install_command(version: str | None = None) -> str:
+    """The pip line that gives this Python a torch with CUDA; by default, the version it has."""
+    version = version or _installed_torch()
+    cards = [card.capability for card in gpus() if any(card.capability)]
+    # Where nothing suits, the doctor goes on to name the driver or the card.
+    build = (
+        cuda_build(version, cards, driver_cuda_version())
+        or cuda_build(version, cards)
+        or cuda_build(version, [])
+    )
+    assert build
+    return pip_install(*build.pip_arguments())
+
+
+def install_command(version: str) -> str:
+    """The pip line for that torch: with CUDA, if this machine has a card."""
+    return cuda_install_command(version) if gpus() else pip_install(f"torch=={version}")
+
+
+def _installed_torch() -> str:
+    try:
+        return metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        return PINNED
 
 
 class TorchChanged(NbdistError):
@@ -14,9 +104,8 @@ class TorchChanged(NbdistError):
 
     @classmethod
     def about(cls, version: str, purpose: str, detail: object) -> "TorchChanged":
-        install = cuda_install_command(NEWEST) if gpus() else pip_install(f"torch=={NEWEST}")
         return cls(
             f"torch {version} on {platform.node()} has changed something that nbdist needs to "
             f"{purpose} ({detail}). nbdist is tested with torch {OLDEST} to {NEWEST}. "
-            f"On that machine, run this, then start its ranks again:\n  {install}"
+            f"Install one of those there, and start its ranks again: {install_command(PINNED)}"
         )

@@ -3,8 +3,10 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from nbdist.machine.gpus import Gpu, cuda_build, cuda_install_command, gpus, visible_positions
+from nbdist.machine.gpus import Gpu, gpus, visible_positions
+from nbdist.machine.torch_versions import cuda_build, cuda_install_command
 
+GTX_1080, RTX_2080, RTX_5090 = (6, 1), (7, 5), (12, 0)
 UUIDS = ["GPU-aa11", "GPU-aa22", "GPU-bb33"]
 
 
@@ -22,6 +24,7 @@ def driver(monkeypatch):
     answers = {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,
+        "nvmlSystemGetCudaDriverVersion": lambda: 13000,
         "nvmlDeviceGetCount": lambda: len(UUIDS),
         "nvmlDeviceGetHandleByIndex": lambda position: position,
         "nvmlDeviceGetUUID": lambda card: UUIDS[card],
@@ -72,14 +75,44 @@ def test_no_driver_means_no_cards_and_no_noise(monkeypatch, capfd):
 
 
 @pytest.mark.parametrize(
-    ("torch_version", "capability", "build"),
-    [("2.13.0", (7, 5), "cu126"), ("2.7.1", (12, 0), "cu128"), ("2.13.0", (12, 0), "cu130")],
+    ("torch_version", "cards", "driver_cuda", "build"),
+    [
+        ("2.13.0", [RTX_2080], None, "2.13.0+cu126"),
+        ("2.7.1", [RTX_5090], None, "2.7.1+cu128"),
+        ("2.13.0", [RTX_5090], None, "2.13.0+cu130"),
+        ("2.14.1+cpu", [RTX_2080], (13, 2), "2.14.1+cu126"),
+        ("2.15.0", [RTX_2080], (13, 0), "2.15.0+cu132"),
+        ("2.16.0", [RTX_2080], None, "2.16.0+cu132"),
+        ("2.16.0", [RTX_2080], (12, 4), "2.14.1+cu126"),
+        ("2.16.0", [GTX_1080, RTX_2080], (13, 0), "2.14.1+cu126"),
+        ("2.16.0", [RTX_5090], (12, 9), "2.11.0+cu128"),
+        ("3.0.0", [RTX_2080], (14, 0), "2.16.0+cu132"),
+        ("2.17.0.dev20261201+cpu", [RTX_2080], None, "2.13.0+cu126"),
+    ],
 )
-def test_the_cuda_build_suits_the_card(torch_version, capability, build):
-    assert cuda_build(torch_version, capability) == build
+def test_the_cuda_build_exists_and_suits_cards_and_driver(torch_version, cards, driver_cuda, build):
+    assert "+".join(cuda_build(torch_version, cards, driver_cuda)) == build
+
+
+@pytest.mark.parametrize(
+    ("cards", "driver_cuda"),
+    [([(3, 5)], None), ([GTX_1080, RTX_5090], None), ([RTX_2080], (11, 4))],
+)
+def test_no_cuda_build_is_invented(cards, driver_cuda):
+    assert cuda_build("2.13.0", cards, driver_cuda) is None
+
+
+@pytest.mark.parametrize(
+    ("reported", "build"),
+    [(13000, "2.16.0+cu132"), (12060, "2.14.1+cu126"), (11040, "2.16.0+cu132")],
+)
+def test_the_install_command_asks_the_driver(driver, monkeypatch, reported, build):
+    monkeypatch.setattr(pynvml, "nvmlSystemGetCudaDriverVersion", lambda: reported)
+
+    assert f" torch=={build} " in cuda_install_command("2.16.0")
 
 
 def test_the_install_command_names_the_build_so_that_pip_replaces_a_cpu_torch(driver):
-    assert cuda_install_command().endswith(
+    assert cuda_install_command("2.13.0").endswith(
         "+cu126 --index-url https://download.pytorch.org/whl/cu126"
     )

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 FACTS = """
 import ctypes, json
-from nbdist.machine import addresses, awake, firewall, gpus
+from nbdist.machine import addresses, awake, firewall, torch_versions
 
 def sleep_is_held_off():
     previous = ctypes.windll.kernel32.SetThreadExecutionState(ctypes.c_uint(0x80000000))
@@ -24,7 +24,7 @@ print(json.dumps({
     "awake": states,
     "python": firewall.base_python(),
     "loopback": addresses.interface_address("localhost"),
-    "install": gpus.cuda_install_command(),
+    "install": torch_versions.cuda_install_command(),
 }))
 """
 
