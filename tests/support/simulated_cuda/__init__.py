@@ -21,7 +21,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from nbdist.machine.gpus import TESTED_TORCH
+from nbdist.machine.torch_versions import PINNED
 from tests.support.requirements import require
 
 HERE = Path(__file__).parent
@@ -42,8 +42,8 @@ def library():
     """Built on first use, once for each version of the source and of torch."""
     if sys.platform != "linux":
         pytest.skip("simulated CUDA needs Linux")
-    fits = not torch.backends.cuda.is_built() and torch.__version__.split("+")[0] == TESTED_TORCH
-    require(fits, f"simulated CUDA needs the CPU build of torch {TESTED_TORCH}")
+    fits = not torch.backends.cuda.is_built() and torch.__version__.split("+")[0] == PINNED
+    require(fits, f"simulated CUDA needs the CPU build of torch {PINNED}")
     require(shutil.which("g++"), "simulated CUDA needs g++")
     sources = b"".join(path.read_bytes() for path in sorted(HERE.glob("*.[ch]*")))
     key = f"{torch.__version__}-{hashlib.sha256(sources).hexdigest()[:16]}"
