@@ -4,7 +4,9 @@ Each record is a file of its own, so several agents and notebooks can share the 
 """
 
 import contextlib
+import json
 import os
+import struct
 import tempfile
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -12,6 +14,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 import zmq
 from msgspec import Struct
+from zmq.utils import z85
 
 from nbdist.errors import NbdistError
 from nbdist.machine.folders import config_folder
@@ -41,6 +44,9 @@ class _Record(Struct, kw_only=True):
 class _Identity(_Record):
     secret: str
 
+    def __post_init__(self) -> None:
+        _check_key(self.secret)
+
 
 class _Worker(_Record):
     host: str
@@ -50,6 +56,16 @@ class Notebook(_Record):
     key: str
     address: str
 
+    def __post_init__(self) -> None:
+        _check_key(self.key)
+
+
+def _check_key(text: str) -> None:
+    with contextlib.suppress(KeyError, struct.error):
+        if len(z85.decode(text.encode())) == 32:
+            return
+    raise ValueError("not a CURVE key")
+
 
 R = TypeVar("R", bound=_Record)
 
@@ -58,10 +74,7 @@ def identity() -> KeyPair:
     path = config_folder() / "identity.json"
     if not path.exists():
         _write(path, _Identity(secret=KeyPair.random().secret.decode()), replace=False)
-    secret = _read(path, _Identity).secret.encode()
-    if len(secret) != 40:
-        raise _damaged(path)
-    return KeyPair.from_secret(secret)
+    return KeyPair.from_secret(_read(path, _Identity).secret.encode())
 
 
 def remember_worker(key: bytes, host: str) -> None:
@@ -113,13 +126,11 @@ def _write(path: Path, record: _Record, replace: bool = True) -> None:
 
 def _read(path: Path, form: type[R]) -> R:
     try:
-        stored = path.read_bytes()
-        if msgspec.json.decode(stored, type=_Record).version > FORMAT:
+        stored = json.loads(path.read_bytes())  # Unlike msgspec, it takes Notepad's encodings.
+        if msgspec.convert(stored, _Record).version > FORMAT:
             raise NbdistError(f"{path} was written by a newer nbdist: upgrade this one.")
-        return msgspec.json.decode(stored, type=form)
-    except (OSError, msgspec.DecodeError):
-        raise _damaged(path) from None
-
-
-def _damaged(path: Path) -> NbdistError:
-    return NbdistError(f"{path} cannot be read: delete it and pair the machines again.")
+        return msgspec.convert(stored, form)
+    except (OSError, ValueError, msgspec.ValidationError):
+        raise NbdistError(
+            f"{path} cannot be read: delete it and pair the machines again."
+        ) from None
