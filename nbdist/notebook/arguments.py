@@ -9,8 +9,11 @@ from nbdist.options import Parser
 
 # `0, 2-3` and `[0, 1]` hold spaces, so they are quoted before the line is split.
 _RANK_LIST = r"\[[^\]]*\]|[0-9]+(?:\s*[,-]\s*[0-9]+)+"
-_SPACED_RANKS = re.compile(rf"(?<!\S)(--ranks|--gpus|--gpu-ids|-g)(?:\s+|=)({_RANK_LIST})(?!\S)")
-_ENCLOSED = r"""\{[^}]*\}|"[^"]*"|'[^']*'"""
+_QUOTED = r""""[^"]*"|'[^']*'"""
+_SPACED_RANKS = re.compile(
+    rf"{_QUOTED}|(?<!\S)(--ranks|--gpus|--gpu-ids|-g)(?:\s+|=)({_RANK_LIST})(?!\S)"
+)
+_ENCLOSED = rf"\{{[^}}]*\}}|{_QUOTED}"
 _LEADING_FLAG = re.compile(rf"\s*(--[a-z]+)(?:\s+|=|$)({_RANK_LIST}|{_ENCLOSED}|\S*)")
 
 
@@ -20,8 +23,13 @@ def magic_parser(name: str) -> Parser:
 
 
 def split_line(line: str) -> list[str]:
+    """For a line of nbdist's own flags, where a list of ranks is one word."""
+    return split_words(_SPACED_RANKS.sub(lambda it: f'{it[1]} "{it[2]}"' if it[1] else it[0], line))
+
+
+def split_words(line: str) -> list[str]:
     """Like a shell, except that a backslash stays, for Windows paths."""
-    lexer = shlex.shlex(_SPACED_RANKS.sub(r'\1 "\2"', line), posix=True)
+    lexer = shlex.shlex(line, posix=True)
     lexer.whitespace_split = True
     lexer.escape = lexer.commenters = ""
     words = []

@@ -3,7 +3,7 @@
 from IPython.core.magic import line_cell_magic, line_magic, magics_class, no_var_expand
 
 from nbdist.errors import NbdistError
-from nbdist.notebook.arguments import magic_parser, parse_line, split_line, split_statement
+from nbdist.notebook.arguments import magic_parser, parse_line, split_statement, split_words
 from nbdist.notebook.state import NotebookMagics
 from nbdist.options import seconds
 
@@ -51,7 +51,7 @@ class CellMagics(NotebookMagics):
 
             %dist_run scripts/train_torchrun.py --steps 20
         """
-        if not (words := split_line(line)):
+        if not (words := split_words(line)):
             raise NbdistError("Name the script to run, as in `%dist_run train.py --epochs 3`.")
         self.notebook.cluster.run_script(words[0].replace("\\", "/"), words[1:])
 

@@ -46,6 +46,7 @@ def test_formatted_ranks_read_back():
         (r'data\train "my file.pt"', [r"data\train", "my file.pt"]),
         ("-n 2  # or: --remote 2, for Bob's PCs", ["-n", "2"]),
         ("take#2.pt", ["take#2.pt"]),
+        ('--env "ARGS=-x --gpus=0,1 -y" -g 0, 1', ["--env", "ARGS=-x --gpus=0,1 -y", "-g", "0, 1"]),
     ],
 )
 def test_a_magic_line_is_split_as_people_type_it(line, words):
