@@ -29,6 +29,7 @@ from nbdist.wire.messages import Died, StoreCall
 from nbdist.wire.packets import Caller, Switchboard, pack, result_of, unpack
 from nbdist.wire.pairing import Invitation
 from nbdist.wire.sockets import Door
+from nbdist.wire.unreadable import end_if_unreadable
 
 T = TypeVar("T")
 
@@ -134,13 +135,19 @@ class Hub:
             rank: self.board.expect(call, (seats[rank], seats[rank].ranks.index(rank)), form)
             for rank in ranks
         }
-        self._post(answers, message, call)
+        try:
+            self._post(answers, message, call)
+        except NbdistError:
+            for answer in answers.values():
+                answer.cancel()
+            raise
         return answers
 
     def call_agent(self, member: Member, message: Struct, form: Any = None) -> Future[Any]:
         call = self.board.new_call()
+        payload = pack(message, (), call)
         answer = self.board.expect(call, (member, None), form)
-        self._send_from_any_thread(member, pack(message, (), call))
+        self._send_from_any_thread(member, payload)
         return answer
 
     def result(self, rank: int, answer: Future[T], deadline: float = float("inf")) -> T:
@@ -180,8 +187,6 @@ class Hub:
         for rank in ranks:
             slots.setdefault(self.seats[rank], []).append(self.seats[rank].ranks.index(rank))
         payloads = {member: pack(message, chosen, call) for member, chosen in slots.items()}
-        if any(len(payload) > frames.MAX_FRAME_BYTES - 1024 for payload in payloads.values()):
-            raise NbdistError("That is too large to send as code: send data with %dist_push.")
 
         def send_all() -> None:
             for member, payload in payloads.items():
@@ -288,6 +293,8 @@ class Hub:
     def _dispatch(self, member: Member, payload: memoryview) -> None:
         packet = unpack(payload)
         slot = packet.slots[0] if packet.slots else None
+        if end := end_if_unreadable(packet, slot or 0):
+            packet = unpack(end)
         send = partial(self._send_from_any_thread, member)
         caller = Caller(send, packet.slots, packet.call, member.ranks[slot or 0])
         self.board.dispatch(packet, (member, slot), caller)

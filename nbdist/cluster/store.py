@@ -9,13 +9,13 @@ class Store:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._values: dict[str, bytes] = {}
-        self._waiting: dict[str, dict[Caller, list[str]]] = {}  # By the first key that is missing.
+        self._waiting: dict[str, dict[Caller, StoreCall]] = {}  # By the first key that is missing.
 
     def handle(self, call: StoreCall, caller: Caller) -> None:
         values, keys = self._values, call.keys
         match call.operation, keys, call.values:
-            case "get", _, _:
-                if not self._answer_or_wait(caller, keys) and call.timeout > 0:
+            case "get" | "wait", _, _:
+                if not self._answer_or_wait(caller, call) and call.timeout > 0:
                     self._loop.after(call.timeout, lambda: self._give_up(caller, keys))
                 return
             case "set", [key], [value]:
@@ -37,16 +37,16 @@ class Store:
 
     def _set(self, key: str, value: bytes) -> bytes:
         self._values[key] = value
-        for caller, keys in self._waiting.pop(key, {}).items():
-            self._answer_or_wait(caller, keys)
+        for caller, call in self._waiting.pop(key, {}).items():
+            self._answer_or_wait(caller, call)
         return value
 
-    def _answer_or_wait(self, caller: Caller, keys: list[str]) -> bool:
-        for key in keys:
+    def _answer_or_wait(self, caller: Caller, call: StoreCall) -> bool:
+        for key in call.keys:
             if key not in self._values:
-                self._waiting.setdefault(key, {})[caller] = keys
+                self._waiting.setdefault(key, {})[caller] = call
                 return False
-        caller.reply([self._values[key] for key in keys])
+        caller.reply([self._values[key] for key in call.keys] if call.operation == "get" else [])
         return True
 
     def _give_up(self, caller: Caller, keys: list[str]) -> None:

@@ -26,7 +26,7 @@ class NotebookStore(dist.Store):
         return self._call("get", [key])[0]
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        self._call("get", keys, timeout=timeout)
+        self._call("wait", keys, timeout=timeout)
 
     def add(self, key: str, value: int) -> int:
         return int(self._call("add", [key], [str(value)])[0])
@@ -42,6 +42,9 @@ class NotebookStore(dist.Store):
 
     def num_keys(self) -> int:
         return int(self._call("count", [])[0])
+
+    # The names by which torch's C++, such as a PrefixStore, looks these two up.
+    deleteKey, getNumKeys = delete_key, num_keys
 
     def _call(
         self,

@@ -16,11 +16,18 @@ import msgspec
 from msgspec import Raw, Struct
 
 from nbdist.errors import NbdistError
+from nbdist.wire.frames import MAX_FRAME_BYTES
 
 M = TypeVar("M", bound=Struct)
 T = TypeVar("T")
 
 _REPLY, _FAILURE = "reply", "failure"
+_MAX_PAYLOAD_BYTES = MAX_FRAME_BYTES - 1024  # Encryption adds a little.
+_MAX_REASON_CHARS = 100_000
+
+
+class Unreadable(NbdistError):
+    """A message is not of the form that its name promises."""
 
 
 class Packet(Struct, array_like=True):
@@ -30,7 +37,13 @@ class Packet(Struct, array_like=True):
     call: int  # Not zero when an answer is due, and in that answer.
 
     def read(self, form: type[T]) -> T:
-        return msgspec.msgpack.decode(self.body, type=form)
+        try:
+            return msgspec.msgpack.decode(self.body, type=form)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise Unreadable(
+                f"A message ({self.kind}) could not be read ({error}): "
+                "install one nbdist release everywhere."
+            ) from None
 
 
 _decoder = msgspec.msgpack.Decoder(Packet)
@@ -41,7 +54,25 @@ def pack(message: Struct, slots: Sequence[int] = (), call: int = 0) -> bytes:
 
 
 def _pack(kind: str, body: object, slots: Sequence[int], call: int) -> bytes:
-    return msgspec.msgpack.encode((kind, body, slots, call))
+    """Every message passes here. An oversized one would close its link, and be resent for ever."""
+    try:
+        payload = msgspec.msgpack.encode((kind, body, slots, call))
+    except UnicodeEncodeError as error:
+        around = error.object[max(error.start - 20, 0) : error.start + 20]
+        raise NbdistError(
+            f"The text {around!r} cannot be sent, as {error.object[error.start]!r} is only half "
+            "of a character (a lone surrogate): delete it, or type it again."
+        ) from None
+    except (msgspec.EncodeError, TypeError, OverflowError, RecursionError) as error:
+        raise NbdistError(
+            f"A message ({kind}) cannot be sent ({describe(error)}): use plainer values."
+        ) from None
+    if len(payload) > _MAX_PAYLOAD_BYTES:
+        raise NbdistError(
+            f"That is too large to send at once ({len(payload) / 2**20:.0f} MiB; it must be under "
+            f"{MAX_FRAME_BYTES // 2**20}): move data with %dist_push, %dist_pull or a collective."
+        )
+    return payload
 
 
 def unpack(payload: bytes | memoryview) -> Packet:
@@ -59,11 +90,17 @@ class Caller:
 
     def reply(self, value: object = None) -> None:
         if self._call:
-            self._send(_pack(_REPLY, value, self._slots, self._call))
+            try:
+                payload = _pack(_REPLY, value, self._slots, self._call)
+            except NbdistError as error:
+                self.fail(str(error))
+            else:
+                self._send(payload)
 
     def fail(self, reason: str) -> None:
         if self._call:
-            self._send(_pack(_FAILURE, sendable(reason), self._slots, self._call))
+            reason = sendable(reason[:_MAX_REASON_CHARS])
+            self._send(_pack(_FAILURE, reason, self._slots, self._call))
 
     def answer(self, work: Callable[[], object]) -> None:
         """Reply with what `work` returns, or fail with what it raises."""
@@ -157,7 +194,7 @@ class Switchboard:
                 if packet.kind == _FAILURE:
                     raise NbdistError(packet.read(str))
                 future.set_result(packet.read(future.form))
-            except (NbdistError, msgspec.DecodeError) as error:
+            except NbdistError as error:
                 future.set_exception(NbdistError(str(error)))
 
 

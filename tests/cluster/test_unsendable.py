@@ -1,0 +1,87 @@
+"""What cannot be encoded or decoded fails its own cell or request, and the link goes on."""
+
+import functools
+
+import msgspec
+import pytest
+
+from nbdist import NbdistError
+from nbdist.wire.frames import MAX_FRAME_BYTES
+from nbdist.wire.packets import Caller, Switchboard, unpack
+from tests.support.workers import SUM
+
+CLUSTER = "get_ipython().magics_manager.registry['CellMagics'].notebook.cluster"
+UNSENDABLE = {
+    "too large": lambda: bytes(MAX_FRAME_BYTES),
+    "lone surrogate": lambda: ["\ud800"],
+    "OverflowError": lambda: 2**70,
+    "TypeError": object,
+    "RecursionError": lambda: functools.reduce(lambda inner, _: [inner], range(20_000), []),
+}
+
+
+@pytest.fixture
+def cluster(local):
+    yield local
+    assert local.on_ranks(SUM).text == "[ranks 0-1] 3"
+
+
+def answered(form, answer):
+    board = Switchboard()
+    future = board.expect(1, None, form)
+    answer(Caller(lambda payload: board.dispatch(unpack(payload), None, None), (), 1))
+    return future.exception(0)
+
+
+@pytest.mark.parametrize("cause", UNSENDABLE)
+def test_a_reply_that_cannot_be_sent_fails_its_call(cause):
+    error = answered(object, lambda caller: caller.reply(UNSENDABLE[cause]()))
+
+    assert isinstance(error, NbdistError) and cause in str(error)
+
+
+@pytest.mark.parametrize("reply", [7, msgspec.Raw(b"\xa1\xff")])
+def test_a_reply_that_cannot_be_read_fails_its_call(reply):
+    assert "could not be read" in str(answered(str, lambda caller: caller.reply(reply)))
+
+
+def test_a_failure_arrives_whatever_its_reason_holds():
+    error = answered(str, lambda caller: caller.fail("\ud800" + "x" * MAX_FRAME_BYTES))
+
+    assert str(error).startswith("\\ud800xx")
+
+
+def test_the_store_waits_for_large_values_and_refuses_one_that_cannot_travel(cluster):
+    cluster.on_ranks(
+        "store = dist.distributed_c10d._get_default_store()\n"
+        "store.set(f'large{rank}', bytes(20 * 2**20))\n"
+        "store.wait(['large0', 'large1'])\n"
+        "dist.barrier()\n"
+        "assert store.num_keys() >= 1 and store.delete_key(f'large{rank}')"
+    )
+
+    assert "too large" in cluster.fail("%distributed --ranks 0 store.set('k', bytes(2**25))")
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_lone_surrogate_in_a_cell_is_an_error(cluster, background):
+    run = f"{CLUSTER}.run('x = 1  # ' + chr(0xD83D), background={background})"
+
+    assert "'\\ud83d' is only half of a character" in cluster.fail(run, "NbdistError")
+
+
+def test_a_cell_that_cannot_be_read_fails(cluster):
+    assert "(Execute) could not be read" in cluster.fail(f"{CLUSTER}.run(b'x = 1')")
+
+
+def test_a_cell_whose_end_cannot_be_read_fails(cluster):
+    spoil_once = (
+        "from nbdist.runtime.link import Link\n"
+        "def spoiled(link, message, send=Link.send):\n"
+        "    if type(message).__name__ == 'CellEnd':\n"
+        "        message.lost, Link.send = 'not a list', send\n"
+        "    send(link, message)\n"
+        "Link.send = spoiled"
+    )
+
+    assert "(CellEnd) could not be read" in cluster.fail(f"%%distributed\n{spoil_once}")
