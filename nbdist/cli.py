@@ -68,6 +68,7 @@ def _worker(arguments: argparse.Namespace) -> int:
         arguments.device,
         arguments.rank,
         interface_address(arguments.interface) if arguments.interface else None,
+        names_gpus=bool(arguments.gpus),
     )
     return serve(address, port, code, offer, arguments.workdir)
 

@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+from collections.abc import Iterable
 from typing import NoReturn
 
 from nbdist.errors import NbdistError
@@ -23,6 +24,14 @@ def gpu_list(text: str) -> list[int]:
     if not re.fullmatch(r"\[? *[0-9]{1,3}( *, *[0-9]{1,3})*,? *\]?", text.strip()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of GPU numbers such as 0,1")
     return [int(number) for number in re.findall(r"[0-9]+", text)]
+
+
+def check_one_gpu_choice(variables: Iterable[str], flag: str) -> None:
+    """For when `flag` has named cards. Windows ignores the case of a variable's name."""
+    if "CUDA_VISIBLE_DEVICES" in map(str.upper, variables):
+        raise NbdistError(
+            f"--env CUDA_VISIBLE_DEVICES and {flag} both choose the GPUs: drop one of the two."
+        )
 
 
 def seconds(text: str) -> float:

@@ -21,7 +21,9 @@ from nbdist.machine.addresses import address_towards
 from nbdist.machine.awake import KeepAwake
 from nbdist.machine.firewall import base_python
 from nbdist.machine.gpus import gpus
+from nbdist.options import check_one_gpu_choice
 from nbdist.ranks import name_ranks
+from nbdist.transfer.outbox import Outbox
 from nbdist.wire import messages as m
 from nbdist.wire.frames import TICK_SECONDS, Held, Hello, Host
 from nbdist.wire.keys import KeyPair
@@ -30,6 +32,7 @@ from nbdist.wire.loop import Loop, Task, waiting_messages
 from nbdist.wire.packets import Caller, Packet, Switchboard, pack, sendable, unpack
 from nbdist.wire.sockets import new_socket
 from nbdist.wire.transfers import AssignValue
+from nbdist.wire.unreadable import end_if_unreadable
 
 # Output beyond this is dropped while the notebook is not reading. Nothing else ever is.
 _OUTPUT_BACKLOG_BYTES = 16 * 2**20
@@ -46,10 +49,12 @@ class Agent:
         notebook_key: bytes,
         keys: KeyPair,
         say: Callable[[str], None],
+        outbox: Outbox,
     ) -> None:
         self.loop = Loop()
         self.board = Switchboard()
         self._offer, self._notebook_address, self._say = offer, address, say
+        self._outbox = outbox
         self._kernels: dict[int, Kernel] = {}
         self._ranks: tuple[int, ...] = ()
         self._starting: list[Caller] = []
@@ -71,7 +76,7 @@ class Agent:
         self.board.on(m.Start, self._start)
         self.board.on(m.Shutdown, self._shut_down)
         self.board.serve(m.GetLoad, self._measure_load)
-        files.install(self.loop, self.board)
+        files.install(self.loop, self.board, outbox)
 
     def run(self) -> None:
         """Serve until stopped. Raises NbdistError if the notebook turns this machine away."""
@@ -92,8 +97,8 @@ class Agent:
         address = self._offer.address or ""
         with contextlib.suppress(OSError, NbdistError):  # With no route, no Hello leaves anyway.
             address = address or address_towards(self._notebook_address)
-        name, folder = sendable(socket.gethostname()), sendable(os.getcwd())
-        host = Host(name, platform.system(), base_python(), folder, address, self._notebook_address)
+        name, python, folder = map(sendable, (socket.gethostname(), base_python(), os.getcwd()))
+        host = Host(name, platform.system(), python, folder, address, self._notebook_address)
         return Hello(host, self._offer.procs, self._offer.first_rank, self._held())
 
     def _held(self) -> Held | None:
@@ -136,7 +141,9 @@ class Agent:
             self.board.dispatch(packet, None, Caller(self._send_from_any_thread, (), packet.call))
         for slot in packet.slots:
             kernel = self._kernels.get(slot)
-            if kernel and kernel.pid:
+            if end := end_if_unreadable(packet, slot):
+                self._uplink.send(end)
+            elif kernel and kernel.pid:
                 self._note_request(kernel, packet)
                 self._to_rank(kernel, payload)
             else:
@@ -148,8 +155,10 @@ class Agent:
     # The ranks' lives.
 
     def _start(self, start: m.Start, caller: Caller) -> None:
+        if self._offer.names_gpus:
+            check_one_gpu_choice(start.env, "the worker's --gpus")
         self._ranks = start.ranks
-        env = rank_environment(self._offer.procs, start.env)
+        env = rank_environment(self._offer.procs, start.env) | self._outbox.as_environment()
         for slot, kernel in list(self._kernels.items()):
             # Some variables count only at a process's start, and an unused kernel is no loss.
             if slot in start.fresh or (kernel.env != env and not kernel.used):

@@ -16,12 +16,12 @@ from nbdist.wire.loop import Loop
 from nbdist.wire.packets import Caller, Switchboard
 
 
-def install(loop: Loop, board: Switchboard) -> None:
+def install(loop: Loop, board: Switchboard, outbox: Outbox) -> None:
     # Once a block this large has been freed, glibc reuses the memory of relayed chunks, instead
     # of returning it to the system and faulting it in again for each.
     bytes(8 * t.CHUNK_BYTES)
     _Files(board, Path.cwd())
-    _Checkpoints(board, Outbox(Path.cwd()))
+    _Checkpoints(board, outbox)
 
 
 def _own_thread(name: str) -> Callable[[Callable[[], None]], None]:

@@ -14,6 +14,7 @@ class Offer:
     device: str = "auto"
     first_rank: int | None = None
     address: str | None = None
+    names_gpus: bool = False  # The user chose the cards.
 
     @property
     def procs(self) -> int:

@@ -15,7 +15,9 @@ from nbdist.agent.dialler import find_notebook
 from nbdist.agent.offer import Offer
 from nbdist.errors import NbdistError
 from nbdist.machine.torch_build import missing_cuda_warning
+from nbdist.transfer.outbox import Outbox
 from nbdist.wire import keys
+from nbdist.wire.packets import sendable
 
 
 def serve(address: str, port: int, code: str | None, offer: Offer, workdir: str | None) -> int:
@@ -31,8 +33,12 @@ def serve(address: str, port: int, code: str | None, offer: Offer, workdir: str 
     if offer.device in ("auto", "cuda") and (warning := missing_cuda_warning()):
         terminal.say(f"Warning: {warning}")
     try:
-        notebook_key = find_notebook(address, port, code, socket.gethostname(), terminal.say)
-        Agent(offer, address, port + 1, notebook_key, keys.identity(), terminal.say).run()
+        host = sendable(socket.gethostname())
+        notebook_key = find_notebook(address, port, code, host, terminal.say)
+        outbox = Outbox.of_worker(notebook_key, port)
+        for file, ticket in outbox.waiting_for_others().items():
+            terminal.say(f"{ticket.name} waits for another laptop or --port, and stays as {file}.")
+        Agent(offer, address, port + 1, notebook_key, keys.identity(), terminal.say, outbox).run()
     except KeyboardInterrupt:
         terminal.say("Stopped.")
     finally:

@@ -49,8 +49,7 @@ class Cluster:
         plain: bool = False,
     ) -> None:
         settings = Settings.checked(n, remote, gpus, device, address, port, backend, env, plain)
-        self._session = Session(settings, Screen())
-        self._session.start(timeout)
+        self._session = Session.start(settings, Screen(), timeout)
 
     @classmethod
     def _around(cls, session: Session) -> Self:

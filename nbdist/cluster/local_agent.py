@@ -1,7 +1,11 @@
 """The process that runs this machine's ranks. It ends with the notebook."""
 
+import os
+import shutil
 import subprocess
+import tempfile
 import threading
+from pathlib import Path
 
 import msgspec
 
@@ -12,8 +16,9 @@ from nbdist.wire.launch import LocalAgentLaunch
 
 
 class LocalAgent:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, hub: Hub, folder: Path) -> None:
+        self._hub, self._folder = hub, folder
+        self._scratch = tempfile.mkdtemp(prefix="nbdist-")
         self._failure = ""
         self._ending = False
         self._lock = threading.Lock()
@@ -27,6 +32,7 @@ class LocalAgent:
         with self._lock:
             self._ending = True
             self._tree.end()
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _launch(self) -> None:
         hub, settings = self._hub, self._hub.settings
@@ -37,9 +43,11 @@ class LocalAgent:
             settings.local,
             settings.gpus,
             settings.device,
+            os.fsencode(self._scratch),
         )
         self._tree = ProcessTree(
             python_running("nbdist.agent.local"),
+            cwd=self._folder,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -4,8 +4,9 @@ import atexit
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import wait
+from pathlib import Path
 
 from nbdist.cluster import status
 from nbdist.cluster.diagnosis import describe_gone, name_with_hosts
@@ -17,6 +18,7 @@ from nbdist.cluster.local_agent import LocalAgent
 from nbdist.cluster.runs import Run, Runs
 from nbdist.cluster.settings import Settings
 from nbdist.cluster.sharing import Sharing
+from nbdist.cluster.shield import stop_deferred
 from nbdist.errors import NbdistError, Stopped
 from nbdist.machine.addresses import lan_addresses
 from nbdist.machine.folders import log_folder
@@ -33,6 +35,7 @@ _SHUTDOWN_SECONDS = 5
 class Session:
     def __init__(self, settings: Settings, screen: Screen) -> None:
         self.settings, self.screen = settings, screen
+        self.folder = Path.cwd()  # The local ranks', wherever the notebook goes with %cd.
         self.hub = Hub(settings)
         self.formation = Formation(self.hub)
         self.runs = Runs(self.hub, self.formation)
@@ -44,16 +47,32 @@ class Session:
 
     # Starting and ending.
 
-    def start(self, timeout: float | None) -> None:
-        self.hub.start()
-        atexit.register(self.detach)
+    @classmethod
+    def start(
+        cls,
+        settings: Settings,
+        screen: Screen,
+        timeout: float | None,
+        listeners: Iterable[Callable[["Session"], None]] = (),
+    ) -> "Session":
+        """A whole cluster, or an error and nothing left. `listeners` see it before it starts."""
         try:
-            if self.settings.local:
-                self._local = LocalAgent(self.hub)
-            self.fill(timeout)
-        except BaseException:
-            self.detach()
-            raise
+            with contextlib.ExitStack() as undo:
+                with stop_deferred():
+                    session = cls(settings, screen)
+                    for listener in listeners:
+                        listener(session)
+                    session.hub.start()
+                    atexit.register(session.detach)
+                    undo.callback(session.detach)
+                    undo.callback(session.detach)  # A second Stop may land before the shield is up.
+                    if settings.local:
+                        session._local = LocalAgent(session.hub, session.folder)
+                session.fill(timeout)
+                undo.pop_all()
+        except KeyboardInterrupt:
+            raise Stopped("KeyboardInterrupt: stopped waiting for the ranks.") from None
+        return session
 
     def fill(self, timeout: float | None) -> None:
         """Wait until every rank has a machine and the group has formed, then show the status."""
@@ -92,14 +111,15 @@ class Session:
         """End the local ranks, and leave the remote ones running for the next notebook."""
         if self.hub.closed or os.getpid() != self._pid:
             return
-        atexit.unregister(self.detach)
-        if self._local:
-            self._local.end()
-        self.hub.close()
-        self.formation.close()
-        self.runs.logs.flush()
-        for listener in self.on_close:
-            listener()
+        with stop_deferred():
+            atexit.unregister(self.detach)
+            if self._local:
+                self._local.end()
+            self.hub.close()
+            self.formation.close()
+            self.runs.logs.flush()
+            for listener in self.on_close:
+                listener()
 
     def _wait_for_machines(self, panel: Panel, deadline: float) -> None:
         hub = self.hub

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import parse_address
-from nbdist.options import BACKENDS, DEVICES
+from nbdist.options import BACKENDS, DEVICES, check_one_gpu_choice
 from nbdist.wire.frames import DEFAULT_PORT, MAX_RANKS
 
 
@@ -60,6 +60,8 @@ class Settings:
         for name, value in variables.items():
             if not name or "=" in name or "\0" in name + value:
                 raise NbdistError(f"{name!r} cannot be set in the environment: write NAME=VALUE.")
+        if gpus:
+            check_one_gpu_choice(variables, "-g")
         return cls(
             local,
             remote,

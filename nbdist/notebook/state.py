@@ -36,10 +36,7 @@ class Notebook:
 
     def start(self, settings: Settings, timeout: float | None) -> None:
         if not self.has_cluster:
-            session = Session(settings, self.screen)
-            for listener in self.on_session:
-                listener(session)
-            session.start(timeout)
+            session = Session.start(settings, self.screen, timeout, self.on_session)
             self._cluster = Cluster._around(session)
         elif settings == self.session.settings:
             self.session.fill(timeout)

@@ -2,18 +2,20 @@
 
 import functools
 import os
+import pickle
 import secrets
 import sys
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import torch
 
 from nbdist.errors import NbdistError
-from nbdist.transfer import files, paths
+from nbdist.transfer import files, paths, shards
 from nbdist.transfer.outbox import Outbox
 from nbdist.wire.packets import result_of
 from nbdist.wire.transfers import Arrival, AskArrival, Saved
@@ -59,11 +61,21 @@ def _save_here(target: Path, write: Callable[[BinaryIO], None]) -> None:
         partial.unlink(missing_ok=True)
 
 
+class _WholeTensorsOnly(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and shards.is_part(value):
+            raise NbdistError(
+                "Nothing was saved: these tensors are spread over the ranks, and this rank has "
+                f"only its part of each. {shards.HOW_TO_GATHER}"
+            )
+        return NotImplemented
+
+
 def _write(obj: Any, stream: BinaryIO) -> None:
     _register_cpu_tag()
     token = _saving.set(True)
     try:
-        torch.save(obj, stream)
+        torch.save(obj, stream, SimpleNamespace(__name__="pickle", Pickler=_WholeTensorsOnly))
     except RuntimeError as error:
         # torch's writer buries a Stop or a full disk under its own complaint.
         if isinstance(error.__context__, KeyboardInterrupt | OSError):
@@ -89,6 +101,7 @@ class Saver:
     def __init__(self, link: "Link", folder: Path) -> None:
         self.pid = os.getpid()
         self._link, self._folder = link, folder
+        self._outbox = Outbox.of_rank(folder)
         self._has_saved = False
 
     def install(self) -> None:
@@ -97,7 +110,7 @@ class Saver:
 
     def save(self, path: str | os.PathLike[str], write: Callable[[BinaryIO], None]) -> None:
         name = paths.checkpoint_name(paths.relative(path, self._folder))
-        Outbox(self._folder).put(name, write)
+        self._outbox.put(name, write)
         self._has_saved = True
         self._link.send(Saved())
 

@@ -18,6 +18,7 @@ import cloudpickle
 import psutil
 
 from nbdist.errors import NbdistError
+from nbdist.transfer import shards
 from nbdist.transfer.wording import name_size
 from nbdist.wire.packets import describe
 from nbdist.wire.transfers import CHUNK_BYTES, Layout
@@ -176,14 +177,18 @@ class _Pickler(cloudpickle.Pickler):
     def _reduce_tensor(self, tensor: Any) -> Any:
         from nbdist.transfer import tensors
 
-        if hasattr(tensor, "device_mesh"):
-            raise NbdistError("it is spread over the ranks; take .full_tensor() or .to_local()")
+        if shards.is_distributed(tensor):
+            raise _Spread
         if not tensors.is_plain(tensor):
             return NotImplemented
         if len(self.tensors) == _MAX_TENSORS:
             raise NbdistError(f"there are over {_MAX_TENSORS:,} tensors; torch.stack joins them")
         self.tensors.append(tensor)
         return _tensor_at, (len(self.tensors) - 1, tensor.requires_grad, vars(tensor) or None)
+
+
+class _Spread(Exception):
+    """The pickler met a tensor that is spread over the ranks."""
 
 
 def _tensor_at(index: int, requires_grad: bool, attributes: dict[str, Any] | None) -> Any:
@@ -209,6 +214,8 @@ class _CellGlobals(dict[str, Any]):
 
 def _cannot_pack(variables: Mapping[str, Any], culprit: object, error: Exception) -> str:
     place = _place_of(culprit, variables) or f"Part of {', '.join(variables)}"
+    if isinstance(error, _Spread):
+        return f"{place} cannot be copied, as it is spread over the ranks. {shards.HOW_TO_GATHER}"
     return (
         f"{place} cannot be copied ({describe(error)}). Leave it out, or make it where it is used."
     )

@@ -18,6 +18,7 @@ class LocalAgentLaunch(Struct):
     procs: int
     gpus: list[int] | None
     device: str
+    scratch: bytes  # For its temporary files. It ends by being killed, so the notebook clears up.
 
 
 class Launch(Struct):

@@ -18,7 +18,7 @@ class Sharing:
     def __init__(self, session: "Session") -> None:
         self._session = session
         self._files = Files(session)
-        self._collector = Collector(session, Path.cwd())
+        self._collector = Collector(session, session.folder)
         session.hub.on_seated.append(self._clear_leftovers)
 
     def push(self, values: Mapping[str, Any], ranks: RankSpec, scatter: bool) -> None:

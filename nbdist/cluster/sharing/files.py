@@ -5,6 +5,7 @@ import itertools
 import os
 import posixpath
 import re
+import socket
 import unicodedata
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -35,6 +36,7 @@ class Files:
     def __init__(self, session: "Session") -> None:
         self._session, self._hub = session, session.hub
         self._transfers = itertools.count(1)
+        self._copies: set[tuple[str, bytes]] = set()  # What uploads put in the first folder.
 
     def upload(self, typed: list[str | Path]) -> None:
         from nbdist.transfer.listing import list_files  # pathspec would slow %dist_init.
@@ -49,6 +51,8 @@ class Files:
             wanted = {
                 rank: self._wanted(rank, transfer, folder, listing.entries) for rank in machines
             }
+            for rank in filter(self._works_in_first_folder, wanted):
+                self._spare_originals(folder, wanted[rank], progress)
             progress.total = sum(entry.size for each in wanted.values() for entry in each)
             for rank, entries in wanted.items():
                 self._send(rank, transfer, folder, entries, progress)
@@ -121,6 +125,26 @@ class Files:
             # Only ever our own entries, whatever the other side asks for.
             wanted += [entry for entry in batch if entry in differing]
         return wanted
+
+    def _works_in_first_folder(self, rank: int) -> bool:
+        """Whether its files are the laptop's own, in the folder where `%dist_init` ran."""
+        member = self._hub.seats[rank]
+        here = map(sendable, (socket.gethostname(), str(self._session.folder)))
+        return member.local or (member.host.name, member.host.folder) == tuple(here)
+
+    def _spare_originals(self, source: Path, entries: list[t.Entry], progress: Progress) -> None:
+        """After `%cd`, an upload may replace only the copies that earlier ones made."""
+        first = self._session.folder
+        for path in (paths.portable(entry.path) for entry in entries):
+            if os.path.isfile(first / path):
+                digest = files.describe_file(first, path, progress.advance).digest
+                if (path, digest) not in self._copies:
+                    raise NbdistError(
+                        f"{source / path} would overwrite {first / path} on this machine, so "
+                        f"nothing was uploaded. The ranks here work in {first}: rename one of the "
+                        "two files, or %cd back there and give the path from that folder."
+                    )
+        self._copies.update((paths.portable(entry.path), entry.digest) for entry in entries)
 
     def _send(
         self, rank: int, transfer: int, folder: Path, entries: list[t.Entry], progress: Progress

@@ -114,13 +114,29 @@ def _share(values: Mapping[str, Any], place: int, count: int) -> dict[str, Any]:
     share = {}
     for name, value in values.items():
         try:
-            rows = len(value) if isinstance(value, list | tuple | range) else value.shape[0]
-            each, odd = divmod(rows, count)
+            each, odd = divmod(_rows(value), count)
             start, stop = (at * each + min(at, odd) for at in (place, place + 1))
-            share[name] = getattr(value, "iloc", value)[start:stop]
-        except (AttributeError, IndexError, TypeError, NotImplementedError):
+            part = share[name] = getattr(value, "iloc", value)[start:stop]
+        except (AttributeError, LookupError, TypeError, NotImplementedError):
             raise NbdistError(
                 f"{name} ({type(value).__name__}) has no rows to scatter: give a tensor, an array "
                 "or a list, or push it whole, without --scatter."
             ) from None
+        if not _has_rows(part, stop - start):  # A datasets.Dataset gives a dict of columns.
+            raise NbdistError(
+                f"{name} ({type(value).__name__}) cannot be scattered, as a slice of it is a "
+                f"{type(part).__name__}, not those rows: give a tensor, an array or a list, or "
+                "push it whole, and let each rank take its part."
+            )
     return share
+
+
+def _rows(value: Any) -> int:
+    return len(value) if isinstance(value, list | tuple | range) else value.shape[0]
+
+
+def _has_rows(part: Any, count: int) -> bool:
+    try:
+        return _rows(part) == count
+    except (AttributeError, LookupError, TypeError):
+        return False
