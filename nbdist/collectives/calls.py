@@ -37,6 +37,10 @@ class Call:
     entries: dict[str, bytes] | None = None
     # Only for sends and recvs: the rank on the other end, once it is known.
     partner: int | None = None
+    # Only for calls from the user's own threads.
+    started_by = NO_CELL  # The cell that started the thread.
+    announced: dict[int, Record] | None = None  # What it has told each member.
+    confirmed: frozenset[int] = frozenset()
     before: tuple[Sample, ...] = ()
     after: tuple[Sample, ...] = ()
     result: Any = None
@@ -64,6 +68,10 @@ class Call:
         if self.stage is not Stage.WAITING:
             return ()
         return tuple(rank for rank in self.ranks if rank not in self.records)
+
+    def is_matched(self) -> bool:
+        """Whether all ranks have come to this collective."""
+        return len(self.confirmed if self.thread else self.records) == len(self.ranks)
 
     def summary(self) -> str:
         """One sentence on its fault."""

@@ -23,6 +23,7 @@ from nbdist.collectives.messages import StoreValue
 from nbdist.collectives.moving import pack, unpack
 from nbdist.collectives.reductions import as_tensor
 from nbdist.collectives.staging import Staging
+from nbdist.machine.torch_versions import TorchChanged
 
 # Only Linux's transport can be made to let go of an operation's memory. Elsewhere Gloo gets a copy,
 # which is abandoned with the group.
@@ -44,7 +45,7 @@ def gloo_problem() -> str:
         return f"torch {torch.__version__} was built without Gloo"
     try:
         torch_internals.gloo_device("127.0.0.1")
-    except RuntimeError as error:
+    except (RuntimeError, TorchChanged) as error:
         return f"Gloo does not start in torch {torch.__version__} here ({_first_line(error)})"
     return ""
 

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from nbdist.collectives import callsite
@@ -13,7 +13,7 @@ from nbdist.collectives.interrupts import held_interrupts
 from nbdist.collectives.journal import Recorder
 from nbdist.collectives.matcher import Matcher
 from nbdist.collectives.mesh import Mesh
-from nbdist.collectives.messages import Fault, Message, Probe, Status
+from nbdist.collectives.messages import NO_CELL, Fault, Message, Probe, Status
 from nbdist.collectives.staging import HostBuffers
 from nbdist.collectives.torch_autograd import is_waiting_for_backward
 from nbdist.collectives.watch import Watch
@@ -45,13 +45,15 @@ class Hub:
         self.matcher = Matcher(rank, self.send)
         self.matcher.hosts[rank] = host
         self.matcher.on_failed = lambda call: self.mesh.notify()
+        self.matcher.on_cell_end = self._note_threads
         self.watch = Watch(self.matcher, size, self.mesh.send, self._has_busy_threads)
         self.workers = Workers()
         self.buffers = HostBuffers()
+        self.gloo_lanes: weakref.WeakSet[Any] = weakref.WeakSet()  # With a Gloo group, or a claim.
         self.recorder = Recorder(rank)
         self.deliver: Callable[[int, Message], None] = self.matcher.receive
         self._origin = _Origin()
-        self._stopped_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._started_by: MutableMapping[threading.Thread, int] = weakref.WeakKeyDictionary()
         self._hosts_threads = set(threading.enumerate())  # Those from before any user code ran.
         self.mesh.on_message = self._on_message
         self.mesh.on_tick = lambda: self.watch.tick(time.time())
@@ -75,31 +77,43 @@ class Hub:
 
     def new_call(self, kind: str, ranks: tuple[int, ...]) -> tuple[Call, dict[str, Any]]:
         """Needs no lock. Also returns the caller's variables, by which its tensors are named."""
-        run, thread = self.matcher.running, None
+        run, thread, started_by = self.matcher.running, None, NO_CELL
         frame = callsite.users_frame(sys._getframe(2))
         if not run or threading.get_ident() != run.thread:
             if origin := self._origin.call:
-                return Call(kind, ranks, origin.where, origin.cell, time.time(), origin.thread), {}
+                call = Call(kind, ranks, origin.where, origin.cell, time.time(), origin.thread)
+                call.started_by = origin.started_by
+                return call, {}
             if run := self.current_cell():
                 frame = frame or callsite.users_frame(callsite.thread_frames().get(run.thread))
-            elif (thread := threading.current_thread()) in self._stopped_threads:
-                raise CollectiveAbandoned(
-                    f"{kind} cannot run: the cell that started this thread was stopped. "
-                    "Start a new thread on every rank."
-                )
+            else:
+                thread = threading.current_thread()
+                started_by = self._cell_that_started(thread)
+                if started_by in self.matcher.stopped_cells:
+                    raise CollectiveAbandoned(
+                        f"{kind} cannot run: the cell that started this thread was stopped. "
+                        "Start a new thread on every rank."
+                    )
         where = callsite.name_line(frame, self.cell_number_of)
-        return Call(kind, ranks, where, run, time.time(), thread), frame.f_globals if frame else {}
+        call = Call(kind, ranks, where, run, time.time(), thread)
+        call.started_by = started_by
+        return call, frame.f_globals if frame else {}
+
+    def _cell_that_started(self, thread: threading.Thread) -> int:
+        with self.mesh:
+            run = self.matcher.running
+            if run and thread not in run.older_threads:
+                return run.cell.id
+            return self._started_by.get(thread, NO_CELL)
+
+    def _note_threads(self, run: CellRun) -> None:
+        # A pool's threads outlive their task, so only what they call during the cell is its own.
+        for thread in threading.enumerate():
+            if thread not in run.older_threads and not thread.name.startswith(_POOLED):
+                self._started_by[thread] = run.cell.id
 
     def cancel_cell(self, run: CellRun, outcome: Outcome) -> None:
         self.matcher.cancel_cell(outcome)
-        if outcome == "stopped":
-            # Left to go on, its threads would pair with those of the next attempt. A pool's
-            # threads outlive their task, so they are spared.
-            self._stopped_threads.update(
-                thread
-                for thread in threading.enumerate()
-                if thread not in run.older_threads and not thread.name.startswith(_POOLED)
-            )
         self.mesh.notify()
 
     def current_cell(self) -> CellRun | None:

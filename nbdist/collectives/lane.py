@@ -24,6 +24,9 @@ from nbdist.collectives.work import note_half_written, wait_for
 # Tensors ride inside the records while no member's share, nor their total, is larger than this.
 INLINE_SHARE = 64 << 10
 _INLINE_TOTAL = 256 << 10
+DEFAULT_GROUP = "world"
+# A Gloo group costs threads and descriptors, so only this many exist besides the default group's.
+_GLOO_LANES = 6
 
 
 class _Job(NamedTuple):
@@ -52,9 +55,7 @@ class Lane:
             for earlier in list(self.jobs)[-1:]:
                 wait_for(hub, earlier.call)
         with hub.mesh:
-            hub.matcher.open(call, self.name)
-            self.jobs.append(_Job(call, run))
-            first = len(self.jobs) == 1
+            first = self._enqueue(_Job(call, run))
             if first and not here:
                 hub.workers.submit(run)
             blocked = hub.block(call, limited=bool(plan.timeout)) if first and here else None
@@ -79,8 +80,7 @@ class Lane:
         with hub.mesh:
             if self.jobs:
                 return False
-            hub.matcher.open(call, self.name)
-            self.jobs.append(_Job(call, None))
+            self._enqueue(_Job(call, None))
             blocked = hub.block(call)
             try:
                 records = self._swap_records(call, signature, None, [[data]])
@@ -94,6 +94,14 @@ class Lane:
                 self._finish(call)
                 hub.unblock(blocked)
         return True
+
+    def _enqueue(self, job: _Job) -> bool:
+        """Needs the lock. Whether its turn has come."""
+        self._hub.matcher.open(job.call, self.name)
+        self.jobs.append(job)
+        if len(self.jobs) == 1:
+            self._hub.matcher.take_turn(job.call)
+        return len(self.jobs) == 1
 
     def _run(
         self,
@@ -125,6 +133,7 @@ class Lane:
     def _finish(self, call: Call) -> None:
         self.jobs.popleft()
         if self.jobs and (run := self.jobs[0].run):
+            self._hub.matcher.take_turn(self.jobs[0].call)
             self._hub.workers.submit(run)
         self._hub.finish(call)
 
@@ -172,11 +181,24 @@ class Lane:
         payloads = None
         if max(sizes) <= INLINE_SHARE and total <= _INLINE_TOTAL:
             payloads = [[part.data for part in parts] for parts in gives]
-        state = (gloo.state if gloo else "") if hub.use_gloo else None
         if plan.timeout:
             call.deadline = time.monotonic() + plan.timeout
         with hub.mesh:
-            return self._swap_records(call, signature, state, payloads)
+            return self._swap_records(call, signature, self._gloo_state(gloo), payloads)
+
+    def _gloo_state(self, gloo: GlooGroup | None) -> str | None:
+        """Needs the lock. None, from any member, sends the call over the mesh."""
+        hub = self._hub
+        if not hub.use_gloo:
+            return None
+        if gloo:
+            return gloo.state
+        if self.name != DEFAULT_GROUP:
+            hub.gloo_lanes -= [lane for lane in hub.gloo_lanes if not (lane.gloo or lane.jobs)]
+            if self not in hub.gloo_lanes and len(hub.gloo_lanes) >= _GLOO_LANES:
+                return None
+            hub.gloo_lanes.add(self)
+        return ""
 
     def _swap_records(
         self, call: Call, signature: Signature, gloo: str | None, payloads: Any
@@ -185,18 +207,15 @@ class Lane:
         hub, members = self._hub, self._members
         if call.fault:
             raise GivenUp
-        for member, rank in enumerate(members):
-            record = Record(
-                call.key, signature, call.where, gloo, payloads and share(payloads, member)
-            )
-            if rank != hub.rank:
-                hub.send(rank, record)
-                continue
-            if record.payload:  # The result may overwrite the tensors that these are views of.
-                record.payload = list(map(bytearray, record.payload))
-            call.records[rank] = record
-        call.stage = Stage.WAITING
-        while len(call.records) < len(members):
+        announced = {
+            rank: Record(call.key, signature, call.where, gloo, payloads and share(payloads, at))
+            for at, rank in enumerate(members)
+        }
+        own = announced[hub.rank]
+        if own.payload:  # The result may overwrite the tensors that these are views of.
+            own.payload = list(map(bytearray, own.payload))
+        hub.matcher.announce(call, announced)
+        while not call.is_matched():
             hub.pause(call)
         call.stage, call.matched = Stage.MOVING, time.time()
         records = [call.records[rank] for rank in members]

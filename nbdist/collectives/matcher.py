@@ -6,22 +6,31 @@ Pure: messages come in through `receive` and leave through `send`, which must de
   never pair, whatever went wrong in between.
 - A rank that gives a call up tells the call's other ranks.
 - A rank that has left a cell says so, but only to ranks that turn out to wait for it.
+
+Calls from the user's own threads have no cell to keep them in step, and Stop withdraws some of
+them. So such a call takes its position only when its turn comes, and is matched only once every
+member has confirmed it. A call that is withdrawn before it has confirmed makes its position void,
+and the other members' calls move on to the next.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
 
 from nbdist.collectives.calls import Call, CellRun, Stage
 from nbdist.collectives.messages import (
     NO_CELL,
     Bye,
     Chunk,
+    Confirm,
     Failed,
     Fault,
     Key,
     Left,
     Message,
     Record,
+    Stopped,
     StoreValue,
     Verdict,
 )
@@ -48,10 +57,13 @@ class Matcher:
         self.calls: dict[Key, Call] = {}  # Every unfinished call, oldest first.
         self.dead: dict[int, Fault] = {}
         self.on_failed: Callable[[Call], None] = lambda call: None
+        self.on_cell_end: Callable[[CellRun], None] = lambda run: None
+        self.stopped_cells: dict[int, Fault] = {}  # Here, or on any other rank.
         self._send = send
         self._positions: dict[int, dict[str, int]] = {}  # By cell, then by lane.
         self._early_records: dict[Key, dict[int, Record]] = {}
         self._early_faults: dict[Key, Fault] = {}
+        self._void: set[Key] = set()
         self._newest_cell = NO_CELL
         self._farewells: dict[int, Fault] = {}
 
@@ -84,8 +96,21 @@ class Matcher:
         for call in list(self.calls.values()):
             if call.cell is run:
                 self.fail(call, run.ended)
-            elif call.thread and call.thread not in run.older_threads and outcome == "stopped":
-                self.fail(call, run.ended, skip=True)
+        if outcome == "stopped":
+            # A rank that has finished the cell gets no Stop, but its threads may live on.
+            self._tell(run.cell.ranks, Stopped(run.cell.id, self.stopped()))
+            self._stop_threads(run.cell.id, self.stopped())
+
+    def _stop_threads(self, cell: int, fault: Fault) -> None:
+        self.stopped_cells.setdefault(cell, fault)
+        for call in list(self.calls.values()):
+            if call.started_by == cell:
+                self.fail(call, fault, skip=self.rank not in call.confirmed)
+
+    def _tell(self, ranks: Iterable[int], message: Message) -> None:
+        for rank in ranks:
+            if rank != self.rank:
+                self._send(rank, message)
 
     def end_cell(self, outcome: Outcome) -> None:
         run = self.running
@@ -96,6 +121,7 @@ class Matcher:
             del self._farewells[next(iter(self._farewells))]
         self._positions.pop(run.cell.id, None)
         self.running = None
+        self.on_cell_end(run)
         self._turn_away_latecomers()
 
     def _farewell(self, run: CellRun, outcome: Outcome) -> Fault:
@@ -121,15 +147,33 @@ class Matcher:
                     self._send(rank, Left(key[1], fault))
 
     def open(self, call: Call, lane: str) -> None:
-        """Give a collective its key. It may have failed already."""
+        """Register a collective. It may have failed already."""
+        run = call.cell
+        if not call.thread and not (run and run.ended):
+            self._place(call, lane)
+            return
+        call.key = (lane, run.cell.id if run else NO_CELL, -id(call))  # It has no position.
+        call.fault = run.ended if run else self.stopped_cells.get(call.started_by)
+        self.calls[call.key] = call
+
+    def take_turn(self, call: Call) -> None:
+        """The calls before it in its lane are done."""
+        if not call.thread or call.started_by in self.stopped_cells:
+            return
+        del self.calls[call.key]
+        fault, call.fault = call.fault, None
+        self._place(call, call.key[0])
+        if fault:  # The others could not be told while it had no position.
+            self.fail(call, fault)
+
+    def _place(self, call: Call, lane: str) -> None:
         run = call.cell
         cell = run.cell.id if run else NO_CELL
-        if run and run.ended:
-            call.key, call.fault = (lane, cell, -id(call)), run.ended
-            self.calls[call.key] = call
-            return
         positions = self._positions.setdefault(cell, {})
         position = positions.get(lane, 0)
+        while not run and (lane, cell, position) in self._void:
+            self._void.remove((lane, cell, position))
+            position += 1
         positions[lane] = position + 1
         call.key = key = (lane, cell, position)
         self.calls[key] = call
@@ -145,19 +189,41 @@ class Matcher:
             if outsiders:  # Every rank in the cell sees this by itself.
                 self.fail(call, self.not_selected(outsiders), tell=False)
 
+    def announce(self, call: Call, records: dict[int, Record]) -> None:
+        """Give each member, this rank too, its record of the call."""
+        for rank, record in records.items():
+            if rank != self.rank:
+                self._send(rank, record)
+        call.records[self.rank], call.stage = records[self.rank], Stage.WAITING
+        if call.thread:
+            call.announced = records
+            self._confirm(call)
+
+    def _confirm(self, call: Call) -> None:
+        if len(call.records) == len(call.ranks) and not call.fault:
+            call.confirmed |= {self.rank}
+            self._tell(call.ranks, Confirm(call.key))
+
+    def _move_on(self, call: Call) -> None:
+        call.records, call.confirmed = {}, frozenset()
+        self.take_turn(call)
+        if call.announced and not call.fault:
+            records = {rank: replace(at, key=call.key) for rank, at in call.announced.items()}
+            self.announce(call, records)
+
     def fail(self, call: Call, fault: Fault, tell: bool = True, skip: bool = False) -> None:
         if call.fault or call.stage is Stage.DONE:
             return
         call.fault = fault
-        if tell:
-            for rank in call.ranks if call.partner is None else [call.partner]:
-                if rank != self.rank and (call.is_collective or call.partner is not None):
-                    self._send(rank, Failed(call.key, fault, skip))
+        if tell and call.partner is not None:
+            self._tell([call.partner], Failed(call.key, fault))
+        elif tell and call.is_collective and call.key[2] >= 0:
+            self._tell(call.ranks, Failed(call.key, fault, skip))
         self.on_failed(call)
 
     def close(self, call: Call) -> None:
         call.stage = Stage.DONE
-        call.records, call.chunks = {}, None
+        call.records, call.chunks, call.announced = {}, None, None
         self.calls.pop(call.key, None)
         run, fault = self.running, call.fault
         if fault is None:
@@ -182,6 +248,11 @@ class Matcher:
                 call.entries = {**(call.entries or {}), message.name: message.value}
         elif type(message) is Failed:
             self._on_failed(message.key, message.fault, message.skip)
+        elif type(message) is Confirm:
+            if call := self.calls.get(message.key):
+                call.confirmed |= {rank}
+        elif type(message) is Stopped:
+            self._stop_threads(message.cell, message.fault)
         elif type(message) is Left:
             if self.running and self.running.cell.id == message.cell:
                 self.running.left.setdefault(rank, message.fault)
@@ -197,21 +268,25 @@ class Matcher:
         key = record.key
         if call := self.calls.get(key):
             call.records[rank] = record
+            if call.thread:
+                self._confirm(call)
         elif fault := self.why_left(key[1]):
             self._send(rank, Left(key[1], fault))
-        elif self._is_ahead(key):
+        elif self._is_ahead(key) and key not in self._void:
             self._early_records.setdefault(key, {})[rank] = record
 
     def _on_failed(self, key: Key, fault: Fault, skip: bool) -> None:
-        lane, cell, position = key
         if call := self.calls.get(key):
-            self.fail(call, fault, tell=False)
-        elif not self._is_ahead(key) or self.why_left(cell):
+            if skip and not call.fault:
+                self._move_on(call)
+            else:
+                self.fail(call, fault, tell=False)
+        elif not self._is_ahead(key) or self.why_left(key[1]) or key in self._void:
             return
         elif skip:
-            # No cell boundary brings threads back in step, so skip the call that was given up.
-            self._positions.setdefault(cell, {})[lane] = position + 1
+            self._void.add(key)
             self._early_records.pop(key, None)
+            self._early_faults.pop(key, None)
         else:
             self._early_faults.setdefault(key, fault)
 

@@ -8,6 +8,7 @@ messages, so whoever has touched the socket drains it before letting go of the l
 
 import contextlib
 import itertools
+import os
 import socket
 import threading
 import time
@@ -81,6 +82,7 @@ class Mesh:
     on_tick: Callable[[], None]
 
     def __init__(self, rank: int, host: str, address: str) -> None:
+        self._process = os.getpid()
         self._lock = threading.Lock()
         self._links: dict[int, _Link] = {}
         self._by_route: dict[bytes, _Link] = {}
@@ -133,6 +135,11 @@ class Mesh:
         return int(router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def __enter__(self) -> None:
+        if os.getpid() != self._process:  # A fork has the sockets, but none of their threads.
+            raise CollectiveError(
+                f"A child process of rank {self.peer.rank} ({self.peer.host}) cannot use the "
+                "rank's process group. Call torch.distributed in the rank itself, or in a thread."
+            )
         self._lock.acquire()
 
     def __exit__(self, *_: object) -> None:

@@ -96,7 +96,20 @@ class Failed(_Message):
 
     key: Key
     fault: Fault
-    skip: bool = False  # A rank that has not reached it never will, and must not count on it.
+    skip: bool = False  # Its position is void: the others' calls move on to the next.
+
+
+class Confirm(_Message):
+    """The sender has every record of this call from threads, and still stands by its own."""
+
+    key: Key
+
+
+class Stopped(_Message):
+    """That cell was stopped, which ends the communication of the threads that it started."""
+
+    cell: int
+    fault: Fault
 
 
 class Left(_Message):
@@ -147,6 +160,8 @@ Message = (
     | Chunk
     | StoreValue
     | Failed
+    | Confirm
+    | Stopped
     | Left
     | Probe
     | Status

@@ -133,10 +133,16 @@ def _check_split(
 def lay_out(plan: Plan, staging: Staging, size: int) -> tuple[Layout, Layout]:
     """Bring the tensors to the host. Returns what this rank gives, and what it takes."""
     in_place = plan.inputs is plan.outputs and plan.factor is None
-    private = plan.factor is not None or (plan.kind.startswith("all_to_all") and _overlaps(plan))
-    write = in_place and plan.kind != "broadcast"
-    inputs = [staging.part(tensor, True, write, private) for tensor in plan.inputs]
-    outputs = inputs if in_place else [staging.part(tensor, False, True) for tensor in plan.outputs]
+    # As on Gloo, all inputs are read before any output is written, and outputs are written in
+    # order. Transports keep neither order, so whatever overlaps goes through a copy.
+    tangled = _overlap(plan.outputs)
+    if in_place:
+        write = plan.kind != "broadcast"
+        inputs = outputs = [staging.part(tensor, True, write, tangled) for tensor in plan.inputs]
+    else:
+        private = plan.factor is not None or _overlap([*plan.inputs, *plan.outputs])
+        inputs = [staging.part(tensor, True, False, private) for tensor in plan.inputs]
+        outputs = [staging.part(tensor, False, True, tangled) for tensor in plan.outputs]
     if plan.factor is not None:
         for part in inputs:
             as_tensor(part.data, part.dtype).mul_(float(plan.factor))
@@ -147,6 +153,15 @@ def lay_out(plan: Plan, staging: Staging, size: int) -> tuple[Layout, Layout]:
     )
 
 
-def _overlaps(plan: Plan) -> bool:
-    written = {tensor.untyped_storage().data_ptr() for tensor in plan.outputs}
-    return any(tensor.untyped_storage().data_ptr() in written for tensor in plan.inputs)
+def _overlap(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether any two may share host memory. A device's tensors are copied in any case."""
+    if len(tensors) < 2:
+        return False
+    spans = sorted(_span(tensor) for tensor in tensors if tensor.is_cpu and tensor.numel())
+    return any(start < end for (_, end), (start, _) in itertools.pairwise(spans))
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum([(length - 1) * stride for length, stride in steps])
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()

@@ -25,6 +25,9 @@ from nbdist.collectives.work import Work, note_half_written
 
 _LANE = "rank "  # A key's lane is this and the rank that made the key.
 
+# Transfers take turns by partner, kind and whether they stream. Both ends see the same order.
+_Route = tuple[int | None, str, bool]
+
 
 @dataclass(eq=False)
 class _End:
@@ -53,6 +56,7 @@ class PointToPoint:
         self._numbers = itertools.count()
         self._unmatched: dict[Key, _End] = {}
         self._offers: dict[Key, tuple[int, Offer]] = {}  # Those that no recv has matched yet.
+        self._queues: dict[_Route, dict[Key, _End]] = {}  # Matched, and waiting for their worker.
         hub.deliver = self._receive
         hub.matcher.on_failed = self._on_failed
 
@@ -79,8 +83,9 @@ class PointToPoint:
             hub.mesh.drain()  # An offer may have been withdrawn.
             matcher.calls[call.key] = call
             self._unmatched[call.key] = end
-            if call.cell and call.cell.ended:
-                matcher.fail(call, call.cell.ended)
+            ended = call.cell.ended if call.cell else matcher.stopped_cells.get(call.started_by)
+            if ended:
+                matcher.fail(call, ended)
             elif kind == "send":
                 self._offer(end)
             elif found := next((at for at in self._offers.values() if end.wants(*at)), None):
@@ -91,7 +96,7 @@ class PointToPoint:
         return Work(hub, call, members, last_step)
 
     def forget(self, rank: int) -> None:
-        """The rank has died. Needs the lock, as do the private methods but `_transfer`."""
+        """The rank has died. Needs the lock, as do the private methods but the worker's."""
         self._offers = {key: at for key, at in self._offers.items() if at[0] != rank}
 
     def _offer(self, end: _End) -> None:
@@ -131,8 +136,8 @@ class PointToPoint:
             hub.matcher.fail(call, fault)
             hub.finish(call)
             return
-        # A send from another cell may have been withdrawn just now. Only its sender can tell.
-        stream = offer.payload is None or offer.cell != _cell_id(call)
+        # A send from another cell, or a thread, may have been withdrawn. Only its sender can tell.
+        stream = offer.payload is None or not call.cell or offer.cell != _cell_id(call)
         if offer.payload is not None and not stream:
             end.part.data[:] = offer.payload
         hub.send(source, Accept(offer.key, stream))
@@ -141,10 +146,24 @@ class PointToPoint:
     def _proceed(self, end: _End, stream: bool) -> None:
         call = end.call
         call.stage, call.matched = Stage.MOVING, time.time()
-        if stream or not is_direct(end.tensor):
-            self._hub.workers.submit(functools.partial(self._transfer, end, stream))
-        else:
+        if not stream and is_direct(end.tensor):
             self._complete(end)
+            return
+        route = (call.partner, call.kind, stream)
+        if route not in self._queues:
+            self._hub.workers.submit(functools.partial(self._work_through, route))
+        self._queues.setdefault(route, {})[call.key] = end
+
+    def _work_through(self, route: _Route) -> None:
+        while end := self._next_on(route):
+            self._transfer(end, stream=route[2])
+
+    def _next_on(self, route: _Route) -> _End | None:
+        with self._hub.mesh:
+            if queue := self._queues[route]:
+                return queue.pop(next(iter(queue)))
+            del self._queues[route]
+            return None
 
     def _transfer(self, end: _End, stream: bool) -> None:
         hub, call = self._hub, end.call
@@ -173,7 +192,7 @@ class PointToPoint:
         self._hub.finish(call)
 
     def _on_failed(self, call: Call) -> None:
-        if self._unmatched.pop(call.key, None):
+        if any(ends.pop(call.key, None) for ends in [self._unmatched, *self._queues.values()]):
             self._hub.finish(call)  # Any other call has a thread that will notice.
         self._hub.mesh.notify()
 

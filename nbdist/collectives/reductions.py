@@ -64,7 +64,7 @@ def combine(total: Memory, terms: Sequence[Memory], dtype: torch.dtype, reductio
         array = numpy.frombuffer(total, _NUMPY_DTYPES[dtype])
         with numpy.errstate(all="ignore"):  # Overflow is routine under mixed precision.
             for term in terms:
-                _NUMPY_COMBINE[reduction](array, numpy.frombuffer(term, array.dtype), array)
+                _NUMPY_COMBINE[reduction](array, numpy.frombuffer(term, array.dtype), out=array)
         return
     result, operation = as_tensor(total, dtype), _COMBINE[reduction]
     for term in terms:

@@ -1,7 +1,12 @@
 """Everyday mistakes: each costs one cell, says why, and leaves the group working."""
 
-import pytest
+import warnings
 
+import numpy
+import pytest
+import torch
+
+from nbdist.collectives.reductions import combine, unscaled
 from tests.collectives.harness import Ranks, ending
 from tests.support.waiting import wait_for
 
@@ -195,59 +200,17 @@ def test_a_slow_rank_is_shown_and_waited_for(three):
     assert not any(ending(future).error for future in running)
 
 
-def test_a_thread_that_will_send_is_not_a_deadlock(two):
-    results = two.run("""
-        import threading
-        def later():
-            time.sleep(0.3)
-            dist.send(torch.ones(1), 1 - rank)
-        thread = threading.Thread(target=later)
-        thread.start()
-        result = dist.recv(torch.ones(1))
-        thread.join()
-    """)
+@pytest.mark.parametrize("reduction", ["SUM", "PRODUCT", "MIN", "MAX", "AVG"])
+def test_a_reduction_warns_of_nothing(reduction):
+    total = bytearray(numpy.float32([2, 5]).tobytes())
+    expected = {"PRODUCT": [6, 20], "MIN": [2, 4], "MAX": [3, 5]}.get(reduction, [5, 9])
 
-    assert results == [1, 0]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        term = bytearray(numpy.float32([3, 4]).tobytes())
+        combine(total, [term], torch.float32, unscaled(reduction))
 
-
-def test_a_threads_collectives_pair_across_cells(two):
-    start = """
-        import threading
-        x = torch.ones(10**5)
-        thread = threading.Thread(target=dist.all_reduce, args=(x,))
-        thread.start()
-    """
-    two.run(start, [0])
-    assert two.sums_are_right()
-    two.run(start, [1])
-
-    assert two.run("thread.join(); result = x[0].item()") == [2, 2]
-
-
-def test_stop_ends_the_threads_of_its_cell_so_that_they_never_pair_later(two):
-    code = """
-        import threading
-        def add(x, hold):
-            while hold and "go" not in globals():
-                time.sleep(0.01)
-            dist.all_reduce(x)
-        x = torch.tensor({value})
-        thread = threading.Thread(target=add, args=(x, {hold}))
-        thread.start()
-        threads = [*globals().get("threads", []), thread]
-        while any(thread.is_alive() for thread in threads):
-            time.sleep(0.01)
-        result = x.item()
-    """
-    running = two.start(code.format(value=100, hold="rank == 1"))
-    two.wait_until_blocked(0)
-    wait_for(lambda: two[1].call("has", "threads"), "rank 1's thread")
-
-    two.everywhere("stop")
-    two[1].call("define", "go")
-
-    assert [ending(future).error for future in running] == ["KeyboardInterrupt"] * 2
-    assert two.run(code.format(value="rank + 1", hold=False)) == [3, 3]
+    assert numpy.frombuffer(total, "float32").tolist() == expected
 
 
 def test_monitored_barrier_names_the_late_rank(two):

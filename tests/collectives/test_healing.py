@@ -84,6 +84,47 @@ def test_faults_leak_no_descriptors_or_threads(two):
         assert all(now <= then + 4 for then, now in zip(before, after, strict=True))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors")
+def test_many_pending_sends_share_a_few_threads_and_descriptors(two):
+    before = two.run(RESOURCES)
+
+    during = two.run("""
+        from unittest import mock
+        xs = [torch.full((25_000,), float(index * (1 - rank))) for index in range(200)]
+        with mock.patch.object(world._mesh, "has_room", lambda rank: False):  # A very slow link.
+            works = [dist.irecv(x, 0) if rank else dist.isend(x, 1) for x in xs]
+            dist.barrier()
+            dist.barrier()
+            result = [psutil.Process().num_fds(), psutil.Process().num_threads()]
+        for work in works:
+            work.wait()
+        assert [x.unique().item() for x in xs] == list(range(200))
+    """)
+
+    for then, now in zip(before, during, strict=True):
+        assert now[0] <= then[0] + 8 and now[1] <= then[1] + 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors")
+def test_more_subgroups_take_no_more_threads_or_descriptors(rank_pool):
+    ranks = Ranks(rank_pool.take(2), "gloo")
+    ranks.run("groups = []")
+
+    def after_more(count):
+        ranks.run(f"""
+            groups += [dist.new_group() for _ in range({count})]
+            for group in groups:
+                x = torch.ones(10**5)
+                dist.all_reduce(x, group=group)
+                assert x.unique().item() == 2
+        """)
+        return ranks.run(RESOURCES)
+
+    for before, after in zip(after_more(8), after_more(30), strict=True):
+        assert all(now <= then + 4 for then, now in zip(before, after, strict=True))
+    assert ranks.sums_are_right()
+
+
 def test_a_killed_rank_is_noticed_and_replaced(rank_pool, transport):
     spare = rank_pool.take(4)[3]
     ranks = Ranks(rank_pool.take(3), transport)

@@ -59,6 +59,11 @@ def test_messages_arrive_once_and_in_order_and_are_then_forgotten():
         assert heard == {0: list(range(20)), 1: list(range(20))}, seed
 
 
+def announce(matcher, call):
+    record = Record(call.key, BARRIER, call.where, None, [])
+    matcher.announce(call, dict.fromkeys(call.ranks, record))
+
+
 class SimulatedRank:
     """Runs cells of barriers. A cell is a list of groups, which may end in "raise"."""
 
@@ -98,10 +103,8 @@ class SimulatedRank:
         call = self._call = Call("barrier", group, str(cell.id), run, now)
         self.matcher.open(call, str(group))
         if not call.fault:
-            record = call.records[self.rank] = Record(call.key, BARRIER, call.where, None, [])
-            for rank in set(group) - {self.rank}:
-                self._send(rank, record)
-            call.stage, run.blocked = Stage.WAITING, Blocked(call, now)
+            announce(self.matcher, call)
+            run.blocked = Blocked(call, now)
 
     def _collect(self, call, cell):
         if call.missing() and not call.fault:
@@ -171,6 +174,88 @@ def test_every_cell_ends_a_valid_one_succeeds_and_cells_never_pair():
             kinds |= {fault.kind for fault in rank.faults.values()}
 
     assert kinds == {"abandoned", "deadlock"}
+
+
+class ThreadedRank:
+    """Each cell starts a thread that queues barriers. All cells but the last are stopped."""
+
+    def __init__(self, rank, size, network, draw):
+        self.matcher = Matcher(rank, lambda *to: network.send(rank, *to))
+        self.ranks = tuple(range(size))
+        self.lane = deque()
+        self.completed = []  # Each call's name, and the names of those that it paired with.
+        self.cells = deque(range(3))
+        self.unmade = []  # For each thread, the calls that it has yet to make.
+        self._draw = draw
+
+    def step_cell(self):
+        cell = self.cells[0]
+        if not self.matcher.running:
+            self.matcher.begin_cell(CellRun(Cell(cell, cell, self.ranks)))
+            count = 3 if len(self.cells) == 1 else self._draw.randrange(4)
+            self.unmade.append(deque((cell, number) for number in range(count)))
+            return
+        # The others may have finished before Stop came.
+        is_stopped = len(self.cells) > 1 and (
+            self.matcher.rank == cell % len(self.ranks) or self._draw.random() < 0.5
+        )
+        if is_stopped:
+            self.matcher.cancel_cell("stopped")
+        self.matcher.end_cell("stopped" if is_stopped else "finished")
+        self.cells.popleft()
+
+    def step_thread(self):
+        # A thread's calls are in order, but a stopped thread's may come at any time.
+        if threads := [calls for calls in self.unmade if calls]:
+            cell, number = self._draw.choice(threads).popleft()
+            call = Call("barrier", self.ranks, f"{cell}.{number}", None, 0, thread="thread")
+            call.started_by = cell
+            self.matcher.open(call, "threads")
+            self.lane.append(call)
+            if len(self.lane) == 1:
+                self.matcher.take_turn(call)
+
+    def step_lane(self):
+        if not self.lane:
+            return
+        call = self.lane[0]
+        if call.stage is Stage.PREPARING and not call.fault:
+            announce(self.matcher, call)
+        elif call.fault or call.is_matched():
+            if call.is_matched():
+                self.completed.append((call.where, {at.where for at in call.records.values()}))
+            self.matcher.close(self.lane.popleft())
+            if self.lane:
+                self.matcher.take_turn(self.lane[0])
+
+
+def simulate_threads(seed):
+    draw = random.Random(seed)
+    size = draw.randint(2, 4)
+    network = Network(draw, size)
+    ranks = [ThreadedRank(rank, size, network, draw) for rank in range(size)]
+    network_speed = draw.choice([0.05, 0.5, 1])  # Cells may come and go while a message travels.
+    for _ in range(200_000):
+        if network.is_settled() and not any(at.cells or at.lane or any(at.unmade) for at in ranks):
+            return ranks
+        if draw.random() < network_speed:
+            network.step(lambda source, to, message: ranks[to].matcher.receive(source, message))
+        rank = draw.choice(ranks)
+        draw.choice([rank.step_thread, rank.step_lane])()
+        # As in a notebook, a cell begins once the one before it has ended everywhere.
+        is_due = rank.matcher.running or len(rank.cells) == max(len(at.cells) for at in ranks)
+        if rank.cells and is_due and draw.random() < 0.05:
+            rank.step_cell()
+    pytest.fail(f"Seed {seed} hangs.")
+
+
+def test_after_stop_new_threads_pair_with_each_other_and_never_with_old_ones():
+    for seed in range(150):
+        for rank in simulate_threads(seed):
+            assert all(theirs == {mine} for mine, theirs in rank.completed), seed
+            assert [mine for mine, _ in rank.completed][-3:] == ["2.0", "2.1", "2.2"], seed
+            assert not (rank.matcher.calls or rank.matcher._early_records), seed
+            assert not rank.matcher._early_faults, seed
 
 
 @pytest.mark.parametrize(
