@@ -1,4 +1,4 @@
-"""nbdist as users install it, and beside the oldest ipykernel that it supports."""
+"""nbdist as users install it, beside the newest torch and the oldest ipykernel."""
 
 import os
 import subprocess
@@ -9,11 +9,19 @@ from pathlib import Path
 
 import pytest
 
+from nbdist.machine.torch_versions import NEWEST
+from tests.support import build_windows
 from tests.support.notebook import Notebook
+from tests.support.ops import check_ops
 from tests.support.requirements import require
-from tests.support.workers import SUM
+from tests.support.windows import windows_python
+from tests.support.workers import SUM, init_line, joined
 
 pytestmark = pytest.mark.slow
+
+
+def packages_of(environment):
+    return Path(sysconfig.get_path("purelib", "venv", {"base": environment}))
 
 
 def environment_with(folder, *requirements):
@@ -22,8 +30,7 @@ def environment_with(folder, *requirements):
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     install = [sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps"]
     subprocess.run([*install, *requirements], check=True, capture_output=True)
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (packages_of(folder) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     return python
 
 
@@ -52,6 +59,25 @@ def test_a_wheel_on_ipykernel_6_runs_a_collective_and_keeps_output_in_its_cell(w
         assert first.lines == ["[ranks 0-1] 6.29.0 True", "[ranks 0-1] late"]
         assert second.text == "[ranks 0-1] 3"
         assert tmp_path.name in third.text
+
+
+def test_a_wheel_runs_ops_on_two_workers_with_the_newest_torch(wheel, tmp_path):
+    windows_python(NEWEST)
+    laptop, pc = environment_with(tmp_path / "env", wheel), tmp_path / "windows-python"
+    build_windows.write_launcher(pc, NEWEST, packages_of(tmp_path / "env"))
+    options = [{"python": pc, "arguments": ["--rank", rank]} for rank in "01"]
+    with (
+        Notebook(tmp_path / "laptop", python=str(laptop)) as notebook,
+        joined(notebook, init_line(2), tmp_path, *options) as (*_, started),
+    ):
+        assert started.error is None, started.traceback
+        assert "zmq" not in started.text
+
+        check_ops(notebook)
+
+        used = notebook.on_ranks("import nbdist; print(torch.__version__, nbdist.__file__)")
+        assert used.text.startswith(f"[ranks 0-1] {NEWEST}")
+        assert tmp_path.name in used.text
 
 
 def test_an_install_from_a_git_url_runs_a_collective(tmp_path, pytestconfig):

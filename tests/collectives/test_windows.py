@@ -2,6 +2,7 @@
 
 import pytest
 
+from nbdist.machine.torch_versions import NEWEST, OLDEST, PINNED
 from tests.collectives import conformance
 from tests.collectives.harness import Pool, Ranks, ending
 from tests.collectives.test_healing import CUT_SHORT, cut_a_transfer_short
@@ -12,7 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # The first use build
 TRAIN = "from tests.collectives.training import train; result = train()"
 
 
-@pytest.fixture(scope="module", params=["2.13.0", "2.7.1"])
+@pytest.fixture(scope="module", params=[NEWEST, PINNED, OLDEST])
 def windows_pool(request):
     pool = Pool(windows_python(request.param))
     yield pool
@@ -52,6 +53,19 @@ def test_functional_collectives_on_windows_gloo(pcs):
     """)
 
     assert results[0] == [[0, 10, 1, 11], [1], [0, 1]]
+
+
+@pytest.mark.parametrize("windows_pool", [NEWEST], indirect=True)
+def test_gather_single_of_the_newest_torch(pcs):
+    results = pcs.run("""
+        mine, result = torch.tensor([[rank, rank + 10]]), []
+        for shape in [(4,), (2, 2), (2, 1, 2)]:
+            everyone = torch.zeros(shape, dtype=torch.int64) if rank else None
+            dist.gather_single(mine, everyone, dst=1)
+            result += [everyone.flatten().tolist()] if rank else []
+    """)
+
+    assert results == [[], [[0, 10, 1, 11]] * 3]
 
 
 def test_mistakes_cost_one_cell_on_windows(pcs):

@@ -65,6 +65,15 @@ def test_a_card_may_use_code_built_for_an_older_one(torch, card):
     assert software.judge_cuda(torch, [card]).status is Status.OK
 
 
+def test_a_torch_beyond_the_tested_ones_is_noted(monkeypatch):
+    monkeypatch.setattr(software, "ask_torch", lambda: TorchFacts("3.0.0+cpu"))
+
+    finding = next(software.check_torch())
+
+    assert finding.status is Status.NOTE
+    assert "-m pip install torch==" in finding.remedy
+
+
 def test_a_damaged_key_file_is_named():
     path = config_folder() / "identity.json"
     path.write_text("{")

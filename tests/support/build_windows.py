@@ -60,19 +60,27 @@ def build(torch_version: str) -> Path:
     download(torch_version)
     checkout_id = hashlib.sha256(os.fsencode(CHECKOUT)).hexdigest()[:8]
     launcher = CACHE / f"python-{torch_version}-{checkout_id}"
-    command = [CHECKOUT / "tests/support/wine-python.sh", CACHE, _torch_folder(torch_version)]
-    text = f'#!/bin/sh\nexec bash {shlex.join(map(str, [*command, CHECKOUT]))} "$@"\n'
-
-    def write_launcher() -> None:
-        launcher.write_text(text)
-        launcher.chmod(0o755)
-
-    _once(launcher.name, write_launcher, recipe=text)
+    _once(
+        launcher.name,
+        lambda: write_launcher(launcher, torch_version, CHECKOUT),
+        recipe=_launcher_text(torch_version, CHECKOUT),
+    )
     (CACHE / "wine").mkdir(exist_ok=True)
     # The first start makes the Wine prefix and compiles the slowest imports.
     warm_up = "import ipykernel.kernelapp, torch.distributed"
     _once(f"first-start-{torch_version}", lambda: _run(launcher, "-c", warm_up))
     return launcher
+
+
+def write_launcher(launcher: Path, torch_version: str, source: Path) -> None:
+    """`source` is the folder from which that Python imports nbdist."""
+    launcher.write_text(_launcher_text(torch_version, source))
+    launcher.chmod(0o755)
+
+
+def _launcher_text(torch_version: str, source: Path) -> str:
+    command = [CHECKOUT / "tests/support/wine-python.sh", CACHE, _torch_folder(torch_version)]
+    return f'#!/bin/sh\nexec bash {shlex.join(map(str, [*command, source]))} "$@"\n'
 
 
 def _once(step: str, action: Callable[[], None], recipe: str = "") -> None:

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+from nbdist.machine.torch_versions import PINNED
 from tests.support import build_windows
 from tests.support.requirements import require
 
 
-def windows_python(torch_version: str = "2.13.0") -> Path:
+def windows_python(torch_version: str = PINNED) -> Path:
     """A launcher to use like `python`, with nbdist's dependencies and this checkout importable.
 
     Built on first use. Skips the test on a machine that cannot run it.
