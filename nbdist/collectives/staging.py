@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from nbdist.collectives.reductions import as_tensor
 
 _KEPT_BYTES = 512 << 20
 _KEPT_BUFFERS = 16
+_LARGEST_PINNED = 32 << 20  # DDP's buckets fit.
+_PINNED_OF_EACH_SIZE = 4
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -68,24 +71,41 @@ def is_direct(tensor: torch.Tensor) -> bool:
     )
 
 
+# torch rounds a pinned block up to a power of two, and keeps it until the process ends. So only a
+# limit on how many of each size are ever in use at once bounds them: here, to 256 MiB in all.
+_pinning_tickets = [[None] * _PINNED_OF_EACH_SIZE for _ in range(_LARGEST_PINNED.bit_length())]
+
+
+def _pinned_buffer(nbytes: int) -> torch.Tensor | None:
+    """None beyond the limit. Ordinary memory then does the same, with slower copies."""
+    try:
+        tickets = _pinning_tickets[max(nbytes - 1, 0).bit_length()]
+        ticket = tickets.pop()
+    except IndexError:
+        return None
+    buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+    weakref.finalize(buffer, tickets.append, ticket)
+    return buffer
+
+
 class HostBuffers:
-    """Buffers kept for reuse: fresh pages are slow to touch, and slower to pin."""
+    """Buffers kept for reuse: fresh pages are slow to touch."""
 
     def __init__(self) -> None:
-        self._free: list[tuple[torch.Tensor, bool]] = []
+        self._free: list[torch.Tensor] = []
         self._lock = threading.Lock()
 
-    def take(self, nbytes: int, pinned: bool) -> torch.Tensor:
+    def take(self, nbytes: int) -> torch.Tensor:
         with self._lock:
-            for index, (buffer, is_pinned) in enumerate(self._free):
-                if is_pinned == pinned and nbytes <= buffer.nbytes <= 2 * nbytes:
-                    return self._free.pop(index)[0]
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+            for index, buffer in enumerate(self._free):
+                if nbytes <= buffer.nbytes <= 2 * nbytes:
+                    return self._free.pop(index)
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
-    def give_back(self, buffers: list[tuple[torch.Tensor, bool]]) -> None:
+    def give_back(self, buffers: list[torch.Tensor]) -> None:
         with self._lock:
             self._free = [*self._free, *buffers][-_KEPT_BUFFERS:]
-            while sum(buffer.nbytes for buffer, _ in self._free) > _KEPT_BYTES:
+            while sum(buffer.nbytes for buffer in self._free) > _KEPT_BYTES:
                 del self._free[0]
 
 
@@ -94,10 +114,11 @@ class Staging:
 
     def __init__(self, buffers: HostBuffers, tensors: Iterable[torch.Tensor]) -> None:
         self._buffers = buffers
-        self._borrowed: list[tuple[torch.Tensor, bool]] = []
+        self._borrowed: list[torch.Tensor] = []
         self._to_write: list[tuple[torch.Tensor, Part]] = []
         # Copies must follow what the caller has queued so far, and nothing that it queues later.
         self._ready: dict[torch.device, torch.cuda.Event] = {}
+        self._callers_streams: dict[torch.device, torch.cuda.Stream] = {}
         self.needs_callers_thread = False
         for tensor in tensors:
             if tensor.is_cpu:
@@ -105,11 +126,15 @@ class Staging:
             if not tensor.is_cuda:
                 self.needs_callers_thread = True  # MPS is not safe to use from two threads.
             elif tensor.device not in self._ready:
-                self._ready[tensor.device] = torch.cuda.current_stream(tensor.device).record_event()
+                stream = torch.cuda.current_stream(tensor.device)
+                self._callers_streams[tensor.device] = stream
+                self._ready[tensor.device] = stream.record_event()
 
     def scratch(self, nbytes: int, pinned: bool = False) -> memoryview:
-        buffer = self._buffers.take(nbytes, pinned)
-        self._borrowed.append((buffer, pinned))
+        buffer = _pinned_buffer(nbytes) if pinned else None
+        if buffer is None:
+            buffer = self._buffers.take(nbytes)
+            self._borrowed.append(buffer)
         return memory_of(buffer)[:nbytes]
 
     def part(self, tensor: torch.Tensor, read: bool, write: bool, private: bool = False) -> Part:
@@ -133,7 +158,13 @@ class Staging:
         # Only after success: a transfer that was cut short may still write to its buffers.
         if self._borrowed:
             self._buffers.give_back(self._borrowed)
-            self._borrowed, self._to_write = [], []
+        self._borrowed, self._to_write = [], []
+
+    def write_sparse(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        """This gives `tensor` new memory, which must belong to the stream that will use it."""
+        stream = self._callers_streams.get(tensor.device)
+        with torch.no_grad(), _finishing_on(stream) if stream else contextlib.nullcontext():
+            tensor.copy_(value)
 
     @contextlib.contextmanager
     def _copying(self, tensor: torch.Tensor) -> Iterator[None]:
@@ -143,9 +174,16 @@ class Staging:
                 return
             stream = _copy_stream(tensor.device)
             stream.wait_event(self._ready[tensor.device])
-            with torch.cuda.stream(stream):
+            with _finishing_on(stream):
                 yield
-            stream.synchronize()
+
+
+@contextlib.contextmanager
+def _finishing_on(stream: torch.cuda.Stream) -> Iterator[None]:
+    # A new thread is on card 0, and `torch.cuda.stream` alone would open it by switching back.
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
+        stream.synchronize()
 
 
 @functools.cache

@@ -8,6 +8,15 @@ import torch
 
 from nbdist.collectives.callsite import thread_frames
 
+_STARTER = "nbdist_thread"
+
+
+def sign_backward_passes() -> None:
+    """Let autograd's device threads tell which backward passes the calling thread started."""
+    # torch carries its own thread-local state over to them, which it does not do for Python's.
+    if not torch._C._is_key_in_tls(_STARTER):
+        torch._C._stash_obj_in_tls(_STARTER, threading.get_ident())
+
 
 def _in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1

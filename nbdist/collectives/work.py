@@ -1,5 +1,6 @@
 """The handle that torch.distributed returns for a call."""
 
+import contextlib
 import functools
 import threading
 import time
@@ -145,10 +146,13 @@ class Work(dist.Work):
         hub, call = self._hub, self._call
         if self._on_collect:
             self.wait()
-        inner: torch.futures.Future[None] = torch.futures.Future()
+        # With `devices`, whoever waits for a callback also waits for the kernels that it queued.
+        cards: list[Any] = list({tensor.device for tensor in call.result or () if tensor.is_cuda})
+        inner: torch.futures.Future[None] = torch.futures.Future(devices=cards)
         # Only an exception from a callback fails a future in a way that C++ (DDP) can see.
         self._future = inner.then(functools.partial(_result_of, call))
-        settle = functools.partial(inner.set_result, None)
+        card = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        settle = functools.partial(_settle, inner, card)
         with held_interrupts:
             with hub.mesh:
                 done = call.stage is Stage.DONE
@@ -160,6 +164,12 @@ class Work(dist.Work):
             # DDP will wait in C++. Waiting here first lets deadlocks and interrupts be noticed.
             torch_autograd.after_backward(self.wait)
         return self._future
+
+
+def _settle(future: "torch.futures.Future[None]", card: int | None) -> None:
+    """Run the callbacks with their caller's card current, whichever thread this is."""
+    with contextlib.nullcontext() if card is None else torch.cuda.device(card):
+        future.set_result(None)
 
 
 def _result_of(call: Call, _: object) -> list[torch.Tensor]:

@@ -38,7 +38,7 @@ class Case:
         self.global_root = dist.get_process_group_ranks(group or dist.group.WORLD)[self.root]
         self.reduction = draw.choice(list(REDUCTIONS))
         dtypes = REDUCTIONS[self.reduction][1] if reducing else MOVABLE
-        if device == "mps":
+        if torch.device(device).type == "mps":
             dtypes = [at for at in dtypes if at in (torch.float32, torch.int32, torch.int64)]
         self.dtype = draw.choice(dtypes or [torch.float32])
         self.shape = draw.choice(LARGE_SHAPES if seed % 2 else SMALL_SHAPES)
@@ -238,7 +238,8 @@ def batch_isend_irecv(case):
 def sparse_all_reduce(case):
     case.dtype, case.reduction = torch.float32, "SUM"
     case.shape = case.shape if len(case.shape) > 0 else (4,)
-    if case.device != "mps":
+    kind = torch.device(case.device).type
+    if kind == "cpu" or (kind == "cuda" and torch.backends.cuda.is_built()):  # Not simulated.
         tensor = case.value(case.me).to_sparse(1).to(case.device)
         case.call(dist.all_reduce, tensor)
         case.expect(tensor.to_dense(), case.reduced())

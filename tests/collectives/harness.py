@@ -28,7 +28,8 @@ _numbers = itertools.count(1)
 
 class RankProcess:
     def __init__(self, python=sys.executable, env=None, device="cpu"):
-        quiet = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore::FutureWarning"}
+        filters = "ignore::FutureWarning," + os.environ.get("PYTHONWARNINGS", "")
+        quiet = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": filters}
         self._process = subprocess.Popen(
             [python, "-m", "tests.collectives.rank", device],
             cwd=ROOT,
