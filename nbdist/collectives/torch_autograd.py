@@ -42,5 +42,16 @@ def ddp_is_asking() -> bool:
     )
 
 
+def another_hook_is_asking() -> bool:
+    """Whether the caller's caller is a communication hook whose callbacks may communicate too."""
+    asker = sys._getframe(1).f_back
+    while asker and asker.f_globals.get("__name__", "").endswith("ddp_comm_hooks.default_hooks"):
+        asker = asker.f_back
+    if asker is None or asker.f_code.co_name == "_engine_run_backward":
+        return False
+    # Under `join`, torch also runs hooks outside a backward pass.
+    return _in_backward() or ".ddp_comm_hooks." in asker.f_globals.get("__name__", "")
+
+
 def after_backward(action: Callable[[], object]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(action)  # type: ignore[arg-type]

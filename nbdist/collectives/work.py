@@ -144,7 +144,8 @@ class Work(dist.Work):
         if self._future is not None:
             return self._future
         hub, call = self._hub, self._call
-        if self._on_collect:
+        # A finished future runs each callback as it is added, so in one order on all ranks.
+        if self._on_collect or (call.is_collective and torch_autograd.another_hook_is_asking()):
             self.wait()
         # With `devices`, whoever waits for a callback also waits for the kernels that it queued.
         cards: list[Any] = list({tensor.device for tensor in call.result or () if tensor.is_cuda})
