@@ -8,14 +8,18 @@ import torch
 
 from nbdist.collectives.callsite import thread_frames
 
-_STARTER = "nbdist_thread"
+
+def _signature(thread: int) -> str:
+    return f"nbdist thread {thread}"
 
 
 def sign_backward_passes() -> None:
     """Let autograd's device threads tell which backward passes the calling thread started."""
     # torch carries its own thread-local state over to them, which it does not do for Python's.
-    if not torch._C._is_key_in_tls(_STARTER):
-        torch._C._stash_obj_in_tls(_STARTER, threading.get_ident())
+    # The key says it all, because torch does not promise to keep the value alive.
+    key = _signature(threading.get_ident())
+    if not torch._C._is_key_in_tls(key):
+        torch._C._stash_obj_in_tls(key, None)
 
 
 def _in_backward() -> bool:
