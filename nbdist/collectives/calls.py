@@ -41,6 +41,7 @@ class Call:
     started_by = NO_CELL  # The cell that started the thread.
     announced: dict[int, Record] | None = None  # What it has told each member.
     confirmed: frozenset[int] = frozenset()
+    fault_if_matched: Fault | None = None  # Of a member that gave up after it had confirmed.
     before: tuple[Sample, ...] = ()
     after: tuple[Sample, ...] = ()
     result: Any = None

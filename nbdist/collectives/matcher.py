@@ -201,11 +201,16 @@ class Matcher:
 
     def _confirm(self, call: Call) -> None:
         if len(call.records) == len(call.ranks) and not call.fault:
-            call.confirmed |= {self.rank}
             self._tell(call.ranks, Confirm(call.key))
+            self._on_confirm(self.rank, call)
+
+    def _on_confirm(self, rank: int, call: Call) -> None:
+        call.confirmed |= {rank}
+        if call.fault_if_matched and call.is_matched():
+            self.fail(call, call.fault_if_matched, tell=False)
 
     def _move_on(self, call: Call) -> None:
-        call.records, call.confirmed = {}, frozenset()
+        call.records, call.confirmed, call.fault_if_matched = {}, frozenset(), None
         self.take_turn(call)
         if call.announced and not call.fault:
             records = {rank: replace(at, key=call.key) for rank, at in call.announced.items()}
@@ -247,10 +252,10 @@ class Matcher:
             if call := self.calls.get(message.key):
                 call.entries = {**(call.entries or {}), message.name: message.value}
         elif type(message) is Failed:
-            self._on_failed(message.key, message.fault, message.skip)
+            self._on_failed(rank, message.key, message.fault, message.skip)
         elif type(message) is Confirm:
             if call := self.calls.get(message.key):
-                call.confirmed |= {rank}
+                self._on_confirm(rank, call)
         elif type(message) is Stopped:
             self._stop_threads(message.cell, message.fault)
         elif type(message) is Left:
@@ -275,10 +280,12 @@ class Matcher:
         elif self._is_ahead(key) and key not in self._void:
             self._early_records.setdefault(key, {})[rank] = record
 
-    def _on_failed(self, key: Key, fault: Fault, skip: bool) -> None:
+    def _on_failed(self, rank: int, key: Key, fault: Fault, skip: bool) -> None:
         if call := self.calls.get(key):
             if skip and not call.fault:
                 self._move_on(call)
+            elif rank in call.confirmed and not call.is_matched():
+                call.fault_if_matched = fault  # Another member may yet make the position void.
             else:
                 self.fail(call, fault, tell=False)
         elif not self._is_ahead(key) or self.why_left(key[1]) or key in self._void:

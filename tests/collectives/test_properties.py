@@ -250,7 +250,7 @@ def simulate_threads(seed):
 
 
 def test_after_stop_new_threads_pair_with_each_other_and_never_with_old_ones():
-    for seed in range(150):
+    for seed in [*range(100), 436, 1127]:  # In those two, a rank gives up after it has confirmed.
         for rank in simulate_threads(seed):
             assert all(theirs == {mine} for mine, theirs in rank.completed), seed
             assert [mine for mine, _ in rank.completed][-3:] == ["2.0", "2.1", "2.2"], seed

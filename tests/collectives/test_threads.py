@@ -65,11 +65,11 @@ def test_stop_ends_the_threads_of_its_cell_so_that_they_never_pair_later(two):
         thread = threading.Thread(target=add, args=(x, {hold}))
         thread.start()
         threads = [*globals().get("threads", []), thread]
-        while any(thread.is_alive() for thread in threads):
+        while {until_stop} or any(thread.is_alive() for thread in threads):
             time.sleep(0.01)
         result = x.item()
     """
-    running = two.start(code.format(value=100, hold="rank == 1"))
+    running = two.start(code.format(value=100, hold="rank == 1", until_stop=True))
     two.wait_until_blocked(0)
     wait_for(lambda: two[1].call("has", "threads"), "rank 1's thread")
 
@@ -77,7 +77,7 @@ def test_stop_ends_the_threads_of_its_cell_so_that_they_never_pair_later(two):
     two[1].call("define", "go")
 
     assert [ending(future).error for future in running] == ["KeyboardInterrupt"] * 2
-    assert two.run(code.format(value="rank + 1", hold=False)) == [3, 3]
+    assert two.run(code.format(value="rank + 1", hold=False, until_stop=False)) == [3, 3]
 
 
 def test_a_new_thread_does_not_pair_with_a_stopped_one_whose_news_is_late(two):
