@@ -162,7 +162,7 @@ class Lane:
                 if plan.kind != "broadcast" or plan.root != self._me:
                     note_half_written(call, plan.outputs, variables)
                 raise
-        moving.finish(plan, takes, size)
+        moving.finish(plan, staging, takes, size)
         if sampled:
             call.after = sample(takes)
         staging.write_back()

@@ -101,7 +101,7 @@ def room_for_sparse(records: Sequence[Record], staging: Staging) -> Layout:
     return [[room(*spec) for spec in record.signature.gives[0]] for record in records]
 
 
-def finish(plan: Plan, takes: Layout, size: int) -> None:
+def finish(plan: Plan, staging: Staging, takes: Layout, size: int) -> None:
     """The local last step of an average, and of a sparse sum."""
     if plan.sparse is not None:
         indices, values = (
@@ -115,8 +115,7 @@ def finish(plan: Plan, takes: Layout, size: int) -> None:
             device="cpu",
             check_invariants=False,
         )
-        with torch.no_grad():
-            plan.sparse.copy_(total.coalesce())
+        staging.write_sparse(plan.sparse, total.coalesce())
     elif plan.reduction == "AVG":
         for part in takes[0]:
             as_tensor(part.data, _real(part.dtype)).div_(size)
