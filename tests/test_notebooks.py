@@ -7,8 +7,23 @@ import pytest
 
 from notebooks.refresh import FOLDER, WIDGET, check_anonymous, execute
 from tests.insight.reading import SVG, drawn_values
+from tests.support import simulated_cuda
 
 NAMES = ["Ops", "Training", "Debugging"]
+
+
+@pytest.fixture(params=["auto", pytest.param("simulated CUDA", marks=pytest.mark.slow)])
+def run_notebook(request, tmp_path, monkeypatch):
+    simulated = request.param != "auto"
+    for variable, value in (simulated_cuda.environment(1) if simulated else {}).items():
+        monkeypatch.setenv(variable, value)
+
+    def run(name, ranks=2):
+        notebook = execute(FOLDER / f"{name}.ipynb", tmp_path, ranks)
+        assert ("Simulated 2080" in whole_text(notebook)) == simulated
+        return notebook
+
+    return run
 
 
 def text_of(cell):
@@ -22,9 +37,17 @@ def whole_text(notebook):
     return "\n".join(map(text_of, notebook.cells))
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
-def test_ops_draws_every_cell_that_asks_for_it(tmp_path, ranks):
-    notebook = execute(FOLDER / "Ops.ipynb", tmp_path, ranks)
+@pytest.mark.parametrize(
+    ("run_notebook", "ranks"),
+    [
+        ("auto", 2),
+        pytest.param("auto", 4, marks=pytest.mark.slow),
+        pytest.param("simulated CUDA", 2, marks=pytest.mark.slow),
+    ],
+    indirect=["run_notebook"],
+)
+def test_ops_draws_every_cell_that_asks_for_it(run_notebook, ranks):
+    notebook = run_notebook("Ops", ranks)
 
     drawn = [
         [output.data[SVG] for output in cell.outputs if SVG in output.get("data", {})]
@@ -37,8 +60,8 @@ def test_ops_draws_every_cell_that_asks_for_it(tmp_path, ranks):
 
 
 @pytest.mark.slow
-def test_training_resumes_from_a_checkpoint_beside_the_notebook(tmp_path):
-    text = whole_text(execute(FOLDER / "Training.ipynb", tmp_path))
+def test_training_resumes_from_a_checkpoint_beside_the_notebook(run_notebook, tmp_path):
+    text = whole_text(run_notebook("Training"))
 
     trained = re.search(r"Test accuracy: (\S+)", text)[1]
     assert f"Restored after epoch 5: {trained}" in text
@@ -46,8 +69,8 @@ def test_training_resumes_from_a_checkpoint_beside_the_notebook(tmp_path):
 
 
 @pytest.mark.slow
-def test_debugging_gets_a_diagnosis_for_each_mistake(tmp_path):
-    notebook = execute(FOLDER / "Debugging.ipynb", tmp_path)
+def test_debugging_gets_a_diagnosis_for_each_mistake(run_notebook):
+    notebook = run_notebook("Debugging")
 
     failing = [
         cell for cell in notebook.cells if "raises-exception" in cell.metadata.get("tags", [])
