@@ -210,9 +210,10 @@ class Agent:
         cards = {gpu.index: gpu for gpu in gpus()}
         loads = []
         for slot, index in enumerate(self._offer.gpus):
-            load = m.Load(self._kernels[slot].memory() if slot in self._kernels else 0)
+            load = self._kernels[slot].load() if slot in self._kernels else m.Load()
             if index is not None and (card := cards.get(index)):
-                load = m.Load(load.memory, card.load, card.memory_used, card.memory_total)
+                load.gpu_percent, load.gpu_memory = card.load, card.memory_used
+                load.gpu_capacity = card.memory_total
             loads.append(load)
         return loads
 
@@ -232,7 +233,7 @@ class Agent:
             kernel.begin(packet.read(m.Execute).cell)
         elif packet.kind == AssignValue.__name__:
             kernel.used = True
-        elif packet.kind == m.Interrupt.__name__:
+        elif packet.kind in (m.Interrupt.__name__, m.StopErrand.__name__):
             kernel.interrupt_seen = False
             self.loop.after(0.5, kernel.signal_if_deaf)
 
@@ -254,6 +255,10 @@ class Agent:
         elif packet.kind == m.MayPrint.__name__:
             caller = Caller(partial(self._to_rank, kernel), (), packet.call)
             self._uplink.when_caught_up(caller.reply)
+        elif packet.kind == m.Errand.__name__:
+            kernel.errand = packet.read(m.Errand).name
+        elif packet.kind == m.BrokenCuda.__name__:
+            kernel.broken_cuda = True
         elif packet.kind == m.InterruptSeen.__name__:
             kernel.interrupt_seen = True
         elif packet.kind != m.Activity.__name__ or self._has_room():

@@ -16,11 +16,16 @@ from typing import IO
 
 import psutil
 
-from nbdist.machine.processes import ProcessTree, describe_exit, python_running
+from nbdist.machine.processes import (
+    ProcessTree,
+    describe_exit,
+    python_running,
+    raise_descriptor_limit,
+)
 from nbdist.reports import Cell
 from nbdist.wire.launch import Launch
 from nbdist.wire.loop import Loop, Task
-from nbdist.wire.messages import Died
+from nbdist.wire.messages import Died, Load
 
 _STREAMS = ("stdout", "stderr")
 _LAST_OUTPUT_CHARS = 3000
@@ -52,6 +57,8 @@ class Kernel:
         self.pid = 0  # Known once it is ready. On Windows the process we start is only a launcher.
         self.cell: Cell | None = None  # Its latest.
         self.running = False
+        self.errand = ""
+        self.broken_cuda = False
         self.used = False  # It may hold variables.
         self.end_number = 0  # Where that cell's end stands in the link's sequence.
         self.interrupt_seen = True
@@ -62,6 +69,7 @@ class Kernel:
         descriptor, launch.crash_file = tempfile.mkstemp(prefix="nbdist-crash-")
         os.close(descriptor)
         self._crash_line = ""
+        raise_descriptor_limit()  # The agent's own, which the rank inherits.
         self._tree = ProcessTree(
             python_running("nbdist.runtime.rank"),
             env=env | launch.as_environment(),
@@ -87,11 +95,14 @@ class Kernel:
 
     def signal_if_deaf(self) -> None:
         """Code that holds the GIL starves the rank's own listener, but may still heed a signal."""
-        if sys.platform != "win32" and self.running and not self.interrupt_seen:
+        if sys.platform != "win32" and (self.running or self.errand) and not self.interrupt_seen:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._tree.process.pid, signal.SIGINT)
 
-    def memory(self) -> int:
+    def load(self) -> Load:
+        return Load(self._memory(), errand=self.errand, broken_cuda=self.broken_cuda)
+
+    def _memory(self) -> int:
         with contextlib.suppress(psutil.Error):
             return psutil.Process(self.pid).memory_info().rss if self.pid else 0
         return 0

@@ -10,7 +10,7 @@ from nbdist.cluster.diagnosis import without_colour
 from nbdist.cluster.runs import Run
 from nbdist.cluster.session import Session
 from nbdist.cluster.settings import Settings
-from nbdist.cluster.status import RankStatus
+from nbdist.cluster.status import RankStatus, stop_errands
 from nbdist.errors import NbdistError, RemoteError
 from nbdist.output.screen import Screen
 from nbdist.ranks import RankSpec, name_ranks, parse_ranks
@@ -115,12 +115,13 @@ class Cluster:
         return result
 
     def interrupt(self) -> None:
-        """Stop every running cell. Raises RemoteError if a rank will not stop."""
+        """Stop all that the ranks are running. Raises RemoteError if a rank will not stop."""
         session = self._session
         session.hub.check_open()
         runs = list(dict.fromkeys(list(session.runs.busy.values())))
-        if not runs:
-            session.screen.say("Nothing is running.")
+        errands = stop_errands(session.hub)
+        if errands or not runs:
+            session.screen.say("\n".join(errands) or "Nothing is running.")
         for run in runs[1:]:
             session.runs.stop(run)
         for run in runs:

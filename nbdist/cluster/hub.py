@@ -25,7 +25,7 @@ from nbdist.wire.delivery import Data, Sync
 from nbdist.wire.frames import Goodbye, Header, Hello, Host, Ping, Pong
 from nbdist.wire.keys import KeyPair
 from nbdist.wire.loop import Loop
-from nbdist.wire.messages import Died, StoreCall
+from nbdist.wire.messages import Died, StopErrand, StoreCall
 from nbdist.wire.packets import Caller, Switchboard, pack, result_of, unpack
 from nbdist.wire.pairing import Invitation
 from nbdist.wire.sockets import Door
@@ -174,6 +174,10 @@ class Hub:
         deadline = time.monotonic() + timeout
         try:
             return {rank: self.result(rank, answer, deadline) for rank, answer in answers.items()}
+        except KeyboardInterrupt:  # The user's code may be what keeps them from answering.
+            late = [rank for rank, it in answers.items() if it.cancelled() or not it.done()]
+            self.send(late, StopErrand())
+            raise
         finally:
             for answer in answers.values():
                 answer.cancel()

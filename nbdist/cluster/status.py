@@ -12,7 +12,8 @@ from nbdist.cluster.planning import system_name
 from nbdist.cluster.runs import Runs
 from nbdist.output.merge import Bundle, group_equal, labelled
 from nbdist.output.tables import format_bytes, format_seconds, table
-from nbdist.wire.messages import GetLoad, GetStack, Load
+from nbdist.ranks import name_ranks
+from nbdist.wire.messages import GetLoad, GetStack, Load, StopErrand
 
 K = TypeVar("K")
 
@@ -28,7 +29,7 @@ class RankStatus:
     torch: str
     device: str
     device_name: str
-    state: str  # "idle", "busy", "starting", "dead" or "gone".
+    state: str  # "idle", "busy", "broken", "starting", "dead" or "gone".
     doing: str
     memory: int  # Bytes that its process holds.
     gpu_percent: int | None
@@ -40,14 +41,17 @@ class RankStatus:
 
 def collect(hub: Hub, formation: Formation, runs: Runs, stacks: bool) -> list[RankStatus]:
     present = [member for member in hub.members if member.reachable]
-    busy = [rank for rank in list(runs.busy) if stacks and hub.is_reachable(rank)]
-    asked_stacks = hub.call(busy, GetStack(), str)
     loads = _in_time({member: hub.call_agent(member, GetLoad(), list[Load]) for member in present})
+    by_rank = {
+        rank: it for m, each in loads.items() for rank, it in zip(m.ranks, each, strict=True)
+    }
+    occupied = {*runs.busy, *(rank for rank, load in by_rank.items() if load.errand)}
+    busy = [rank for rank in occupied if stacks and hub.is_reachable(rank)]
     found = dict.fromkeys(busy, "no answer: it is in a native call that holds the GIL")
-    found |= _in_time(asked_stacks)
+    found |= _in_time(hub.call(busy, GetStack(), str))
     statuses = []
     for rank, member in sorted(hub.seats.items()):
-        load = loads[member][member.ranks.index(rank)] if member in loads else Load()
+        load = by_rank.get(rank, Load())
         facts = formation.seated.get(rank)
         statuses.append(
             RankStatus(
@@ -55,7 +59,7 @@ def collect(hub: Hub, formation: Formation, runs: Runs, stacks: bool) -> list[Ra
                 member.host.name,
                 system_name(member.host),
                 *((facts.torch, facts.device, facts.device_name) if facts else ("", "", "")),
-                *_activity(rank, hub, formation, runs),
+                *_activity(rank, load, hub, formation, runs),
                 load.memory,
                 load.gpu_percent,
                 load.gpu_memory,
@@ -67,6 +71,13 @@ def collect(hub: Hub, formation: Formation, runs: Runs, stacks: bool) -> list[Ra
     return statuses
 
 
+def stop_errands(hub: Hub) -> list[str]:
+    """Stop what the ranks run outside cells. Returns a line for each kind that was running."""
+    asked = hub.call(filter(hub.is_reachable, hub.seats), StopErrand(), str)
+    stopped = group_equal(_in_time(asked))
+    return [f"Interrupted {errand} on {name_ranks(ranks)}." for ranks, errand in stopped if errand]
+
+
 def _in_time(answers: dict[K, Future[Any]]) -> dict[K, Any]:
     wait(answers.values(), _ANSWER_SECONDS)
     return {
@@ -74,12 +85,16 @@ def _in_time(answers: dict[K, Future[Any]]) -> dict[K, Any]:
     }
 
 
-def _activity(rank: int, hub: Hub, formation: Formation, runs: Runs) -> tuple[str, str]:
+def _activity(rank: int, load: Load, hub: Hub, formation: Formation, runs: Runs) -> tuple[str, str]:
     if not hub.is_reachable(rank):
         return "gone", "its worker ended" if hub.seats[rank].left else "out of reach"
+    if load.errand:
+        return "busy", f"running {load.errand}"
     if run := runs.busy.get(rank):
         blocked = run.execution.waits.get(rank)
         return "busy", describe_wait(blocked) if blocked else f"running cell {run.cell.number}"
+    if load.broken_cuda:
+        return "broken", f"its CUDA context is lost; `%dist_restart --ranks {rank}` mends it"
     if rank in formation.ready:
         return "idle", ""
     return ("dead", "%dist_restart tries again") if formation.latest.done() else ("starting", "")

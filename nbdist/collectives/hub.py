@@ -8,6 +8,7 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from nbdist.collectives import callsite
+from nbdist.collectives.alone import check_not_alone
 from nbdist.collectives.calls import Blocked, Call, CellRun, Stage
 from nbdist.collectives.interrupts import held_interrupts
 from nbdist.collectives.journal import Recorder
@@ -80,6 +81,7 @@ class Hub:
         run, thread, started_by = self.matcher.running, None, NO_CELL
         frame = callsite.users_frame(sys._getframe(2))
         if not run or threading.get_ident() != run.thread:
+            check_not_alone(kind, ranks)
             if origin := self._origin.call:
                 call = Call(kind, ranks, origin.where, origin.cell, time.time(), origin.thread)
                 call.started_by = origin.started_by

@@ -1,16 +1,24 @@
 """Child processes that end, with all their descendants, when we do, however we end."""
 
 import contextlib
+import importlib
 import os
+import secrets
 import signal
 import subprocess
 import sys
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+from nbdist.errors import NbdistError
+
+_DESCRIPTORS = 10_240  # The most that every macOS allows.
+_CLOCK_SLACK_SECONDS = 60
 
 
 def python_running(module: str) -> list[str]:
@@ -18,10 +26,17 @@ def python_running(module: str) -> list[str]:
     root = str(Path(__file__).resolve().parents[2])
     program = (
         f"import sys; sys.path.insert(0, {root!r}); import nbdist; del sys.path[0]; "
-        f"from {module} import main; main()"
+        f"from {__name__} import main_of; main_of({module!r})()"
     )
     # -P: a file such as random.py in the working folder must not shadow the standard library.
     return [sys.executable, "-P", "-c", program]
+
+
+def main_of(module: str) -> Callable[[], None]:
+    try:
+        return importlib.import_module(module).main
+    except NbdistError as error:  # It says what to do, which a traceback would bury.
+        sys.exit(str(error))
 
 
 class ProcessTree:
@@ -37,10 +52,20 @@ class ProcessTree:
             self._job = _Job(self.process.pid)
             psutil.Process(self.process.pid).resume()
         else:
+            # Inherited even by a daemon, which keeps neither its parent nor its process group.
+            self._mark = f"NBDIST_TREE_{secrets.token_hex(8)}_{int(time.time())}"
+            options["env"] = {**(options.get("env") or os.environ), self._mark: "1"}
             self.process = subprocess.Popen(command, start_new_session=True, **options)
             # Its input closes when we die. It lives apart, so a stuck child cannot block it.
             self._guardian = subprocess.Popen(
-                ["/bin/sh", "-c", _GUARDIAN, str(self.process.pid), *python_running(__name__)],
+                [
+                    "/bin/sh",
+                    "-c",
+                    _GUARDIAN,
+                    str(self.process.pid),
+                    *python_running(__name__),
+                    self._mark,
+                ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -57,12 +82,22 @@ class ProcessTree:
             self._job.end()
         else:
             if self.process.returncode is None:
-                _kill_descendants(self.process.pid)
+                kill_descendants(self.process.pid)
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
+            _kill_marked(self._mark)
             self._guardian.kill()
             self._guardian.communicate()
         self.process.wait()
+
+
+def raise_descriptor_limit() -> None:
+    """macOS starts a process with 256, too few for a rank's sockets. Windows has no such limit."""
+    if sys.platform != "win32":
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def describe_exit(status: int) -> str:
@@ -75,7 +110,7 @@ def describe_exit(status: int) -> str:
     )
 
 
-def _kill_descendants(pid: int) -> None:
+def kill_descendants(pid: int) -> None:
     # Finds those that left the process group, which a signal to the group would miss.
     with contextlib.suppress(psutil.Error):
         for descendant in psutil.Process(pid).children(recursive=True):
@@ -83,9 +118,19 @@ def _kill_descendants(pid: int) -> None:
                 descendant.kill()
 
 
+def _kill_marked(mark: str) -> None:
+    earliest = int(mark.rpartition("_")[2]) - _CLOCK_SLACK_SECONDS
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.create_time() >= earliest and mark in process.environ():
+                process.kill()
+
+
 def main() -> None:
     """The guardian's work, once its owner has died."""
-    _kill_descendants(int(sys.argv[1]))
+    mark, pid = sys.argv[1:]
+    kill_descendants(int(pid))
+    _kill_marked(mark)
 
 
 if sys.platform == "win32":
@@ -128,6 +173,8 @@ if sys.platform == "win32":
             self._api.CloseHandle(self._handle)
 
 else:
+    import resource
+
     _GUARDIAN = 'read _; "$@" "$0"; kill -s KILL -- "-$0"'
     _lifelines: weakref.WeakSet[Any] = weakref.WeakSet()
 

@@ -3,8 +3,6 @@
 import json
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future
-from functools import partial
 from typing import Any, Literal
 
 import comm
@@ -14,11 +12,8 @@ from jupyter_client.jsonutil import json_default
 from nbdist.cluster.session import Session
 from nbdist.errors import NbdistError
 from nbdist.notebook.screen import NotebookScreen
-from nbdist.wire.habits import CellIsWaiting, CommMessage
+from nbdist.wire.habits import CommMessage
 from nbdist.wire.packets import Caller
-
-_WATCH_SECONDS = 0.25
-_PATIENT_WATCHES = 4
 
 Kind = Literal["comm_msg", "comm_close"]
 
@@ -45,7 +40,6 @@ class WidgetRelay:
         self._session, self._hub, self._screen = session, session.hub, screen
         self._manager = comm.get_comm_manager()
         self._stand_ins: dict[str, _StandIn] = {}
-        self._unanswered: dict[int, Future[None]] = {}  # The latest message to each rank.
         self._hub.board.on(CommMessage, self._from_rank)
         self._hub.on_death.append(lambda rank, _: self._close(rank))
         session.on_close.append(self._end)
@@ -75,29 +69,12 @@ class WidgetRelay:
         if kind == "comm_close":
             self._forget(stand_in.comm_id)
         try:
-            answer = self._hub.call([stand_in.rank], relayed)[stand_in.rank]
+            self._hub.send([stand_in.rank], relayed)
         except NbdistError:
             print(
                 f"That is too large for a widget on rank {stand_in.rank}: use %dist_upload.",
                 file=sys.stderr,
             )
-            return
-        self._hub.loop.post(partial(self._expect, stand_in.rank, answer))
-
-    def _expect(self, rank: int, answer: Future[None]) -> None:
-        if rank not in self._unanswered:
-            self._hub.loop.after(_WATCH_SECONDS, partial(self._watch, rank, 1))
-        self._unanswered[rank] = answer
-
-    def _watch(self, rank: int, count: int) -> None:
-        """A callback that never returns must not hold a cell up unexplained, or outlast Stop."""
-        if self._unanswered[rank].done():
-            del self._unanswered[rank]
-            return
-        run = self._session.runs.busy.get(rank)
-        if run and self._hub.is_reachable(rank) and (run.stopping or not count % _PATIENT_WATCHES):
-            self._hub.send([rank], CellIsWaiting(run.cell.id, run.stopping))
-        self._hub.loop.after(_WATCH_SECONDS, partial(self._watch, rank, count + 1))
 
     def _prepare_for_reload(self, _: object = None) -> None:
         # A reloaded page asks ipywidgets for all widgets at once, and would miss the ranks'.

@@ -11,11 +11,15 @@ import threading
 import time
 import traceback
 from functools import partial
+from types import FrameType
 
 from nbdist.collectives.callsite import thread_frames
+from nbdist.errors import NbdistError
 from nbdist.reports import Cell, GroupReport, Outcome
-from nbdist.runtime import faults
-from nbdist.runtime.interrupts import Interrupts, interrupt_children
+from nbdist.runtime import cuda_context, faults
+from nbdist.runtime.children import Children, end_closing_pools, interrupt_programs
+from nbdist.runtime.errands import Errands
+from nbdist.runtime.interrupts import INSIST_SECONDS, Interrupts
 from nbdist.runtime.kernel import RankKernel
 from nbdist.runtime.link import Link
 from nbdist.runtime.main_thread import MainThread
@@ -26,7 +30,7 @@ from nbdist.wire import messages as m
 from nbdist.wire.packets import Caller, result_of, sendable
 
 _ACTIVITY_SECONDS = 0.5
-_INSIST_SECONDS = 0.3
+_PATIENCE_SECONDS = 1
 _POST_MORTEM = re.compile(r"\s*%(debug|tb)\b|.*\b(pm|post_mortem)\(", re.DOTALL)
 _C_LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
 
@@ -37,6 +41,8 @@ class Cells:
         link: Link,
         kernel: RankKernel,
         main: MainThread,
+        interrupts: Interrupts,
+        errands: Errands,
         seating: Seating,
         outlet: Outlet,
         origins: Origins,
@@ -44,30 +50,44 @@ class Cells:
     ) -> None:
         self._link, self._kernel, self._seating = link, kernel, seating
         self._outlet, self._origins, self._marker = outlet, origins, marker
-        self._main = main
-        self._interrupts = Interrupts()
+        self._main, self._interrupts, self._errands = main, interrupts, errands
+        self._children = Children()
         self._lock = threading.Lock()  # So that a Stop meant for one cell never hits the next.
         self._stopped_cell = 0
+        self._queued_cell = 0  # It has arrived, and waits for the main thread.
         self._started = 0.0
         self._last_activity: m.Activity | None = None
         self._native_streams = os.dup(1), os.dup(2)  # The user may redirect the originals.
 
         self._shell = kernel.shell
         self._shell.around_statement = self._interrupts.allowed
-        self._shell.skip_traceback = lambda: (
-            self._is_stopping() or faults.explains_itself(sys.exception())
-        )
+        self._shell.skip_traceback = self._reports_without_traceback
         kernel.prompt = self._prompt
         builtins.input, getpass.getpass = kernel.raw_input, kernel.getpass
 
-        link.board.on(m.Execute, lambda execute, _: main.post(partial(self._run, execute)))
+        link.board.on(m.Execute, self._queue)
         link.board.on(m.Interrupt, self._interrupt)
         link.board.serve(m.GetStack, lambda _: self._stack())
         link.loop.every(_ACTIVITY_SECONDS, self._report_activity)
 
+    def _queue(self, execute: m.Execute, _: Caller) -> None:
+        self._queued_cell = execute.cell.id
+        self._main.post(partial(self._run, execute))
+        self._link.loop.after(_PATIENCE_SECONDS, partial(self._explain_delay, execute.cell.id))
+
+    def _explain_delay(self, cell: int) -> None:
+        if self._queued_cell != cell:
+            return
+        if errand := self._errands.current:
+            self._link.send(m.Text(cell, "stderr", f"[Waiting for {errand}. Stop ends it.]\n"))
+        else:
+            self._link.loop.after(_PATIENCE_SECONDS, partial(self._explain_delay, cell))
+
     async def _run(self, execute: m.Execute) -> None:
         cell, world = execute.cell, self._seating.formed_world()
         self._origins.enter(cell.id)
+        self._errands.make_way_for_cell()
+        self._children.begin_cell()
         if not _POST_MORTEM.match(execute.code):
             self._main.release_errors()
         self._shell.tracebacks = []
@@ -76,6 +96,7 @@ class Cells:
         error: BaseException | None = None
         try:
             with self._lock:
+                self._queued_cell = 0
                 if world:
                     world.begin_cell(cell)
                 self._main.cell = cell
@@ -90,6 +111,9 @@ class Cells:
             outcome = "stopped"
         end = m.CellEnd(cell.id, outcome)
         try:
+            if error is not None and cuda_context.is_broken():
+                end.broken_cuda = True
+                self._link.send(m.BrokenCuda())
             shown = self._take_traceback(error)
             if world:
                 end.group, end.lost = world.end_cell(outcome), world.lost_peers()
@@ -98,6 +122,8 @@ class Cells:
                 end.fault = (
                     faults.stop_of(error) if outcome == "stopped" else faults.fault_of(error, shown)
                 )
+            if error is not None and outcome == "stopped":
+                self._children.end_awaited(it for it, _ in traceback.walk_tb(error.__traceback__))
             end.lingering = self._origins.lingers(cell.id, own_tasks=2)
         except Exception:
             end.group = GroupReport(error=sendable(traceback.format_exc()))
@@ -146,7 +172,15 @@ class Cells:
         for descriptor in self._native_streams:
             with contextlib.suppress(OSError):
                 os.write(descriptor, self._marker)
-        self._link.send(end)
+        try:
+            self._link.send(end)
+        except NbdistError as unsendable:
+            fault = m.Fault("NbdistError", sendable(str(unsendable)), "")
+            self._link.send(m.CellEnd(end.cell, "raised", fault))
+
+    def _reports_without_traceback(self) -> bool:
+        in_cell = self._main.cell is not None  # Elsewhere, the traceback is the only report.
+        return self._is_stopping() or (in_cell and faults.explains_itself(sys.exception()))
 
     def _is_stopping(self) -> bool:
         return self._main.cell is not None and self._main.cell.id == self._stopped_cell
@@ -155,19 +189,26 @@ class Cells:
         self._link.send(m.InterruptSeen())
         with self._lock:
             self._stopped_cell = interrupt.cell
-            if not self._is_stopping():
-                return
-            self._interrupts.request()
-            if world := self._seating.formed_world():
-                world.abort()
-        self._link.loop.after(_INSIST_SECONDS, self._insist)
-
-    def _insist(self) -> None:
-        with self._lock:
-            if self._is_stopping() and self._interrupts.went_unheard:
-                interrupt_children(self._started)
+            if self._is_stopping():
                 self._interrupts.request()
-                self._link.loop.after(_INSIST_SECONDS, self._insist)
+                if world := self._seating.formed_world():
+                    world.abort()
+            elif self._queued_cell == interrupt.cell:
+                self._errands.stop()
+        self._link.loop.after(INSIST_SECONDS, partial(self._insist, interrupt.cell))
+
+    def _insist(self, cell: int) -> None:
+        with self._lock:
+            if self._queued_cell == cell:
+                self._errands.clear_the_way()
+            elif self._main.cell is None or self._main.cell.id != cell:
+                return
+            elif self._interrupts.went_unheard:
+                interrupt_programs(self._started)
+                self._interrupts.request()
+            else:
+                end_closing_pools(frame for frame, _ in traceback.walk_stack(_main_frame()))
+        self._link.loop.after(INSIST_SECONDS, partial(self._insist, cell))
 
     def _prompt(self, text: str, password: bool) -> str:
         self._outlet.flush()
@@ -185,6 +226,10 @@ class Cells:
             self._link.send(activity)
 
     def _stack(self) -> str:
-        frames = traceback.extract_stack(thread_frames()[threading.main_thread().ident or 0])
+        frames = traceback.extract_stack(_main_frame())
         places = map(faults.place, faults.from_users_code(frames))
         return sendable("\n".join(places)) or "between statements"
+
+
+def _main_frame() -> FrameType:
+    return thread_frames()[threading.main_thread().ident or 0]

@@ -9,16 +9,16 @@ from nbdist.wire.packets import sendable
 
 
 def install(parts: Parts) -> None:
-    board, kernel = parts.link.board, parts.kernel
-    board.serve(Complete, lambda asked: _complete(kernel, asked), parts.main.post)
-    board.serve(Inspect, lambda asked: _inspect(kernel, asked), parts.main.post)
+    errands, kernel = parts.errands, parts.kernel
+    errands.serve(Complete, "a completion", lambda asked: _complete(parts, asked))
+    errands.serve(Inspect, "an inspection", lambda asked: _inspect(kernel, asked))
 
 
-def _complete(kernel: RankKernel, asked: Complete) -> list[Suggestion]:
+def _complete(parts: Parts, asked: Complete) -> list[Suggestion]:
     # Live objects answer at once. Jedi sees further, but takes seconds to read torch.
-    found = _suggest(kernel.shell.Completer, asked, use_jedi=False)
-    if all(it.type == "magic" for it in found):
-        found = _suggest(kernel.shell.Completer, asked, use_jedi=True)
+    found = _suggest(parts.kernel.shell.Completer, asked, use_jedi=False)
+    if all(it.type == "magic" for it in found) and not parts.errands.was_stopped:
+        found = _suggest(parts.kernel.shell.Completer, asked, use_jedi=True)
     return found
 
 

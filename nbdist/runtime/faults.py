@@ -16,6 +16,7 @@ _CELL_FILE = re.compile(r"<ipython-input-([0-9]+)-")
 _MAX_CHARS = 50_000
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SCRIPT_RUNNER = os.path.join(os.path.dirname(__file__), "scripts.py")
+_RUNNERS = _SCRIPT_RUNNER, os.path.join(os.path.dirname(__file__), "errands.py")
 
 
 def cell_number_of(filename: str) -> int | None:
@@ -51,10 +52,10 @@ def stop_of(error: BaseException | None) -> Fault:
 
 
 def from_users_code(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    """The stack from the cell, or the script that it runs, onwards, without nbdist's frames."""
+    """The stack from the cell, script or errand onwards, without nbdist's frames."""
     cells = [at for at, frame in enumerate(frames) if cell_number_of(frame.filename) is not None]
-    scripts = [at + 1 for at, frame in enumerate(frames) if frame.filename == _SCRIPT_RUNNER]
-    start = (scripts or cells or [len(frames)])[0]
+    runs = [at + 1 for at, frame in enumerate(frames) if frame.filename in _RUNNERS]
+    start = (runs or cells or [len(frames)])[0]
     return [frame for frame in frames[start:] if not frame.filename.startswith(_PACKAGE)]
 
 

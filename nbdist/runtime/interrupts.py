@@ -6,17 +6,21 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from types import FrameType
 
-import psutil
+from nbdist.runtime.main_thread import MainThread
 
+INSIST_SECONDS = 0.3  # Between looks at whether a Stop was heard.
 # The agent and the rank may both signal for one Stop.
 _ECHO_SECONDS = 0.2
 
 
 class Interrupts:
-    def __init__(self) -> None:
+    def __init__(self, main: MainThread) -> None:
+        self._main = main
+        self._stopped_tasks: weakref.WeakSet[asyncio.Task[object]] = weakref.WeakSet()
         self._task: asyncio.Task[object] | None = None  # While a statement of the cell runs.
         self._owed = False  # A Stop has been asked for, and not raised yet.
         self._last_raised = 0.0
@@ -24,6 +28,7 @@ class Interrupts:
 
     def reset(self) -> None:
         self._task = None
+        self._stopped_tasks.clear()
         self._owed = False
         self._last_raised = 0.0
         signal.signal(signal.SIGINT, self._on_signal)  # A library may have replaced it.
@@ -44,7 +49,9 @@ class Interrupts:
     @property
     def went_unheard(self) -> bool:
         """A handler of the user's own has heard it, and may take a second as "quit now"."""
-        return self._owed and signal.getsignal(signal.SIGINT) == self._on_signal
+        task = self._main.users_task()  # Another may hold the thread once the first has stopped.
+        in_the_way = task is not None and task not in self._stopped_tasks
+        return (self._owed or in_the_way) and signal.getsignal(signal.SIGINT) == self._on_signal
 
     def request(self) -> None:
         """From another thread."""
@@ -56,27 +63,16 @@ class Interrupts:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         is_echo = time.monotonic() - self._last_raised < _ECHO_SECONDS
-        self._owed = self._task is None and not is_echo
-        if self._task is None or is_echo:
+        users_task = self._main.users_task()
+        in_users_code = self._task is not None or users_task is not None
+        self._owed = not in_users_code and not is_echo
+        if not in_users_code or is_echo:
             return
         self._last_raised = time.monotonic()
-        loop = self._task.get_loop()
-        if asyncio.current_task(loop) is self._task:
-            raise KeyboardInterrupt
-        loop.call_soon_threadsafe(self._task.cancel)  # The cell is in an `await`.
-
-
-def interrupt_children(started_after: float) -> None:
-    """For a cell that waits on a program, as `os.system` does, deaf to Stop meanwhile."""
-    rank = psutil.Process()
-    for child in rank.children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            # A loader's workers, forked or spawned, may be needed by later cells.
-            command = child.cmdline()
-            is_worker = command == rank.cmdline() or "multiprocessing" in str(command)
-            if is_worker or child.create_time() < started_after - 1:  # Start times are coarse.
-                continue
-            if sys.platform == "win32":
-                child.kill()
-            else:
-                child.send_signal(signal.SIGINT)
+        if users_task:
+            self._stopped_tasks.add(users_task)
+        if self._task and asyncio.current_task(loop := self._task.get_loop()) is not self._task:
+            loop.call_soon_threadsafe(self._task.cancel)  # The cell is in an `await`.
+            if not users_task:
+                return
+        raise KeyboardInterrupt

@@ -49,11 +49,17 @@ class RankShell(ZMQInteractiveShell):
     around_statement: Callable[[], Any]
     skip_traceback: Callable[[], bool]
     tracebacks: list[tuple[BaseException, list[str]]]  # Drawn, and not yet shown.
+    starting_names: dict[str, Any]  # They come back after `%reset`.
 
     def init_instance_attrs(self) -> None:
         super().init_instance_attrs()
         self.tracebacks = []
+        self.starting_names = {}
         self.compile = CachingCompiler()  # Unlike ipykernel's, it names files by cell number.
+
+    def init_user_ns(self) -> None:
+        super().init_user_ns()
+        self.user_ns.update(self.starting_names)
 
     async def run_code(self, code_obj: Any, result: Any = None, *, async_: bool = False) -> Any:
         with self.around_statement():

@@ -44,8 +44,9 @@ class Link:
     def call(self, message: Struct, form: Any = None) -> Future[Any]:
         """Ask the notebook. The answer takes as long as the notebook is away."""
         call = self.board.new_call()
+        payload = pack(message, self._slots, call)
         answer = self.board.expect(call, None, form)
-        self._send(pack(message, self._slots, call))
+        self._send(payload)
         return answer
 
     def _send(self, payload: bytes) -> None:

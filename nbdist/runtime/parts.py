@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from nbdist.runtime.displays import Displays
+from nbdist.runtime.errands import Errands
 from nbdist.runtime.kernel import RankKernel
 from nbdist.runtime.link import Link
 from nbdist.runtime.main_thread import MainThread
@@ -16,6 +17,7 @@ class Parts:
     link: Link
     kernel: RankKernel
     main: MainThread
+    errands: Errands
     seating: Seating
     outlet: Outlet
     origins: Origins

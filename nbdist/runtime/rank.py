@@ -8,6 +8,8 @@ import sys
 from nbdist.runtime import habits, insight, sharing
 from nbdist.runtime.cells import Cells
 from nbdist.runtime.displays import Displays
+from nbdist.runtime.errands import Errands
+from nbdist.runtime.interrupts import Interrupts
 from nbdist.runtime.kernel import start_kernel
 from nbdist.runtime.link import Link
 from nbdist.runtime.main_thread import MainThread
@@ -32,8 +34,10 @@ def main() -> None:
     kernel = start_kernel(displays.publish)
     namespace = kernel.shell.user_ns
     seating = Seating(link, launch, namespace, main_thread)
-    Cells(link, kernel, main_thread, seating, outlet, origins, launch.marker)
-    parts = Parts(link, kernel, main_thread, seating, outlet, origins, displays)
+    interrupts = Interrupts(main_thread)
+    errands = Errands(link, main_thread, interrupts)
+    Cells(link, kernel, main_thread, interrupts, errands, seating, outlet, origins, launch.marker)
+    parts = Parts(link, kernel, main_thread, errands, seating, outlet, origins, displays)
     for feature in (sharing, habits, insight):
         feature.install(parts)
 

@@ -22,12 +22,15 @@ class Reloader:
         self._folder, self._namespace = folder, namespace
         self._started = time.time_ns()
         self._stamps: dict[str, tuple[int, ...]] = {}  # Of each file, at its latest upload.
+        self._changed: set[str] = set()  # Files whose modules are not among the owed yet.
         self._owed: set[str] = set()  # Modules whose reload has not succeeded yet.
 
     def reload(self, paths: list[str]) -> list[str]:
         """Reload the modules that changed, and after them the uploaded ones that import those."""
         importlib.invalidate_caches()
-        changed = {file for path in paths if self._has_changed(file := _key(self._folder / path))}
+        for path in paths:
+            self._note_if_changed(_key(self._folder / path))
+        changed = self._changed
         for file in changed:
             # Bytecode is matched to its source by size and whole seconds, so it can be stale.
             with contextlib.suppress(OSError):
@@ -39,6 +42,7 @@ class Reloader:
         imports = {name: set(_imports(it)) & modules.keys() for name, it in modules.items()}
         self._owed &= modules.keys()
         self._owed |= {name for name, it in modules.items() if _key(it.__file__) in changed}
+        changed.clear()
         while users := {name for name in modules if imports[name] & self._owed} - self._owed:
             self._owed |= users
         reloaded = [name for name in _dependencies_first(imports) if name in self._owed]
@@ -47,14 +51,14 @@ class Reloader:
             self._owed.discard(name)
         return reloaded
 
-    def _has_changed(self, file: str) -> bool:
+    def _note_if_changed(self, file: str) -> None:
         # Asked of the file itself: a local rank shares the notebook's folder, so nothing is sent.
         facts = os.stat(file)
         stamp = facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
-        before, self._stamps[file] = self._stamps.get(file), stamp
-        if before is None:
-            return max(facts.st_mtime_ns, facts.st_ctime_ns) >= self._started
-        return stamp != before
+        is_fresh = max(facts.st_mtime_ns, facts.st_ctime_ns) >= self._started
+        if stamp != self._stamps[file] if file in self._stamps else is_fresh:
+            self._changed.add(file)
+        self._stamps[file] = stamp
 
     def _uploaded_modules(self) -> Iterator[tuple[str, ModuleType]]:
         names = {os.path.basename(file) for file in self._stamps}
@@ -70,12 +74,12 @@ class Reloader:
         before = dict(vars(module))
         try:
             importlib.reload(module)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # Stop too.
             vars(module).clear()
             vars(module).update(before)
             raise NbdistError(
                 f"{module.__name__} arrived, but its old code stays in use, as reloading it raised "
-                f"{describe(error)}. Mend it, and upload it again."
+                f"{describe(error).rstrip('.: ')}. Mend it, and upload it again."
             ) from None
         # So that `from helpers import train` in an earlier cell gets the new code too.
         successors = {

@@ -9,6 +9,7 @@ from typing import Any
 
 from nbdist.collectives.resync import resync
 from nbdist.errors import NbdistError
+from nbdist.runtime.script_imports import importing_from
 from nbdist.runtime.streams import flush_streams
 
 
@@ -23,8 +24,8 @@ def run_script(name: str, source: str, arguments: list[str]) -> None:
     printing = sys.stdout, sys.stderr, builtins.print  # Scripts often mute all ranks but one.
     try:
         sys.argv, sys.modules["__main__"] = [name, *arguments], script
-        sys.path.insert(0, folder)
-        exec(compile(source, name, "exec", dont_inherit=True), vars(script))
+        with importing_from(folder):
+            exec(compile(source, name, "exec", dont_inherit=True), vars(script))
     except SystemExit as exit:
         if exit.code not in (None, 0):
             raise NbdistError(f"{name} ended with sys.exit({exit.code!r}).") from None
@@ -33,8 +34,6 @@ def run_script(name: str, source: str, arguments: list[str]) -> None:
         sys.stdout, sys.stderr, builtins.print = printing
         sys.argv, sys.modules["__main__"] = argv, namespace
         os.chdir(working_folder)
-        if folder in sys.path:
-            sys.path.remove(folder)
 
 
 def resync_variables(namespace: dict[str, Any], names: list[str], source: int) -> None:

@@ -21,7 +21,7 @@ def install(parts: Parts) -> None:
     folder, shell = Path.cwd(), parts.kernel.shell
     _Values(parts)
     reloader = Reloader(folder, shell.user_ns)
-    parts.link.board.serve(t.ReloadModules, lambda it: reloader.reload(it.paths), parts.main.post)
+    parts.errands.serve(t.ReloadModules, "a module's reload", lambda it: reloader.reload(it.paths))
     saver = Saver(parts.link, folder)
     saver.install()
     shell.events.register("post_execute", saver.await_arrival)
@@ -34,9 +34,9 @@ class _Values:
         board, on_main = parts.link.board, parts.main.post
         board.serve(t.ExpectValue, self._expect)
         board.serve(t.WriteValue, self._write)
-        board.serve(t.UnpackValue, self._unpack, on_main)
+        parts.errands.serve(t.UnpackValue, "the unpickling of a push", self._unpack)
         board.serve(t.AssignValue, self._assign, on_main)
-        board.serve(t.PackValue, self._pack, on_main)
+        parts.errands.serve(t.PackValue, "the pickling of a pull", self._pack)
         board.serve(t.ReadValue, lambda it: self._at(it.transfer, Packed).read(it.offset))
         board.on(t.DropValue, lambda it, _: on_main(self._dropper(it.transfer)))
 

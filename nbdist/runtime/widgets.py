@@ -1,17 +1,16 @@
 """Widgets made on a rank: their state goes to the browser, and their callbacks run here."""
 
 import json
-import signal
 import sys
 import threading
 from collections import deque
 from typing import Any
 
+from nbdist.errors import NbdistError
 from nbdist.runtime.capture import Capture
 from nbdist.runtime.comms import CommOutbox, Message, is_update, merge_updates
 from nbdist.runtime.parts import Parts
-from nbdist.wire.habits import CellIsWaiting, CommMessage
-from nbdist.wire.messages import Text
+from nbdist.wire.habits import CommMessage
 from nbdist.wire.packets import Caller
 
 
@@ -24,13 +23,11 @@ class Widgets:
         self._inbox: deque[tuple[Message, Caller]] = deque()
         self._lock = threading.Lock()
         self._in_callback = False
-        self._told_cell = 0
 
         parts.displays.handlers.update(
             comm_open=self._on_open, comm_msg=self._outbox.put, comm_close=self._on_close
         )
         parts.link.board.on(CommMessage, self._receive)
-        parts.link.board.serve(CellIsWaiting, self._make_way)
         self._shell.events.register("post_run_cell", lambda _: self._outbox.flush())
         self._keep_traceback = self._shell._showtraceback
         self._shell._showtraceback = self._show_traceback  # type: ignore[method-assign]
@@ -75,10 +72,8 @@ class Widgets:
                 self._parts.origins.enter(self._made_in[comm_id])
                 kernel.set_parent([], message)
                 self._call_back(message)
-        except KeyboardInterrupt:
-            print("Stop ended a widget's callback.", file=sys.stderr)
-        except SystemExit:
-            self._shell.ask_exit()
+        except NbdistError as error:
+            print(error, file=sys.stderr)
         finally:
             if message["msg_type"] == "comm_close":
                 self._made_in.pop(comm_id, None)
@@ -89,29 +84,11 @@ class Widgets:
         handle = self._parts.kernel.shell_handlers[message["msg_type"]]
         try:
             self._in_callback = True
-            with self._shell.around_statement():
-                handle(None, None, message)
+            self._parts.errands.run("a widget's callback", lambda: handle(None, None, message))
         finally:
             self._in_callback = False
-
-    def _make_way(self, waiting: CellIsWaiting) -> None:
-        if not self._in_callback:
-            return
-        if waiting.stopping:
-            _interrupt_main_thread()
-        elif self._told_cell != waiting.cell:
-            self._told_cell = waiting.cell
-            note = "[Waiting for a widget's callback to return. Stop ends it.]\n"
-            self._parts.link.send(Text(waiting.cell, "stderr", note))
 
 
 def _supersedes(newer: Message, older: Message) -> bool:
     same_widget = newer["content"]["comm_id"] == older["content"]["comm_id"]
     return same_widget and is_update(newer) and is_update(older)
-
-
-def _interrupt_main_thread() -> None:
-    if sys.platform == "win32":
-        signal.raise_signal(signal.SIGINT)
-    else:
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)

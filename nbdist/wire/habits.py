@@ -40,10 +40,3 @@ class CommMessage(Struct):
     kind: Literal["comm_open", "comm_msg", "comm_close"]
     json: bytes  # Its content, metadata, and the header of the browser's message behind it.
     buffers: list[bytes]
-
-
-class CellIsWaiting(Struct):
-    """A widget's callback may be holding this cell up."""
-
-    cell: int
-    stopping: bool

@@ -30,6 +30,8 @@ class Load(Struct):
     gpu_percent: int | None = None
     gpu_memory: int = 0
     gpu_capacity: int = 0
+    errand: str = ""
+    broken_cuda: bool = False
 
 
 # An agent to the notebook.
@@ -53,6 +55,16 @@ class Ready(Struct):
 
 class InterruptSeen(Struct):
     pass
+
+
+class Errand(Struct):
+    """The user's code that the rank has begun to run outside a cell. Empty once it has ended."""
+
+    name: str
+
+
+class BrokenCuda(Struct):
+    """Every CUDA call of this process will fail, as after a device-side assert."""
 
 
 class MayPrint(Struct):
@@ -111,13 +123,19 @@ class Interrupt(Struct):
     cell: int
 
 
+class StopErrand(Struct):
+    """Answered with the name of the errand that was running, if one was."""
+
+
 class PeerDied(Struct):
     rank: int
     why: str
 
 
 class Recover(Struct):
-    """Reset DDP models after a fault. Answered with a checksum for each, by name."""
+    """Bring models back after a fault. Answered with a `Recovery`."""
+
+    repairs: dict[str, bool] | None = None  # From `models_to_repair`. None stands for every model.
 
 
 class GetStack(Struct):
@@ -174,6 +192,7 @@ class CellEnd(Struct):
     group: GroupReport = GroupReport()
     lost: list[int] = []
     lingering: bool = False  # It left threads or tasks that may print later.
+    broken_cuda: bool = False
 
 
 class StoreCall(Struct):

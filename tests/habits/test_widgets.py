@@ -119,7 +119,7 @@ def test_a_callback_prints_and_fails_under_its_widget(local):
     assert later.text == "[ranks 0-1] later"
 
 
-@pytest.mark.parametrize("stuck", ["time.sleep(600)", "dist.barrier()"])
+@pytest.mark.parametrize("stuck", ["time.sleep(600)", "dist.recv(torch.ones(1), 0)"])
 def test_a_stuck_callback_is_explained_and_stop_ends_it(local, stuck):
     made, button = show(
         local,
@@ -134,6 +134,17 @@ def test_a_stuck_callback_is_explained_and_stop_ends_it(local, stuck):
     cell.stop()
 
     assert "stopped" in cell.settle()
+    assert local.on_ranks(SUM).text == "[ranks 0-1] 3"
+
+
+def test_a_collective_in_a_callback_fails_at_once(local):
+    made, button = show(
+        local, "button = w.Button(); button.on_click(lambda _: dist.barrier()); button"
+    )
+
+    button.click()
+
+    made.wait_for_text("barrier cannot run in a widget's callback")
     assert local.on_ranks(SUM).text == "[ranks 0-1] 3"
 
 

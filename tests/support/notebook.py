@@ -12,15 +12,17 @@ from pathlib import Path
 from jupyter_client import BlockingKernelClient
 from jupyter_client.connect import write_connection_file
 
-from tests.support.waiting import wait_for
+from tests.support.waiting import HANG_SECONDS, START_SECONDS, wait_for
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_STARTS_RANKS = re.compile(r"%dist_(init|restart)|Cluster\(")
 
 
 class Cell:
     """A cell's outputs as they stand, with later updates applied."""
 
-    def __init__(self, notebook):
+    def __init__(self, notebook, code=""):
+        self.patience = START_SECONDS if _STARTS_RANKS.search(code) else HANG_SECONDS
         self.outputs = []  # Each a dict of MIME types.
         self.error = None  # The exception's name.
         self.traceback = ""
@@ -36,11 +38,11 @@ class Cell:
     def lines(self):
         return self.text.splitlines()
 
-    def wait(self, timeout=120):
+    def wait(self, timeout=None):
         self._notebook.pump_until(lambda: self.done, "the cell to end", timeout, self)
         return self
 
-    def wait_for_text(self, pattern, timeout=120):
+    def wait_for_text(self, pattern, timeout=None):
         def found():
             match = re.search(pattern, self.text)
             assert match or not self.error, f"Failed before {pattern!r}:\n{self.traceback}"
@@ -59,7 +61,7 @@ class Cell:
         """
         if "will not stop" not in self.wait().traceback:
             return self.traceback
-        return f"{self.traceback}\n{self._notebook.run('%dist_wait', 60).text}"
+        return f"{self.traceback}\n{self._notebook.run('%dist_wait').text}"
 
 
 class Notebook:
@@ -107,7 +109,7 @@ class Notebook:
         self.client = BlockingKernelClient(connection_file=file)
         self.client.load_connection_file()
         self.client.start_channels(hb=False)
-        wait_for(self._is_listening, "the kernel to start")
+        wait_for(self._is_listening, "the kernel to start", START_SECONDS)
         if self._load:
             self.run("%load_ext nbdist")
 
@@ -137,11 +139,11 @@ class Notebook:
             self.process.send_signal(2)
 
     def begin(self, code):
-        cell = Cell(self)
+        cell = Cell(self, code)
         self._cells[self.client.execute(code, stop_on_error=False)] = cell
         return cell
 
-    def run(self, code, timeout=120):
+    def run(self, code, timeout=None):
         """Run a cell that must succeed."""
         cell = self.begin(code).wait(timeout)
         assert cell.error is None, f"{cell.text}\n{cell.traceback}"
@@ -156,8 +158,8 @@ class Notebook:
     def on_ranks(self, code, flags=""):
         return self.run(f"%%distributed {flags}\n{code}")
 
-    def pump_until(self, predicate, what, timeout=120, cell=None):
-        deadline = time.monotonic() + timeout
+    def pump_until(self, predicate, what, timeout=None, cell=None):
+        deadline = time.monotonic() + (timeout or (cell.patience if cell else HANG_SECONDS))
         while not (value := predicate()):
             shown = f" It shows:\n{cell.text[-2000:]}" if cell else ""
             assert time.monotonic() < deadline, f"Waited in vain for {what}.{shown}"

@@ -1,13 +1,17 @@
 """Waiting for conditions, rather than for seconds."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
 
+START_SECONDS = 120  # For processes to start and import torch, on a busy machine.
+HANG_SECONDS = 120 if os.name == "nt" else 45  # Any other wait that lasts so long is a hang.
 
-def wait_for(predicate: Callable[[], T], what: str, timeout: float = 60) -> T:
+
+def wait_for(predicate: Callable[[], T], what: str, timeout: float = HANG_SECONDS) -> T:
     """Return the first true value of `predicate`, or fail naming `what` never came."""
     deadline = time.monotonic() + timeout
     while not (value := predicate()):

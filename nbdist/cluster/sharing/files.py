@@ -62,6 +62,7 @@ class Files:
                 for each in there
             }
             lines = [f"[{name_ranks(who)}] {text}" for who, text in group_equal(news)]
+            progress.if_stopped = "The files arrived, but old code may be in use: upload again."
             lines += self._reload(ranks, listing.entries)
         progress.finish("\n".join(lines + _left_out(listing.ignored)))
 

@@ -1,0 +1,27 @@
+"""A device-side assert, on simulated CUDA."""
+
+import re
+
+import pytest
+
+from tests.support import simulated_cuda
+from tests.support.notebook import Notebook
+
+
+@pytest.mark.slow
+def test_a_rank_with_a_broken_context_says_so_until_it_is_restarted(tmp_path):
+    with Notebook(tmp_path, env=simulated_cuda.environment(1)) as notebook:
+        notebook.run("%dist_init -n 2 --device cuda")
+        use_card = "torch.ones(1, device=device).item()"
+        assert "%dist_restart" not in notebook.fail(f"%distributed {use_card} / 0")
+
+        text = notebook.fail(
+            f"%%distributed\nif rank: torch.cuda.simulated.break_context()\n{use_card}"
+        )
+
+        assert "device-side assert" in text
+        status = notebook.run("%dist_status").text
+        assert re.search(r"idle\n.*broken: its CUDA context .*%dist_restart --ranks 1", status)
+        notebook.run("%dist_restart --ranks 1")
+        assert "broken" not in notebook.run("%dist_status").text
+        assert notebook.on_ranks(use_card).text == "[ranks 0-1] 1.0"
