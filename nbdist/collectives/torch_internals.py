@@ -136,6 +136,13 @@ def route_new_groups(patches: Patches, factory: GroupFactory) -> None:
     dist.Backend.default_device_backend_map.update(defaults)
     patches.set(_c10d, "_new_process_group_helper", new_group)
 
+    def backend_for_meshes(group: Any = None) -> str:
+        # Told "gloo", a DeviceMesh makes a group of its own, on just those ranks that have CUDA.
+        backend = dist.get_backend(group)
+        return _BACKEND if backend == "gloo" else backend
+
+    patches.set(sys.modules["torch.distributed.device_mesh"], "get_backend", backend_for_meshes)
+
 
 def replace_init_process_group(patches: Patches, replacement: Callable[..., None]) -> None:
     for module in (dist, _c10d, sys.modules.get("torch.distributed.device_mesh")):
