@@ -14,6 +14,7 @@ import torch.distributed as dist
 from nbdist.collectives.installation import adopt_installed_group
 from nbdist.collectives.world import World, gloo_problem
 from nbdist.errors import CollectiveError, NbdistError
+from nbdist.machine.torch_versions import needs_libuv
 from nbdist.ranks import name_ranks
 from nbdist.reports import Cell, Peer
 
@@ -70,7 +71,7 @@ def _open_store(master: str, port: int, rank: int, timeout: timedelta) -> dist.S
         is_master=rank == 0 and not agent_hosts_it,
         timeout=timeout,
         wait_for_workers=False,
-        use_libuv=False,  # Windows builds lack it.
+        use_libuv=needs_libuv(torch.__version__),
     )
     return dist.PrefixStore(f"nbdist/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 

@@ -73,6 +73,11 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
+def needs_libuv(torch_version: str) -> bool:
+    """For TCPStore. Earlier Windows builds lack libuv; from 2.16, declining it draws a warning."""
+    return release(torch_version) >= (2, 16)
+
+
 def cuda_install_command(version: str | None = None) -> str:
     """The pip line that gives this Python a torch with CUDA; by default, the version it has."""
     version = version or _installed_torch()

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from nbdist.machine.addresses import LOOPBACK
+from nbdist.machine.torch_versions import needs_libuv
 from nbdist.meeting.ports import choose_addresses, describe_reach, listen
 
 STORE_PORT = 12355
@@ -30,6 +31,7 @@ class _Run:
     """One TCPStore server on loopback, which lives as long as this object."""
 
     def __init__(self, number: int) -> None:
+        import torch
         from torch.distributed import TCPStore
 
         self.number = number
@@ -42,7 +44,7 @@ class _Run:
             is_master=True,
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
-            use_libuv=False,  # Windows builds have no libuv.
+            use_libuv=needs_libuv(torch.__version__),
         )
 
 

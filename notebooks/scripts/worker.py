@@ -65,7 +65,7 @@ def main() -> None:
         world_size,
         is_master=False,
         timeout=timeout,
-        use_libuv=False,  # Windows builds have no libuv, not even for a client.
+        use_libuv=torch.__version__ >= "2.16",  # Earlier Windows builds have no libuv.
     )
     print(f"[rank {rank}] connected; waiting for the other ranks", flush=True)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timeout)

@@ -68,6 +68,15 @@ def test_gather_single_of_the_newest_torch(pcs):
     assert results == [[], [[0, 10, 1, 11]] * 3]
 
 
+def test_a_store_opens_without_a_warning(pcs):
+    pcs.run("""
+        import warnings
+        from nbdist.meeting.store import OpenStore
+        with warnings.catch_warnings(action="error"):
+            OpenStore("127.0.0.1", 0).close()
+    """)
+
+
 def test_mistakes_cost_one_cell_on_windows(pcs):
     mismatch = pcs.attempt("dist.all_reduce(torch.ones(10**5 * (rank + 1)))")
     deadlock = pcs.attempt("dist.recv(torch.ones(1), 1 - rank)")
