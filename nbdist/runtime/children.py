@@ -4,17 +4,16 @@ import contextlib
 import functools
 import signal
 import sys
-import sysconfig
 import weakref
 from collections.abc import Iterable
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from types import FrameType
 
 import psutil
 
 from nbdist.machine.processes import kill_descendants
 
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _REAP_SECONDS = 0.2
 
 
@@ -82,8 +81,10 @@ def _kill(process: BaseProcess) -> None:
 
 
 def _acts_for_user(frame: FrameType) -> bool:
-    in_library = frame.f_code.co_filename.startswith(_LIBRARIES)
-    return not in_library or _module_of(frame) == "torch.multiprocessing.spawn"
+    module, folders = _module_of(frame), Path(frame.f_code.co_filename).parts
+    is_standard = module.partition(".")[0] in sys.stdlib_module_names
+    is_installed = "site-packages" in folders or "dist-packages" in folders
+    return not (is_standard or is_installed) or module == "torch.multiprocessing.spawn"
 
 
 def _module_of(frame: FrameType) -> str:

@@ -20,7 +20,7 @@ class Widgets:
         self._outbox = CommOutbox(parts.link)
         self._capture: Capture | None = None
         self._made_in: dict[str, int] = {}  # Each comm's cell, where its callbacks print.
-        self._inbox: deque[tuple[Message, Caller]] = deque()
+        self._inbox: deque[Message] = deque()
         self._lock = threading.Lock()
         self._in_callback = False
 
@@ -50,22 +50,20 @@ class Widgets:
         else:
             self._keep_traceback(etype, evalue, stb)
 
-    def _receive(self, relayed: CommMessage, caller: Caller) -> None:
+    def _receive(self, relayed: CommMessage, _: Caller) -> None:
         message = json.loads(relayed.json)
         message |= {"msg_type": relayed.kind, "buffers": [memoryview(it) for it in relayed.buffers]}
         with self._lock:
             # A dragged slider would otherwise queue a slow callback for every step.
-            if self._inbox and _supersedes(message, self._inbox[-1][0]):
-                older, its_caller = self._inbox.pop()
-                its_caller.reply()
-                self._inbox.append((merge_updates(older, message), caller))
+            if self._inbox and _supersedes(message, self._inbox[-1]):
+                self._inbox.append(merge_updates(self._inbox.pop(), message))
                 return
-            self._inbox.append((message, caller))
+            self._inbox.append(message)
         self._parts.main.post(self._handle_next)
 
     async def _handle_next(self) -> None:
         with self._lock:
-            message, caller = self._inbox.popleft()
+            message = self._inbox.popleft()
         kernel, comm_id = self._parts.kernel, message["content"]["comm_id"]
         try:
             if comm_id in self._made_in:
@@ -78,7 +76,6 @@ class Widgets:
             if message["msg_type"] == "comm_close":
                 self._made_in.pop(comm_id, None)
             self._outbox.flush()
-            caller.reply()
 
     def _call_back(self, message: Message) -> None:
         handle = self._parts.kernel.shell_handlers[message["msg_type"]]

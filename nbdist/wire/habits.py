@@ -35,7 +35,7 @@ class ClaimDebugger(Struct):
 
 
 class CommMessage(Struct):
-    """One of Jupyter's comm messages, in either direction. Answered once it has been handled."""
+    """One of Jupyter's comm messages, in either direction. A rank's is answered once handled."""
 
     kind: Literal["comm_open", "comm_msg", "comm_close"]
     json: bytes  # Its content, metadata, and the header of the browser's message behind it.

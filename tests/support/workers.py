@@ -14,7 +14,7 @@ import psutil
 
 from tests.support.namespaces import network
 from tests.support.notebook import Notebook
-from tests.support.waiting import wait_for
+from tests.support.waiting import START_SECONDS, wait_for
 
 JOIN_LINE = r"nbdist worker (\S+) --code (\S+)"
 SUM = "total = torch.tensor([rank + 1.0]); dist.all_reduce(total); print(int(total))"
@@ -53,7 +53,8 @@ class Worker:
                 self.output += line.decode(errors="replace")
 
     def wait_for_text(self, pattern):
-        return wait_for(lambda: re.search(pattern, self.output), f"the worker to say {pattern!r}")
+        what = f"the worker to say {pattern!r}"
+        return wait_for(lambda: re.search(pattern, self.output), what, START_SECONDS)
 
     def exit_status(self):
         status = self.process.wait(60)
