@@ -6,6 +6,8 @@ from msgspec import Struct
 
 Transport = Literal["gloo", "zmq", "nccl"]
 Outcome = Literal["finished", "raised", "stopped"]
+# "fragile": between two passes that belong together, which a failed cell will not complete.
+ModelState = Literal["whole", "fragile", "cut forward", "cut backward"]
 
 
 class Peer(Struct, frozen=True):
@@ -16,6 +18,7 @@ class Peer(Struct, frozen=True):
     address: str
     port: int
     key: bytes
+    store: tuple[str, int] | None = None  # Where its default store is, for a new rank to share.
 
 
 class Cell(Struct, frozen=True):
@@ -36,6 +39,22 @@ class Wait(Struct, frozen=True):
     seconds: float
 
 
+class ModelUse(Struct, frozen=True):
+    """What a cell did with a DDP or FSDP2 model on one rank."""
+
+    key: str  # Equal on all ranks that hold the model.
+    holders: int  # How many ranks do.
+    trail: int  # A checksum of its passes, in order.
+    state: ModelState
+
+
+class Recovery(Struct, frozen=True):
+    """How a rank's models stand after their repair."""
+
+    checksums: dict[str, str] = {}  # Of the weights of DDP models, by variable.
+    problems: tuple[str, ...] = ()
+
+
 class GroupReport(Struct, frozen=True):
     """How a cell's communication ended on one rank."""
 
@@ -43,6 +62,7 @@ class GroupReport(Struct, frozen=True):
     released: str = ""  # One line, if another rank's fault ended an operation here.
     released_by: tuple[int, ...] = ()
     half_written: tuple[str, ...] = ()  # Tensors that an abandoned transfer may have changed.
+    models: tuple[ModelUse, ...] = ()
 
 
 class Sample(Struct, frozen=True):

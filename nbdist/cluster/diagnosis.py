@@ -8,7 +8,7 @@ from nbdist.cluster.execution import Execution
 from nbdist.errors import RemoteError
 from nbdist.output.merge import group_equal, label
 from nbdist.ranks import format_ranks, name_ranks
-from nbdist.reports import Wait
+from nbdist.reports import Recovery, Wait
 from nbdist.wire.frames import Host
 from nbdist.wire.messages import CellEnd, Died, Fault
 
@@ -81,7 +81,7 @@ def progress_note(
 
 
 def failure(
-    execution: Execution, surroundings: Surroundings, checksums: Mapping[int, Mapping[str, str]]
+    execution: Execution, surroundings: Surroundings, recoveries: Mapping[int, Recovery]
 ) -> RemoteError:
     """For a cell that ended by itself, badly."""
     lines, culprits = _causes(execution, surroundings)
@@ -97,7 +97,7 @@ def failure(
     else:  # Nobody raised: some rank just never came, and the waiting ranks know which.
         faults = {rank: end.fault for rank, end in execution.ends.items() if end.fault}
         lines = _tracebacks(faults, surroundings)
-    lines += _aftermath(execution, checksums)
+    lines += _aftermath(execution, surroundings.hosts, recoveries)
     return _error(lines, culprits | execution.running or released.keys())
 
 
@@ -105,7 +105,7 @@ def interruption(
     execution: Execution,
     surroundings: Surroundings,
     unreachable: Collection[int],
-    checksums: Mapping[int, Mapping[str, str]],
+    recoveries: Mapping[int, Recovery],
 ) -> list[str]:
     """For a cell that Stop or a time limit ended, or tried to."""
     lines, _ = _causes(execution, surroundings)
@@ -127,7 +127,7 @@ def interruption(
             f"`%dist_restart --ranks {format_ranks(stuck)}` restarts it alone, "
             "without its variables."
         )
-    return lines + _aftermath(execution, checksums)
+    return lines + _aftermath(execution, surroundings.hosts, recoveries)
 
 
 def timed_out(seconds: float, lines: list[str], ranks: Iterable[int]) -> RemoteError:
@@ -206,7 +206,9 @@ def _hint(rank: int, fault: Fault, surroundings: Surroundings) -> str:
     return ""
 
 
-def _aftermath(execution: Execution, checksums: Mapping[int, Mapping[str, str]]) -> list[str]:
+def _aftermath(
+    execution: Execution, hosts: Mapping[int, Host], recoveries: Mapping[int, Recovery]
+) -> list[str]:
     touched = {
         r: end.group.half_written for r, end in execution.ends.items() if end.group.half_written
     }
@@ -214,6 +216,18 @@ def _aftermath(execution: Execution, checksums: Mapping[int, Mapping[str, str]])
         f"{label(ranks)} may be half written: {'; '.join(tensors)}"
         for ranks, tensors in group_equal(touched)
     ]
+    return lines + describe_recovery(recoveries, hosts)
+
+
+def describe_recovery(recoveries: Mapping[int, Recovery], hosts: Mapping[int, Host]) -> list[str]:
+    """What the user must do about the models before training on; usually nothing."""
+    problems = {rank: it.problems for rank, it in recoveries.items() if it.problems}
+    lines = [
+        f"{name_with_hosts(ranks, hosts)}: {problem}"
+        for ranks, alike in group_equal(problems)
+        for problem in alike
+    ]
+    checksums = {rank: recovery.checksums for rank, recovery in recoveries.items()}
     for name in sorted({name for models in checksums.values() for name in models}):
         versions = group_equal(
             {r: models[name] for r, models in checksums.items() if name in models}

@@ -15,11 +15,12 @@ from nbdist.cluster.runs import Run, Runs
 from nbdist.errors import Stopped
 from nbdist.output.merge import label
 from nbdist.output.screen import Screen, Viewer
+from nbdist.reports import Recovery
 from nbdist.wire.packets import describe, sendable
 
 _FRAME_SECONDS = 0.02
 _STOP_SECONDS = 1.4  # Stop hands control back within two seconds, whatever the ranks do.
-_CHECKSUM_SECONDS = 5
+_RECOVERY_SECONDS = 5
 
 
 class Follower:
@@ -45,24 +46,24 @@ class Follower:
         if run.refusal:
             raise run.refusal
         if run.execution.failed or not run.done:
-            checksums = self._checksums(time.monotonic() + _CHECKSUM_SECONDS)
+            recoveries = self._recoveries(time.monotonic() + _RECOVERY_SECONDS)
             if run.stopping and run.done and not run.execution.deaths:
-                lines = diagnosis.interruption(run.execution, self._surroundings(), (), checksums)
+                lines = diagnosis.interruption(run.execution, self._surroundings(), (), recoveries)
                 self._screen.say("\n".join([f"Cell {run.cell.number} has now stopped.", *lines]))
                 return
-            raise diagnosis.failure(run.execution, self._surroundings(), checksums)
+            raise diagnosis.failure(run.execution, self._surroundings(), recoveries)
 
     def stop(self) -> list[str]:
         """Stop the run, and say where that left the ranks."""
         run, deadline = self._run, time.monotonic() + _STOP_SECONDS
         self._runs.stop(run)
-        checksums = {}
+        recoveries = {}
         with contextlib.suppress(KeyboardInterrupt):
             self._wait(deadline)
-            checksums = self._checksums(deadline + 0.2)
+            recoveries = self._recoveries(deadline + 0.2)
         self._let_go()
         unreachable = self._hub.unreachable(run.execution.running)
-        return diagnosis.interruption(run.execution, self._surroundings(), unreachable, checksums)
+        return diagnosis.interruption(run.execution, self._surroundings(), unreachable, recoveries)
 
     def _wait(self, deadline: float) -> bool:
         """False if the deadline came first."""
@@ -105,19 +106,17 @@ class Follower:
         elif not run.done and run not in unclaimed:
             unclaimed.append(run)
 
-    def _checksums(self, deadline: float) -> dict[int, dict[str, str]]:
+    def _recoveries(self, deadline: float) -> dict[int, Recovery]:
         asked = {
             rank: answer
-            for rank, answer in self._run.checksums.items()
+            for rank, answer in self._run.recoveries.items()
             if rank not in self._runs.busy and self._hub.is_reachable(rank)
         }
         while wait(asked.values(), 0.05).not_done and time.monotonic() < deadline:
             pass
-        return {
-            rank: answer.result()
-            for rank, answer in asked.items()
-            if answer.done() and not answer.exception()
-        }
+        if not all(answer.done() for answer in self._run.recoveries.values()):
+            self._runs.report_recovery_later(self._run)
+        return self._run.recovered()
 
     def _surroundings(self) -> diagnosis.Surroundings:
         return diagnosis.Surroundings(self._hub.hosts, self._screen.has_variable, _path_of_module)

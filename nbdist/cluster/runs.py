@@ -6,17 +6,18 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from nbdist.cluster.diagnosis import describe_death, name_with_hosts
+from nbdist.cluster.diagnosis import describe_death, describe_recovery, name_with_hosts
 from nbdist.cluster.execution import Execution
 from nbdist.cluster.formation import Formation
 from nbdist.cluster.hub import Hub
 from nbdist.cluster.member import Member
+from nbdist.cluster.repairs import models_to_repair
 from nbdist.errors import NbdistError
 from nbdist.machine.folders import log_folder
 from nbdist.output.cell_output import CellOutput
 from nbdist.output.logs import RankLogs
 from nbdist.ranks import format_ranks
-from nbdist.reports import Cell
+from nbdist.reports import Cell, Recovery
 from nbdist.wire import messages as m
 from nbdist.wire.packets import Caller
 
@@ -31,7 +32,7 @@ class Run:
     refusal: NbdistError | None = None
     stopping: bool = False
     prompts: deque[tuple[m.Prompt, Caller]] = field(default_factory=deque)
-    checksums: dict[int, Future[dict[str, str]]] = field(default_factory=dict)
+    recoveries: dict[int, Future[Recovery]] = field(default_factory=dict)
     done: bool = False
     announced: bool = False
     bell: SimpleQueue[None] = field(default_factory=SimpleQueue)
@@ -43,6 +44,16 @@ class Run:
     @property
     def lingering(self) -> bool:
         return any(end.lingering for end in list(self.execution.ends.values()))
+
+    def recovered(self) -> dict[int, Recovery]:
+        """The answers that have come."""
+        return {
+            rank: Recovery({}, (f"Its models could not be checked: {error}",))
+            if (error := answer.exception())
+            else answer.result()
+            for rank, answer in self.recoveries.items()
+            if answer.done()
+        }
 
 
 class Runs:
@@ -91,6 +102,20 @@ class Runs:
                 "%dist_wait follows it, %dist_interrupt stops it, and "
                 f"`%dist_restart --ranks {format_ranks(running)}` is the last resort."
             )
+
+    def report_recovery_later(self, run: Run) -> None:
+        """For answers that nobody is waiting for: what they say becomes a notice."""
+        said = set(describe_recovery(run.recovered(), self._hub.hosts) if run.done else ())
+
+        def report(_: object) -> None:
+            if all(answer.done() for answer in run.recoveries.values()):
+                for line in describe_recovery(run.recovered(), self._hub.hosts):
+                    if line not in said:
+                        said.add(line)
+                        self.notices.append(line)
+
+        for answer in run.recoveries.values():
+            answer.add_done_callback(report)
 
     # The rest runs on the I/O thread.
 
@@ -204,10 +229,15 @@ class Runs:
     def _finish_if_over(self, run: Run) -> None:
         if run.execution.running:
             return
-        if run.execution.failed:
-            # Every rank, or DDP would be reset on only some of those that share a model.
+        failed = run.execution.failed
+        uses = {rank: end.group.models for rank, end in run.execution.ends.items()}
+        repairs = models_to_repair(uses, failed or run.stopping)
+        if failed or repairs:
+            # Also the ranks outside the cell, which may share a model with those in it.
             alive = self._formation.ready.difference(run.execution.deaths)
-            run.checksums = self._hub.call(alive, m.Recover(), dict[str, str])
+            run.recoveries = self._hub.call(alive, m.Recover(repairs), Recovery)
+            if not failed or run in self.unclaimed:
+                self.report_recovery_later(run)
         if run.output.is_cut:
             self.logs.flush()  # The output is about to point to the log.
         self._finish(run)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -27,14 +26,19 @@ class Installation:
     """Without a `factory`, groups are torch's own NCCL ones."""
 
     def __init__(
-        self, rank: int, size: int, store: dist.Store, factory: GroupFactory | None
+        self,
+        rank: int,
+        size: int,
+        store: dist.Store,
+        place: tuple[str, int],
+        factory: GroupFactory | None,
     ) -> None:
         global _adopt
         self._rank = rank
         self._size = size
         self._store = store
         self._backend = "gloo" if factory else "nccl"
-        self._lives = itertools.count()
+        self._prefix, self._next_life = place
         self._initialize = dist.init_process_group
         self._patches = Patches()
         if factory:
@@ -47,12 +51,18 @@ class Installation:
         torch_internals.replace_init_process_group(self._patches, init_process_group)
         _adopt = self.restore
 
+    @property
+    def store_place(self) -> tuple[str, int]:
+        """The `place` that gives another rank the default store of this rank's next cell."""
+        return self._prefix, self._next_life - dist.is_initialized()
+
     def restore(self) -> None:
         """Make the group the default one, unless it still is."""
         if dist.is_initialized():
             return
         # torch numbers groups from 0 again, and would meet the entries of their namesakes.
-        store = dist.PrefixStore(str(next(self._lives)), self._store)
+        store = dist.PrefixStore(f"{self._prefix}/{self._next_life}", self._store)
+        self._next_life += 1
         excepthook = sys.excepthook
         try:
             with torch_internals.relying_on_torch("make its process group"):

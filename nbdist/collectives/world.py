@@ -5,15 +5,15 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 
-from nbdist.collectives import torch_internals
+from nbdist.collectives import torch_autograd, torch_internals
 from nbdist.collectives.calls import Call, CellRun, Stage
-from nbdist.collectives.ddp import Models
 from nbdist.collectives.forming import form_gloo, plain_gloo_factory
 from nbdist.collectives.gloo import gloo_problem
 from nbdist.collectives.group import GuardedGroup
@@ -22,11 +22,12 @@ from nbdist.collectives.installation import Installation, nccl_problem
 from nbdist.collectives.interrupts import held_interrupts
 from nbdist.collectives.journal import Recorder
 from nbdist.collectives.messages import Bye
+from nbdist.collectives.models.registry import Models
 from nbdist.collectives.point_to_point import PointToPoint
 from nbdist.collectives.wording import name_with_hosts
 from nbdist.errors import CollectiveError
 from nbdist.ranks import name_ranks
-from nbdist.reports import Cell, GroupReport, Journal, Outcome, Peer, Transport, Wait
+from nbdist.reports import Cell, GroupReport, Journal, Outcome, Peer, Recovery, Transport, Wait
 
 __all__ = ["World", "gloo_problem"]
 
@@ -47,13 +48,13 @@ class World:
         self._hub = Hub(rank, size, host, address)
         self._mesh, self._matcher = self._hub.mesh, self._hub.matcher
         self._messenger = PointToPoint(self._hub)
+        self._installation: Installation | None = None
         self._peers = {rank: self.peer}
         self._present = {rank}
         self._era = ""  # Changes, alike on all ranks, whenever one is replaced.
         self._default = GuardedGroup(self._hub, self._messenger, "world", tuple(range(size)))
         self._subgroups: weakref.WeakSet[GuardedGroup] = weakref.WeakSet()
         self._subgroups_made: Counter[tuple[int | str, tuple[int, ...]]] = Counter()
-        self._installation: Installation | None = None
         self._plain = False
         self._patches = torch_internals.Patches()
         self._models = Models(self._patches)
@@ -64,7 +65,8 @@ class World:
 
     @property
     def peer(self) -> Peer:
-        return self._mesh.peer
+        store = self._installation.store_place if self._installation else None
+        return replace(self._mesh.peer, store=store)
 
     @property
     def cell_number_of(self) -> Callable[[str], int | None]:
@@ -105,7 +107,7 @@ class World:
             self._mesh.remove(rank)
             self._hub.watch.forget(rank)
             self._mesh.add(peer)
-            self._peers[rank], self._matcher.hosts[rank] = peer, peer.host
+        self._peers[rank], self._matcher.hosts[rank] = peer, peer.host
         if self._mesh.is_open(rank):
             self._matcher.dead.pop(rank, None)
 
@@ -141,7 +143,6 @@ class World:
             )
         if plain and transport == "zmq":
             raise CollectiveError("--plain is torch's own group, which has no zmq transport.")
-        store = dist.PrefixStore(generation, self._store)
         complete = self._present.isdisjoint(self._matcher.dead) and len(self._present) == self._size
         if plain or self._plain:
             self._uninstall()
@@ -156,7 +157,10 @@ class World:
         else:
             self._choose_transport(transport, generation, complete)
         if self._installation is None:
-            self._installation = Installation(self._rank, self._size, store, factory)
+            # torch's own groups meet in the store, so theirs is new each time.
+            shared = (self._peers[rank].store for rank in sorted(self._present) if not plain)
+            place = next(filter(None, shared), (generation, 0))
+            self._installation = Installation(self._rank, self._size, self._store, place, factory)
             self._installation.restore()
 
     def _choose_transport(self, transport: Transport, generation: str, complete: bool) -> None:
@@ -186,6 +190,7 @@ class World:
 
     def begin_cell(self, cell: Cell) -> None:
         with held_interrupts:
+            torch_autograd.sign_backward_passes()
             if self._matcher.running:  # An interrupt came before its `end_cell` could start.
                 self.end_cell("stopped")
             if self._installation:
@@ -193,7 +198,9 @@ class World:
             threads = frozenset(threading.enumerate())
             with self._mesh:
                 self._hub.recorder = Recorder(self._rank, cell.capture)
-                self._matcher.begin_cell(CellRun(cell, threading.get_ident(), threads))
+                run = CellRun(cell, threading.get_ident(), threads)
+                self._matcher.begin_cell(run)
+                self._models.begin_cell(run)
 
     def end_cell(self, outcome: Outcome) -> GroupReport:
         """Wait for the cell's collectives, or cancel them. An interrupt here acts as `abort`."""
@@ -208,7 +215,9 @@ class World:
                     torch_internals.forget_unfinished_coalescing()
                 self._matcher.end_cell(outcome)
                 self._hub.recorder.ended = time.time()
-                self._report = _report_on(run, knows_of_a_fault)
+                self._report = replace(
+                    _report_on(run, knows_of_a_fault), models=self._models.end_cell()
+                )
                 run.unseen, run.released = [], None
             held_interrupts.take()
             return self._report
@@ -271,10 +280,12 @@ class World:
     def journal(self) -> Journal:
         return self._hub.recorder.journal()
 
-    def recover(self, namespace: dict[str, Any]) -> dict[str, str]:
-        """Reset every DDP model. Returns a checksum of the weights of those in `namespace`."""
+    def recover(
+        self, namespace: dict[str, Any], repairs: Mapping[str, bool] | None = None
+    ) -> Recovery:
+        """Repair those models, or all. Every rank must be given the same `repairs`."""
         with held_interrupts:
-            return self._models.recover(namespace)
+            return self._models.recover(namespace, repairs)
 
     def _uninstall(self) -> None:
         if self._installation:

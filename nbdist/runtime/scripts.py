@@ -7,7 +7,7 @@ import sys
 import types
 from typing import Any
 
-from nbdist.collectives.resync import resync
+from nbdist.collectives.models.resync import resync
 from nbdist.errors import NbdistError
 from nbdist.runtime.script_imports import importing_from
 from nbdist.runtime.streams import flush_streams

@@ -11,8 +11,10 @@ import torch.distributed as dist
 from nbdist.collectives.world import World, gloo_problem
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import free_port
+from nbdist.reports import Recovery
 from nbdist.runtime.devices import choose_device
 from nbdist.runtime.faults import cell_number_of
+from nbdist.runtime.kernel import RankShell
 from nbdist.runtime.link import Link
 from nbdist.runtime.main_thread import MainThread
 from nbdist.runtime.store import NotebookStore
@@ -51,9 +53,9 @@ class Seating:
         if self._world:
             self._world.peer_died(death.rank, death.why)
 
-    def _recover(self, _: m.Recover) -> dict[str, str]:
+    def _recover(self, recover: m.Recover) -> Recovery:
         world = self.formed_world()
-        return world.recover(self._namespace) if world else {}
+        return world.recover(self._namespace, recover.repairs) if world else Recovery()
 
     def _sit(self, seat: m.Seat) -> m.Seated:
         os.environ.update(seat.env)
@@ -95,7 +97,8 @@ class Seating:
         if device.type == "cuda":  # The current device is per thread.
             self._main.post(lambda: torch.cuda.set_device(device))
         local_rank = self._launch.slot
-        self._namespace.update(
+        starting_names = RankShell.instance().starting_names  # They return after %reset.
+        starting_names.update(
             torch=torch,
             dist=dist,
             rank=seat.rank,
@@ -104,6 +107,7 @@ class Seating:
             device=device,
             gpu_id=device.index if device.type == "cuda" else None,
         )
+        self._namespace.update(starting_names)
         os.environ.update(
             RANK=str(seat.rank),
             WORLD_SIZE=str(seat.size),

@@ -73,8 +73,8 @@ class Rank:
         report = self.world.end_cell(outcome)
         return {"result": self.namespace.get("result"), "error": error, "report": report}
 
-    def recover(self):
-        return self.world.recover(self.namespace)
+    def recover(self, repairs=None):
+        return self.world.recover(self.namespace, repairs)
 
     def stop(self, abort=True):
         if abort:

@@ -31,7 +31,7 @@ def test_the_same_model_trains_on_after_a_rank_raised(rank_pool, style, failing_
         for step in range(5):
             training.step(step, lambda: 1 / ((step, rank) != ({failing_step}, 1)))
     """)
-    checksums = ranks.everywhere("recover")
+    checksums = [recovery["checksums"] for recovery in ranks.everywhere("recover")]
     differences = ranks.run(
         "for step in range(4): training.step(step)\nresult = training.difference()"
     )
@@ -65,7 +65,7 @@ def test_torch_compile_traces_collectives_but_not_the_guard(rank_pool):
     )
 
     assert results == [[4, True, True, []]] * 2
-    assert list(ranks[0].call("recover")) == ["model"]
+    assert list(ranks[0].call("recover")["checksums"]) == ["model"]
 
 
 def test_recovery_keeps_the_communication_hook(two):
@@ -104,14 +104,9 @@ def test_a_backward_pass_from_before_the_reset_is_not_silently_unaveraged(two):
     two.run(IMPORT + "training = Training(); pending = loss(training.model, batch(0, rank))")
     two.everywhere("recover")
 
-    warned = two.run("""
-        import warnings
-        with warnings.catch_warnings(record=True) as caught:
-            pending.backward()
-        result = str(caught[0].message)
-    """)
+    endings = two.attempt("pending.backward()")
 
-    assert all("not averaged" in text for text in warned)
+    assert all("would not be averaged" in end.message for end in endings)
 
 
 def test_resync_mends_a_model_and_an_optimizer_that_has_no_state(two):
@@ -124,7 +119,7 @@ def test_resync_mends_a_model_and_an_optimizer_that_has_no_state(two):
     apart = two.everywhere("recover")
 
     results = two.run("""
-        from nbdist.collectives.resync import resync
+        from nbdist.collectives.models.resync import resync
         counter = torch.tensor(rank)
         for thing in (model, optimizer, counter):
             resync(thing, 1)
@@ -140,7 +135,7 @@ def test_resync_mends_a_model_and_an_optimizer_that_has_no_state(two):
 
 def test_resync_refuses_different_models(two):
     endings = two.attempt("""
-        from nbdist.collectives.resync import resync
+        from nbdist.collectives.models.resync import resync
         resync(torch.nn.Linear(2, 2 + rank), 0)
     """)
 

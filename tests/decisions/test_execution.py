@@ -4,7 +4,7 @@ import pytest
 
 from nbdist.cluster import diagnosis
 from nbdist.cluster.execution import Execution
-from nbdist.reports import Cell, GroupReport, Wait
+from nbdist.reports import Cell, GroupReport, Recovery, Wait
 from nbdist.wire.frames import Host
 from nbdist.wire.messages import Activity, CellEnd, Died, Fault
 
@@ -20,7 +20,8 @@ def running(count):
 
 
 def explain(execution, checksums=None):
-    return diagnosis.failure(execution, diagnosis.Surroundings(HOSTS), checksums or {})
+    recoveries = {rank: Recovery(sums) for rank, sums in (checksums or {}).items()}
+    return diagnosis.failure(execution, diagnosis.Surroundings(HOSTS), recoveries)
 
 
 @pytest.mark.parametrize("seed", range(30))
