@@ -162,6 +162,12 @@ def _causes(execution: Execution, surroundings: Surroundings) -> tuple[list[str]
         rank: end.group.error for rank, end in ends.items() if end.group.error and not end.fault
     }
     lines += [f"{name_with_hosts(ranks, hosts)}: {text}" for ranks, text in group_equal(unseen)]
+    if broken := [rank for rank, end in sorted(ends.items()) if end.broken_cuda]:
+        lines.append(
+            f"{name_with_hosts(broken, hosts)}: the CUDA context is broken, so every later CUDA "
+            f"call there fails. `%dist_restart --ranks {format_ranks(broken)}` mends it, without "
+            "its variables."
+        )
     return lines, {*execution.deaths, *faults, *unseen}
 
 
