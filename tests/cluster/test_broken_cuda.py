@@ -20,6 +20,7 @@ def test_a_rank_with_a_broken_context_says_so_until_it_is_restarted(tmp_path):
         )
 
         assert "device-side assert" in text
+        assert re.search(r"rank 1 .*CUDA context is broken.*%dist_restart --ranks 1", text)
         status = notebook.run("%dist_status").text
         assert re.search(r"idle\n.*broken: its CUDA context .*%dist_restart --ranks 1", status)
         notebook.run("%dist_restart --ranks 1")
