@@ -6,8 +6,6 @@ from collections.abc import Callable
 
 import torch
 
-from nbdist.collectives.callsite import thread_frames
-
 
 def _signature(thread: int) -> str:
     return f"nbdist thread {thread}"
@@ -28,10 +26,7 @@ def _in_backward() -> bool:
 
 def is_waiting_for_backward(thread: int) -> bool:
     """Whether this is one of autograd's device threads, working for `thread`."""
-    if not _in_backward() or not isinstance(threading.current_thread(), threading._DummyThread):
-        return False
-    frame = thread_frames().get(thread)
-    return frame is not None and frame.f_code.co_name == "_engine_run_backward"
+    return _in_backward() and torch._C._is_key_in_tls(_signature(thread))
 
 
 def ddp_is_asking() -> bool:
