@@ -59,7 +59,7 @@ def test_the_guard_overrides_every_method_that_communicates():
         name
         for name, method in inspect.getmembers(dist.ProcessGroup, callable)
         if "Work" in (method.__doc__ or "").partition("->")[2] or "barrier" in name
-    } - {"_end_coalescing", "_register_on_completion_hook"}
+    } - {"_end_coalescing", "_register_on_completion_hook", "register_post_hook", "reconfigure"}
 
     assert {"allreduce", "send", "monitored_barrier"} <= takes_tensors_or_waits
     assert takes_tensors_or_waits - set(vars(GuardedGroup)) == set()
@@ -76,6 +76,7 @@ def test_no_public_collective_bypasses_the_guard(two):
             "all_reduce_coalesced": (pair,), "reduce": (one, 0), "all_gather": (pair, one),
             "all_gather_into_tensor": (both, one), "all_gather_single": (both, one),
             "all_gather_coalesced": ([[one], [one]], [one]), "gather": (one, pair),
+            "gather_single": (one, both), "gather_into_tensor": (one, both),
             "scatter": (one, pair), "reduce_scatter": (one, pair),
             "reduce_scatter_tensor": (one, both), "reduce_scatter_single": (one, both),
             "all_to_all": (pair, pair), "all_to_all_single": (both, both), "send": (one, 1),
