@@ -83,7 +83,7 @@ class Trial:
     def _wrap(self):
         model = DistributedDataParallel(
             self.net,
-            bucket_cap_mb=0.005,
+            bucket_cap_mb=None if self.style == "compiled" else 0.005,
             find_unused_parameters=self.style == "unused",
             static_graph=self.style == "static",
             gradient_as_bucket_view=self.style == "views",

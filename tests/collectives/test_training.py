@@ -60,6 +60,7 @@ def test_torch_compile_traces_collectives_but_not_the_guard(rank_pool):
             training.step(step)
         traced = {code().co_filename for code in input_codes.seen if code()}
         ours = [name for name in traced if name.endswith(("/group.py", "/lane.py", "/work.py"))]
+        ours += [name for name in traced if "/collectives/models/" in name]
         result = [total.item(), training.difference() < 1e-4, "cell-7" in traced, ours]
     """)
     )

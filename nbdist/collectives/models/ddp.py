@@ -142,6 +142,11 @@ class DdpWatch(Watch):
         self._state = "whole"
 
 
+def _uses_python_reducer(model: Any) -> bool:
+    """That one keeps no state, and is there to be compiled whole."""
+    return getattr(model, "_use_python_reducer", False)
+
+
 def _accumulator_notes(parameter: torch.Tensor) -> Any:
     """A reducer hooks into this node, which torch replaces when the device or the dtype changes."""
     return get_gradient_edge(parameter).node.metadata
@@ -180,6 +185,8 @@ def watch_ddp(patches: Patches, watches: MutableMapping[Any, Any], cells: Cells)
     """Put a `DdpWatch` into `watches` for each DDP model that is made or copied."""
     ddp: Any = DistributedDataParallel
     original: dict[str, Any] = {}
+    with relying_on_torch(reducer.PURPOSE):
+        find_tensors, never_compiled = distributed._find_tensors, torch._disable_dynamo
 
     @hidden_from_dynamo
     class Replacements:
@@ -193,24 +200,16 @@ def watch_ddp(patches: Patches, watches: MutableMapping[Any, Any], cells: Cells)
             original["_ddp_init_helper"](model, parameters, *args, **kwargs)
             if watch := watches.get(model):
                 watch.cover(model, parameters)
-            elif not getattr(model, "_use_python_reducer", False):  # That one keeps no state.
+            elif not _uses_python_reducer(model):
                 watches[model] = DdpWatch(model, parameters, cells)
 
         def _pre_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not (watch := watches.get(model)):
-                return original["_pre_forward"](model, *args, **kwargs)
-            watch.before_forward(model)
-            try:
-                return original["_pre_forward"](model, *args, **kwargs)
-            except RuntimeError:
-                watch.note("forward")  # Whichever thread asked, this reducer needs a repair.
-                raise
+            run = original["_pre_forward"] if _uses_python_reducer(model) else pre_forward
+            return run(model, *args, **kwargs)
 
         def _post_forward(model: Any, output: Any) -> Any:
-            output = original["_post_forward"](model, output)
-            if watch := watches.get(model):
-                watch.after_forward(model, list(find_tensors(output)))
-            return output
+            run = original["_post_forward"] if _uses_python_reducer(model) else post_forward
+            return run(model, output)
 
         def register_comm_hook(model: Any, state: object, hook: Any) -> None:
             watch = with_reducer(model)
@@ -224,13 +223,30 @@ def watch_ddp(patches: Patches, watches: MutableMapping[Any, Any], cells: Cells)
             if watch:
                 watch.install_hook = reducer.builtin_hook(comm_hook_type)
 
+    @never_compiled
+    def pre_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (watch := watches.get(model)):
+            return original["_pre_forward"](model, *args, **kwargs)
+        watch.before_forward(model)
+        try:
+            return original["_pre_forward"](model, *args, **kwargs)
+        except RuntimeError:
+            watch.note("forward")  # Whichever thread asked, this reducer needs a repair.
+            raise
+
+    @never_compiled
+    def post_forward(model: Any, output: Any) -> Any:
+        output = original["_post_forward"](model, output)
+        if watch := watches.get(model):
+            watch.after_forward(model, list(find_tensors(output)))
+        return output
+
     def with_reducer(model: Any) -> Any:
         if (watch := watches.get(model)) and model.reducer is None:
             watch.renew(model)
         return watch
 
     with relying_on_torch(reducer.PURPOSE):
-        find_tensors = distributed._find_tensors
         for name, replacement in vars(Replacements).items():
             if callable(replacement):
                 original[name] = getattr(ddp, name)

@@ -121,7 +121,10 @@ def watch_fsdp(patches: Patches, watches: MutableMapping[Any, Any], cells: Cells
     """Put an `FsdpWatch` into `watches` for each FSDP2 model, at its first forward pass."""
     origins: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
     original: dict[str, Any] = {}
+    with relying_on_torch(_PURPOSE):
+        never_compiled = torch._disable_dynamo
 
+    @never_compiled
     def before(state: Any, event: Event) -> None:
         with relying_on_torch(_PURPOSE):
             initialize = state._lazy_init if state._is_root is None else None
