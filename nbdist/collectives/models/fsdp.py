@@ -100,7 +100,8 @@ def _reset(root: Any, drop_gradients: bool) -> None:
     _state_of(root)  # Raises if torch keeps its state in another way.
     # torch's reset misses these: gradients on their way, and a group that was half unsharded.
     for parameter in _parameters(root):
-        parameter.unsharded_accumulated_grad = None
+        if "unsharded_accumulated_grad" in vars(parameter):  # From 2.15, a view of the next.
+            parameter.unsharded_accumulated_grad = None
         if hasattr(parameter, "_unsharded_param"):
             parameter._unsharded_param.grad = None
         if drop_gradients:
