@@ -205,9 +205,10 @@ class Cells:
                 return
             elif self._interrupts.went_unheard:
                 interrupt_programs(self._started)
+                self._children.end_awaited(_main_stack())  # On Windows, `join` is deaf to Stop.
                 self._interrupts.request()
             else:
-                end_closing_pools(frame for frame, _ in traceback.walk_stack(_main_frame()))
+                end_closing_pools(_main_stack())
         self._link.loop.after(INSIST_SECONDS, partial(self._insist, cell))
 
     def _prompt(self, text: str, password: bool) -> str:
@@ -233,3 +234,7 @@ class Cells:
 
 def _main_frame() -> FrameType:
     return thread_frames()[threading.main_thread().ident or 0]
+
+
+def _main_stack() -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(_main_frame())]

@@ -23,6 +23,9 @@ STUCK = {
     "sleep": NAP,
     "await": "await asyncio.sleep(600)",
     "child": "subprocess.run([sys.executable, '-c', 'import time; time.sleep(600)'])",
+    "process": "import multiprocessing as mp\n"
+    "child = mp.get_context('spawn').Process(target=time.sleep, args=[600])\n"
+    "child.start(); child.join()",
     "collective": f"{NAP} if rank else dist.all_reduce(torch.ones(1))",
     "recv": f"{NAP} if rank else dist.recv(torch.ones(1), 1)",
     "new group": f"{NAP} if rank else dist.barrier(dist.new_group([0, 1]))",
