@@ -21,7 +21,10 @@ def cluster(request):
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, marks=slow if case in ("new group", "process") else ()) for case in stopping.STUCK],
+    [
+        pytest.param(case, marks=slow if case in ("new group", "process") else ())
+        for case in stopping.STUCK
+    ],
 )
 def test_stop_frees_a_cell_and_keeps_the_variables(cluster, case):
     stopping.check_stop(cluster, case)
