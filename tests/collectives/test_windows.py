@@ -5,6 +5,7 @@ import pytest
 from nbdist.machine.torch_versions import NEWEST, OLDEST, PINNED
 from tests.collectives import conformance
 from tests.collectives.harness import Pool, Ranks, ending
+from tests.collectives.recovering import train_through_faults
 from tests.collectives.test_healing import CUT_SHORT, cut_a_transfer_short
 from tests.support.windows import windows_python
 
@@ -29,6 +30,11 @@ def test_every_operation_on_windows_gloo(pcs):
     passed = pcs.run("from tests.collectives.conformance import run; result = run(range(4))")
 
     assert passed == [4 * len(conformance.CHECKS)] * 2
+
+
+@pytest.mark.parametrize("style", ["frozen", "fsdp"])
+def test_gradients_are_right_after_random_faults_on_windows_gloo(pcs, style):
+    assert train_through_faults(pcs, style, seed=0) >= 4
 
 
 def test_ddp_trains_and_recovers_on_windows_gloo(pcs):
