@@ -95,6 +95,10 @@ class Trial:
             self.net = model.module
         if self.style == "hook":
             model.register_comm_hook(None, default_hooks.allreduce_hook)
+        if self.style == "compiled" and hasattr(torch.cuda, "simulated"):
+            # The compiler saves the card's generator, and a simulated card uses the CPU's.
+            torch.cuda.get_rng_state = lambda device="cuda": torch.get_rng_state()
+            torch.cuda.set_rng_state = lambda state, device="cuda": None
         return torch.compile(model, backend="aot_eager") if self.style == "compiled" else model
 
     def _syncing(self, syncs):
