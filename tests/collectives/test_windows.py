@@ -34,7 +34,13 @@ def test_every_operation_on_windows_gloo(pcs):
 
 @pytest.mark.parametrize("style", ["frozen", "fsdp"])
 def test_gradients_are_right_after_random_faults_on_windows_gloo(pcs, style):
-    assert train_through_faults(pcs, style, seed=0) >= 4
+    try:
+        assert train_through_faults(pcs, style, seed=0) >= 4
+    except AssertionError as error:
+        is_oldest = pcs.run("result = str(torch.__version__)")[0].startswith(OLDEST)
+        if is_oldest and "'DTensor' object has no attribute '_spec'" in str(error):
+            pytest.xfail("On this torch a sharded gradient can lose its fields, even with no fault")
+        raise
 
 
 def test_ddp_trains_and_recovers_on_windows_gloo(pcs):
