@@ -7,13 +7,13 @@ import sys
 
 from nbdist.agent.dialler import find_notebook
 from nbdist.agent.uplink import Uplink
-from nbdist.reports import Peer
-from nbdist.wire import keys
-from nbdist.wire import messages as m
-from nbdist.wire.frames import Hello, Host
-from nbdist.wire.loop import Loop
-from nbdist.wire.packets import Caller, Switchboard, pack, unpack
-from nbdist.wire.transfers import ListCheckpoints
+from nbdist.net import keys
+from nbdist.net.loop import Loop
+from nbdist.net.switchboard import Caller, Switchboard, pack, unpack
+from nbdist.protocol import messages as m
+from nbdist.protocol.frames import Hello, Host
+from nbdist.protocol.reports import Peer
+from nbdist.protocol.transfers import ListCheckpoints
 
 RANKS_PER_MACHINE = 8
 

@@ -15,10 +15,10 @@ from nbdist.errors import (
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from nbdist.cluster.api import Cluster
-    from nbdist.collectives.script import init_process_group
-    from nbdist.runtime.metrics import log
-    from nbdist.runtime.saving import save
+    from nbdist.api import Cluster
+    from nbdist.features.checkpoints.on_rank import save
+    from nbdist.features.metrics.on_rank import log
+    from nbdist.group.standalone import init_process_group
 
 __all__ = [
     "Cluster",
@@ -35,10 +35,10 @@ __all__ = [
 
 # Imported on first use: the notebook and the agent must start without torch.
 _LAZY = {
-    "Cluster": "nbdist.cluster.api",
-    "init_process_group": "nbdist.collectives.script",
-    "log": "nbdist.runtime.metrics",
-    "save": "nbdist.runtime.saving",
+    "Cluster": "nbdist.api",
+    "init_process_group": "nbdist.group.standalone",
+    "log": "nbdist.features.metrics.on_rank",
+    "save": "nbdist.features.checkpoints.on_rank",
 }
 
 

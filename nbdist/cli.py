@@ -54,10 +54,10 @@ def _parser() -> Parser:
 
 def _worker(arguments: argparse.Namespace) -> int:
     from nbdist.agent.offer import Offer, assign_gpus
-    from nbdist.agent.worker import serve
     from nbdist.machine.addresses import interface_address, parse_endpoint
-    from nbdist.wire.frames import DEFAULT_PORT
-    from nbdist.wire.pairing import normalise_code
+    from nbdist.mains.worker_main import serve
+    from nbdist.net.pairing import normalise_code
+    from nbdist.protocol.frames import DEFAULT_PORT
 
     address, port = parse_endpoint(arguments.address, DEFAULT_PORT)
     if port == 65535:
@@ -80,6 +80,6 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def _store(arguments: argparse.Namespace) -> int:
-    from nbdist.meeting.store import serve
+    from nbdist.open_servers.tcp_store import serve
 
     return serve(arguments.address, arguments.port)

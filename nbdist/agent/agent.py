@@ -12,27 +12,27 @@ from functools import partial
 
 import zmq
 
-from nbdist.agent import files
-from nbdist.agent.kernel import Kernel
 from nbdist.agent.offer import Offer, rank_environment
+from nbdist.agent.rank_process import Kernel
 from nbdist.agent.uplink import Uplink
 from nbdist.errors import NbdistError
+from nbdist.features.checkpoints.outbox import Outbox
+from nbdist.features.files import on_agent as files
 from nbdist.machine.addresses import address_towards
 from nbdist.machine.awake import KeepAwake
 from nbdist.machine.firewall import base_python
 from nbdist.machine.gpus import gpus
+from nbdist.net.keys import KeyPair
+from nbdist.net.loop import Loop, Task, waiting_messages
+from nbdist.net.sockets import new_socket
+from nbdist.net.switchboard import Caller, Packet, Switchboard, pack, sendable, unpack
 from nbdist.options import check_one_gpu_choice
+from nbdist.protocol import messages as m
+from nbdist.protocol.frames import TICK_SECONDS, Held, Hello, Host
+from nbdist.protocol.launch import Launch
+from nbdist.protocol.transfers import AssignValue
+from nbdist.protocol.unreadable import end_if_unreadable
 from nbdist.ranks import name_ranks
-from nbdist.transfer.outbox import Outbox
-from nbdist.wire import messages as m
-from nbdist.wire.frames import TICK_SECONDS, Held, Hello, Host
-from nbdist.wire.keys import KeyPair
-from nbdist.wire.launch import Launch
-from nbdist.wire.loop import Loop, Task, waiting_messages
-from nbdist.wire.packets import Caller, Packet, Switchboard, pack, sendable, unpack
-from nbdist.wire.sockets import new_socket
-from nbdist.wire.transfers import AssignValue
-from nbdist.wire.unreadable import end_if_unreadable
 
 # Output beyond this is dropped while the notebook is not reading. Nothing else ever is.
 _OUTPUT_BACKLOG_BYTES = 16 * 2**20

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import closing
 
 from nbdist.errors import NbdistError
-from nbdist.wire import keys, pairing
-from nbdist.wire.sockets import Answer, Line
+from nbdist.net import keys, pairing
+from nbdist.net.sockets import Answer, Line
 
 _ATTEMPT_SECONDS = 3
 _ABSENT = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nbdist.errors import NbdistError
 from nbdist.machine.gpus import gpus
-from nbdist.wire.frames import MAX_RANKS
+from nbdist.protocol.frames import MAX_RANKS
 
 
 @dataclass(frozen=True)

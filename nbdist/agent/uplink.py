@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from nbdist.wire import frames
-from nbdist.wire.delivery import Data, Delivery, Outgoing, Sync
-from nbdist.wire.frames import Goodbye, Header, Hello, Ping, Pong, Queued, Refused, Welcome
-from nbdist.wire.keys import KeyPair
-from nbdist.wire.loop import Loop, waiting_messages
-from nbdist.wire.sockets import Answer, Line
+from nbdist.net.delivery import Data, Delivery, Outgoing, Sync
+from nbdist.net.keys import KeyPair
+from nbdist.net.loop import Loop, waiting_messages
+from nbdist.net.sockets import Answer, Line
+from nbdist.protocol import frames
+from nbdist.protocol.frames import Goodbye, Header, Hello, Ping, Pong, Queued, Refused, Welcome
 
 # A connection that died while the laptop slept looks merely quiet, so silence means dial again.
 _REDIAL_AFTER_TICKS = 5

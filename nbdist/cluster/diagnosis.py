@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from nbdist.cluster.execution import Execution
 from nbdist.errors import RemoteError
 from nbdist.output.merge import group_equal, label
+from nbdist.protocol.frames import Host
+from nbdist.protocol.messages import CellEnd, Died, Fault
+from nbdist.protocol.reports import Recovery, Wait
 from nbdist.ranks import format_ranks, name_ranks
-from nbdist.reports import Recovery, Wait
-from nbdist.wire.frames import Host
-from nbdist.wire.messages import CellEnd, Died, Fault
 
 SLOW_SECONDS = 3
 _FULL_TRACEBACKS = 3

@@ -6,8 +6,8 @@ Each rank ends once, by its own report or by its death; whatever comes after tha
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from nbdist.reports import Cell, Wait
-from nbdist.wire.messages import Activity, CellEnd, Died
+from nbdist.protocol.messages import Activity, CellEnd, Died
+from nbdist.protocol.reports import Cell, Wait
 
 
 @dataclass

@@ -10,13 +10,13 @@ from pathlib import Path
 from queue import Empty
 
 from nbdist.cluster import diagnosis
-from nbdist.cluster.hub import Hub
 from nbdist.cluster.runs import Run, Runs
+from nbdist.cluster.server import Hub
 from nbdist.errors import Stopped
+from nbdist.net.switchboard import describe, sendable
 from nbdist.output.merge import label
 from nbdist.output.screen import Screen, Viewer
-from nbdist.reports import Recovery
-from nbdist.wire.packets import describe, sendable
+from nbdist.protocol.reports import Recovery
 
 _FRAME_SECONDS = 0.02
 _STOP_SECONDS = 1.4  # Stop hands control back within two seconds, whatever the ranks do.

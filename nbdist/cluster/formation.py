@@ -10,12 +10,12 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 
 from nbdist.cluster import planning
-from nbdist.cluster.hub import Hub
-from nbdist.cluster.member import Member
+from nbdist.cluster.member_link import Member
+from nbdist.cluster.server import Hub
 from nbdist.errors import NbdistError
+from nbdist.protocol import messages as m
+from nbdist.protocol.reports import Transport
 from nbdist.ranks import name_ranks
-from nbdist.reports import Transport
-from nbdist.wire import messages as m
 
 _PROBE_SECONDS = 5
 _STEP_SECONDS = 60

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import msgspec
 
-from nbdist.cluster.hub import Hub
+from nbdist.cluster.server import Hub
 from nbdist.errors import NbdistError
 from nbdist.machine.processes import ProcessTree, describe_exit, python_running
-from nbdist.wire.launch import LocalAgentLaunch
+from nbdist.protocol.launch import LocalAgentLaunch
 
 
 class LocalAgent:
@@ -46,7 +46,7 @@ class LocalAgent:
             os.fsencode(self._scratch),
         )
         self._tree = ProcessTree(
-            python_running("nbdist.agent.local"),
+            python_running("nbdist.mains.local_agent_main"),
             cwd=self._folder,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

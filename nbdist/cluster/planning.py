@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 
 from nbdist.errors import NbdistError
 from nbdist.machine.firewall import firewall_advice
+from nbdist.protocol.frames import Host
+from nbdist.protocol.messages import Seated
+from nbdist.protocol.reports import Transport
 from nbdist.ranks import name_ranks
-from nbdist.reports import Transport
-from nbdist.wire.frames import Host
-from nbdist.wire.messages import Seated
 
 _SYSTEM_NAMES = {"Darwin": "macOS"}
 _PAIRS_NAMED = 3

@@ -5,7 +5,7 @@ The notebook decides, because a model that is repaired on only some ranks is wor
 
 from collections.abc import Mapping, Sequence
 
-from nbdist.reports import ModelUse
+from nbdist.protocol.reports import ModelUse
 
 
 def models_to_repair(uses: Mapping[int, Sequence[ModelUse]], failed: bool) -> dict[str, bool]:

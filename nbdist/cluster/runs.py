@@ -9,17 +9,17 @@ from queue import SimpleQueue
 from nbdist.cluster.diagnosis import describe_death, describe_recovery, name_with_hosts
 from nbdist.cluster.execution import Execution
 from nbdist.cluster.formation import Formation
-from nbdist.cluster.hub import Hub
-from nbdist.cluster.member import Member
+from nbdist.cluster.member_link import Member
 from nbdist.cluster.repairs import models_to_repair
+from nbdist.cluster.server import Hub
 from nbdist.errors import NbdistError
 from nbdist.machine.folders import log_folder
+from nbdist.net.switchboard import Caller
 from nbdist.output.cell_output import CellOutput
 from nbdist.output.logs import RankLogs
+from nbdist.protocol import messages as m
+from nbdist.protocol.reports import Cell, Recovery
 from nbdist.ranks import format_ranks
-from nbdist.reports import Cell, Recovery
-from nbdist.wire import messages as m
-from nbdist.wire.packets import Caller
 
 _RUNS_KEPT = 32  # For output from threads that outlive their cell.
 _UNCLAIMED_KEPT = 8

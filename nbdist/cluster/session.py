@@ -12,20 +12,20 @@ from nbdist.cluster import status
 from nbdist.cluster.diagnosis import describe_gone, name_with_hosts
 from nbdist.cluster.following import Follower
 from nbdist.cluster.formation import Formation
-from nbdist.cluster.hub import Hub
-from nbdist.cluster.insight import Insight
 from nbdist.cluster.local_agent import LocalAgent
 from nbdist.cluster.runs import Run, Runs
+from nbdist.cluster.server import Hub
 from nbdist.cluster.settings import Settings
 from nbdist.cluster.sharing import Sharing
 from nbdist.cluster.shield import stop_deferred
 from nbdist.errors import NbdistError, Stopped
+from nbdist.features.journal.on_cluster import Insight
 from nbdist.machine.addresses import lan_addresses
 from nbdist.machine.folders import log_folder
 from nbdist.output.merge import Bundle, group_equal
 from nbdist.output.screen import Panel, Screen
+from nbdist.protocol.messages import Shutdown
 from nbdist.ranks import RankSpec, name_ranks, parse_ranks
-from nbdist.wire.messages import Shutdown
 
 _POLL_SECONDS = 0.01
 _RETURN_SECONDS = 6  # Long enough for a worker to dial again after the laptop wakes.

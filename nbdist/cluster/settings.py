@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import parse_address
 from nbdist.options import BACKENDS, DEVICES, check_one_gpu_choice
-from nbdist.wire.frames import DEFAULT_PORT, MAX_RANKS
+from nbdist.protocol.frames import DEFAULT_PORT, MAX_RANKS
 
 
 @dataclass(frozen=True)

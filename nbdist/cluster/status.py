@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 from nbdist.cluster.diagnosis import describe_wait
 from nbdist.cluster.formation import Formation
-from nbdist.cluster.hub import Hub
 from nbdist.cluster.planning import system_name
 from nbdist.cluster.runs import Runs
+from nbdist.cluster.server import Hub
 from nbdist.output.merge import Bundle, group_equal, labelled
 from nbdist.output.tables import format_bytes, format_seconds, table
+from nbdist.protocol.messages import GetLoad, GetStack, Load, StopErrand
 from nbdist.ranks import name_ranks
-from nbdist.wire.messages import GetLoad, GetStack, Load, StopErrand
 
 K = TypeVar("K")
 

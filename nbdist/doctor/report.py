@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Iterator
 
-from nbdist.doctor import network, notebook, software
+from nbdist.doctor import network, software, way_to_notebook
 from nbdist.doctor.findings import Finding, Status
 from nbdist.doctor.self_test import check_two_ranks
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import parse_endpoint
-from nbdist.wire.frames import DEFAULT_PORT
-from nbdist.wire.pairing import normalise_code
+from nbdist.net.pairing import normalise_code
+from nbdist.protocol.frames import DEFAULT_PORT
 
 
 def run_doctor(address: str | None, code: str | None) -> int:
@@ -41,7 +41,7 @@ def _findings(endpoint: tuple[str, int] | None, code: str | None) -> Iterator[Fi
     if endpoint is None:
         yield network.check_ports(DEFAULT_PORT)
     else:
-        yield from notebook.check_way(*endpoint, code, can_pair=keys.status is Status.OK)
+        yield from way_to_notebook.check_way(*endpoint, code, can_pair=keys.status is Status.OK)
     yield network.advise_on_firewall()
     torch_works = True
     for finding in software.check_torch():

@@ -3,7 +3,7 @@
 import io
 from contextlib import redirect_stdout
 
-from nbdist.cluster.api import Cluster
+from nbdist.api import Cluster
 from nbdist.doctor.findings import Finding, Status
 from nbdist.errors import NbdistError
 from nbdist.machine.shell import pip_install

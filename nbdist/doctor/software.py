@@ -18,7 +18,7 @@ from nbdist.machine.torch_versions import (
     install_command,
     release,
 )
-from nbdist.wire import keys
+from nbdist.net import keys
 
 
 def describe_python() -> Finding:

@@ -8,7 +8,7 @@ from nbdist.cluster import status
 from nbdist.cluster.session import Session
 from nbdist.errors import NbdistError
 from nbdist.notebook import dashboard_rows as rows
-from nbdist.notebook.screen import WIDGET_VIEW, NotebookScreen
+from nbdist.notebook.jupyter_screen import WIDGET_VIEW, NotebookScreen
 from nbdist.notebook.state import Notebook
 from nbdist.output.merge import Bundle
 from nbdist.output.screen import Panel

@@ -2,12 +2,12 @@
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from nbdist.notebook.cell_magics import CellMagics
-from nbdist.notebook.cluster_magics import ClusterMagics
-from nbdist.notebook.habit_magics import HabitMagics
-from nbdist.notebook.insight_magics import InsightMagics
-from nbdist.notebook.meeting_magics import MeetingMagics
-from nbdist.notebook.sharing_magics import SharingMagics
+from nbdist.notebook.magics.lifecycle import ClusterMagics
+from nbdist.notebook.magics.measuring import InsightMagics
+from nbdist.notebook.magics.nbdistributed import HabitMagics
+from nbdist.notebook.magics.running import CellMagics
+from nbdist.notebook.magics.serving import MeetingMagics
+from nbdist.notebook.magics.transfers import SharingMagics
 from nbdist.notebook.state import Notebook, NotebookMagics
 
 _MAGICS: list[type[NotebookMagics]] = [

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics
 
-from nbdist.cluster.api import Cluster
+from nbdist.api import Cluster
 from nbdist.cluster.session import Session
 from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError
-from nbdist.notebook.screen import screen_for
+from nbdist.notebook.jupyter_screen import screen_for
 
 
 class Notebook:

@@ -14,7 +14,9 @@ from tests.support.workers import has_ended, init_line, joined
 STOP_AT = """
 import signal
 from unittest import mock
-from nbdist.cluster import hub, local_agent, session
+from nbdist.cluster import server
+from nbdist.cluster import local_agent
+from nbdist.cluster import session
 def stop_at(owner, name):
     def stopped(*arguments, step=getattr(owner, name)):
         signal.raise_signal(signal.SIGINT)
@@ -61,12 +63,14 @@ def test_stop_again_and_again_leaves_no_file_process_or_port(tmp_path):
             assert not list(temporary.glob("nbdist*")) and not kernel.children()
             assert kernel.net_connections() == ports
 
-        notebook.run(f"{STOP_AT}stop_at(local_agent.LocalAgent, 'end'); stop_at(hub.Hub, 'close')")
+        notebook.run(
+            f"{STOP_AT}stop_at(local_agent.LocalAgent, 'end'); stop_at(server.Hub, 'close')"
+        )
         cell = notebook.begin("%dist_init -n 2 --device cpu")
         wait_for(lambda: list(temporary.rglob("nbdist-crash-*")), "a rank to be starting")
         started = kernel.children(recursive=True)
         check_stopped(cell.stop())
         wait_for(lambda: all(has_ended(it.pid) for it in started), "the processes to end")
 
-        notebook.run("stop_at(hub.Hub, 'start')")
+        notebook.run("stop_at(server.Hub, 'start')")
         check_stopped(notebook.begin(init).wait())

@@ -9,15 +9,16 @@ from pathlib import Path
 import psutil
 import pytest
 
-from nbdist.wire import frames, keys, pairing
-from nbdist.wire.sockets import Answer, Line
+from nbdist.net import keys, pairing
+from nbdist.net.sockets import Answer, Line
+from nbdist.protocol import frames
 from tests.support.notebook import Notebook
 from tests.support.waiting import wait_for
 from tests.support.workers import JOIN_LINE, SUM, Worker, free_ports, has_ended, init_line, joined
 
 OTHER_RELEASE = (
     "-c",
-    "import sys, nbdist.cli, nbdist.wire.frames as f; f.PROTOCOL = b'nbdist/99'; "
+    "import sys, nbdist.cli, nbdist.protocol.frames as f; f.PROTOCOL = b'nbdist/99'; "
     "sys.exit(nbdist.cli.main())",
 )
 

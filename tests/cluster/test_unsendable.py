@@ -6,8 +6,8 @@ import msgspec
 import pytest
 
 from nbdist import NbdistError
-from nbdist.wire.frames import MAX_FRAME_BYTES
-from nbdist.wire.packets import Caller, Switchboard, unpack
+from nbdist.net.switchboard import Caller, Switchboard, unpack
+from nbdist.protocol.frames import MAX_FRAME_BYTES
 from tests.support.workers import SUM
 
 CLUSTER = "get_ipython().magics_manager.registry['CellMagics'].notebook.cluster"
@@ -76,7 +76,7 @@ def test_a_cell_that_cannot_be_read_fails(cluster):
 
 def test_a_cell_whose_end_cannot_be_read_fails(cluster):
     spoil_once = (
-        "from nbdist.runtime.link import Link\n"
+        "from nbdist.rank.agent_link import Link\n"
         "def spoiled(link, message, send=Link.send):\n"
         "    if type(message).__name__ == 'CellEnd':\n"
         "        message.lost, Link.send = 'not a list', send\n"

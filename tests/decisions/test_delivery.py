@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from nbdist.wire.delivery import Data, Delivery
+from nbdist.net.delivery import Data, Delivery
 
 
 class Side:

@@ -4,9 +4,9 @@ import pytest
 
 from nbdist.cluster import diagnosis
 from nbdist.cluster.execution import Execution
-from nbdist.reports import Cell, GroupReport, Recovery, Wait
-from nbdist.wire.frames import Host
-from nbdist.wire.messages import Activity, CellEnd, Died, Fault
+from nbdist.protocol.frames import Host
+from nbdist.protocol.messages import Activity, CellEnd, Died, Fault
+from nbdist.protocol.reports import Cell, GroupReport, Recovery, Wait
 
 HOSTS = {rank: Host(f"pc{rank}", "Windows", "", "work", "", "") for rank in range(6)}
 BOOM = CellEnd(1, "raised", Fault("ValueError", "boom", "line 3\nValueError: boom"))

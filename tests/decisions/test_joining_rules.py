@@ -7,17 +7,17 @@ import torch
 
 from nbdist import NbdistError
 from nbdist.agent import offer
-from nbdist.agent.kernel import split_markers
+from nbdist.agent.rank_process import split_markers
 from nbdist.cluster import planning
-from nbdist.cluster.membership import assign, claimed, refusal
+from nbdist.cluster.admission import assign, claimed, refusal
 from nbdist.machine import torch_build
 from nbdist.machine.folders import config_folder
 from nbdist.machine.gpus import Gpu
-from nbdist.reports import Peer
-from nbdist.runtime import devices
-from nbdist.wire import keys
-from nbdist.wire.frames import Held, Hello, Host
-from nbdist.wire.messages import Seated
+from nbdist.net import keys
+from nbdist.protocol.frames import Held, Hello, Host
+from nbdist.protocol.messages import Seated
+from nbdist.protocol.reports import Peer
+from nbdist.rank import devices
 
 
 def host(name="pc", system="Windows", address="192.0.2.2", dialled="192.0.2.1"):

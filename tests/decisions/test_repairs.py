@@ -1,7 +1,7 @@
 import pytest
 
 from nbdist.cluster.repairs import models_to_repair
-from nbdist.reports import ModelUse
+from nbdist.protocol.reports import ModelUse
 
 
 def use(state="whole", trail=1, key="model"):

@@ -5,12 +5,12 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from nbdist.wire import keys
-from nbdist.wire.frames import DEFAULT_PORT
-from nbdist.wire.keys import KeyPair
-from nbdist.wire.loop import Loop
-from nbdist.wire.pairing import Invitation
-from nbdist.wire.sockets import Door
+from nbdist.net import keys
+from nbdist.net.keys import KeyPair
+from nbdist.net.loop import Loop
+from nbdist.net.pairing import Invitation
+from nbdist.net.sockets import Door
+from nbdist.protocol.frames import DEFAULT_PORT
 
 
 @contextmanager

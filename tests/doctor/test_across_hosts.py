@@ -15,8 +15,9 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 # Only the network's checks: torch's take long, and are the same on every host.
 CHECKS = """
 import sys
-from nbdist.doctor import network, notebook
-print(*network.check_adapters(), *notebook.check_way(sys.argv[1], 12356, None), sep="\\n")
+from nbdist.doctor import network
+from nbdist.doctor import way_to_notebook
+print(*network.check_adapters(), *way_to_notebook.check_way(sys.argv[1], 12356, None), sep="\\n")
 """
 # Keeps a 1 Mbit/s link's queue full, for a minute at most.
 DOWNLOAD = """
@@ -34,9 +35,9 @@ def hosts():
     with network(2) as (laptop, pc):
         command = laptop.command([sys.executable, "-m", "tests.doctor.doors"])
         with subprocess.Popen(command, cwd=CHECKOUT, stdout=subprocess.PIPE) as notebook:
-            assert notebook.stdout.readline()
+            assert way_to_notebook.stdout.readline()
             yield laptop, pc
-            notebook.kill()
+            way_to_notebook.kill()
 
 
 def doctor(host, address):

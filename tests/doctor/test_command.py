@@ -11,7 +11,7 @@ from nbdist.cli import main
 from nbdist.doctor.findings import Status
 from nbdist.doctor.self_test import check_two_ranks
 from nbdist.machine.folders import config_folder
-from nbdist.wire.pairing import new_code
+from nbdist.net.pairing import new_code
 from tests.doctor.doors import waiting_notebook
 from tests.support.windows import windows_python
 

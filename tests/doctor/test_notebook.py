@@ -4,9 +4,10 @@ import socket
 
 import pytest
 
-from nbdist.doctor import network, notebook
+from nbdist.doctor import network
+from nbdist.doctor import way_to_notebook as notebook
 from nbdist.doctor.findings import Status
-from nbdist.wire.pairing import new_code
+from nbdist.net.pairing import new_code
 from tests.doctor.doors import waiting_notebook
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from nbdist.runtime.comms import merge_updates
+from nbdist.features.widgets.comm_outbox import merge_updates
 from tests.habits.frontend import ask, widgets_in
 from tests.support.workers import SUM
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from xml.etree import ElementTree
 
-from nbdist.reports import Journal, Operation, Sample
+from nbdist.protocol.reports import Journal, Operation, Sample
 
 SVG = "image/svg+xml"
 HOSTILE = '<script>alert("&")</script>\x00\x1b'

@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from nbdist.output.pictures.diagram import draw_cell
-from nbdist.output.pictures.scenes import scenes_of
+from nbdist.pictures.diagram import draw_cell
+from nbdist.pictures.scenes import scenes_of
 from tests.insight.reading import (
     HOSTILE,
     SVG,

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbdist.output.pictures.metrics import draw_metrics
-from nbdist.output.pictures.svg import colour_of
-from nbdist.runtime.metrics import MAX_NAMES, MAX_SPANS, Logbook, Series
+from nbdist.features.metrics.on_rank import MAX_NAMES, MAX_SPANS, Logbook, Series
+from nbdist.features.metrics.picture import draw_metrics
+from nbdist.pictures.svg import colour_of
 from tests.insight.reading import HOSTILE, SVG, elements, pictures, words
 
 

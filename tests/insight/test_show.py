@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nbdist.output.pictures.svg import colour_of
+from nbdist.pictures.svg import colour_of
 from tests.insight.reading import drawn_values, elements, pictures, words
 
 # Each case sets what a rank gives and takes, and calls one operation. The values are random, so

@@ -6,9 +6,9 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
-from nbdist.output.pictures.timeline import draw_timeline, stretches, totals
-from nbdist.output.pictures.trace import chrome_trace
-from nbdist.output.pictures.verdict import verdict
+from nbdist.pictures.timeline import draw_timeline, stretches, totals
+from nbdist.pictures.trace import chrome_trace
+from nbdist.pictures.verdict import verdict
 from tests.insight.reading import (
     HOSTILE,
     SVG,

@@ -175,8 +175,8 @@ def test_a_checkpoint_that_cannot_be_written_is_reported_kept_and_tried_again(re
 def test_a_rank_cannot_write_outside_the_notebook_s_folder(remote):
     error = remote.fail("%distributed --ranks 0 import nbdist; nbdist.save(1, '../out.pt')")
     unchecked = remote.on_ranks(
-        "from nbdist.runtime.saving import _saver as saver\n"
-        "from nbdist.transfer.outbox import Outbox\n"
+        "from nbdist.features.checkpoints.on_rank import _saver as saver\n"
+        "from nbdist.features.checkpoints.outbox import Outbox\n"
         "outbox = Outbox(saver._folder)\n"
         "outbox.put('../out.pt', lambda stream: stream.write(b'x'))\n"
         "nbdist.save(1, 'fine.pt')",

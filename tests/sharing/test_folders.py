@@ -8,10 +8,10 @@ import torch
 
 import nbdist
 from nbdist import NbdistError
-from nbdist.transfer import listing, paths
-from nbdist.transfer.files import Inbox, is_current
-from nbdist.transfer.outbox import Outbox
-from nbdist.wire.transfers import CHUNK_BYTES, Entry
+from nbdist.disk import listing, paths
+from nbdist.disk.copying import Inbox, is_current
+from nbdist.features.checkpoints.outbox import Outbox
+from nbdist.protocol.transfers import CHUNK_BYTES, Entry
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot make these")
 

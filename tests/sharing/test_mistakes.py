@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from nbdist.transfer.outbox import Outbox
+from nbdist.features.checkpoints.outbox import Outbox
 from tests.support.notebook import Notebook
 from tests.support.workers import JOIN_LINE, Worker, init_line
 

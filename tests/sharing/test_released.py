@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from nbdist import NbdistError
-from nbdist.transfer.outbox import FOLDER
-from nbdist.wire import keys
+from nbdist.features.checkpoints.outbox import FOLDER
+from nbdist.net import keys
 from tests.support.waiting import wait_for
 from tests.support.workers import JOIN_LINE, Worker, init_line
 

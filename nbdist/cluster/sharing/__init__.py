@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nbdist.cluster.member import Member
-from nbdist.cluster.sharing.checkpoints import Collector
-from nbdist.cluster.sharing.files import Files
+from nbdist.cluster.member_link import Member
+from nbdist.features.checkpoints.on_cluster import Collector
+from nbdist.features.files.on_cluster import Files
+from nbdist.protocol.transfers import DropValue, ResetFiles
 from nbdist.ranks import RankSpec
-from nbdist.wire.transfers import DropValue, ResetFiles
 
 if TYPE_CHECKING:
     from nbdist.cluster.session import Session
@@ -22,12 +22,14 @@ class Sharing:
         session.hub.on_seated.append(self._clear_leftovers)
 
     def push(self, values: Mapping[str, Any], ranks: RankSpec, scatter: bool) -> None:
-        from nbdist.cluster.sharing.values import push  # Imported late, to keep %dist_init quick.
+        from nbdist.features.values.on_cluster import (
+            push,  # Imported late, to keep %dist_init quick.
+        )
 
         push(self._session, values, ranks, scatter)
 
     def pull(self, name: str, ranks: RankSpec) -> Any:
-        from nbdist.cluster.sharing.values import pull
+        from nbdist.features.values.on_cluster import pull
 
         return pull(self._session, name, ranks)
 

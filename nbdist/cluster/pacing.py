@@ -1,0 +1,93 @@
+"""Pacing a transfer, and showing how far it is."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, Self
+
+from nbdist.cluster.server import Hub
+from nbdist.errors import Stopped
+from nbdist.output.merge import Bundle
+from nbdist.output.screen import Panel, Screen
+from nbdist.protocol.transfers import CHUNK_BYTES
+from nbdist.wording import progress_line
+
+# Enough to keep the link busy, and so little that Stop and status never wait long behind it.
+_WINDOW_BYTES = 4 * CHUNK_BYTES
+_LEAST_BYTES = 16 * 1024  # What a request counts for, however small.
+_QUIET_SECONDS = 0.5
+_FRAME_SECONDS = 0.25
+_TERMINAL_FRAME_SECONDS = 3  # There, each frame is another line.
+
+Take = Callable[[Any], object]
+
+
+class Window:
+    """Requests in flight. Their answers are taken in order, and all of them before it closes."""
+
+    def __init__(self, hub: Hub, advance: Callable[[int], object]) -> None:
+        self._hub, self._advance = hub, advance
+        self._flying: deque[tuple[Mapping[int, Future[Any]], int, Take | None]] = deque()
+        self._bytes = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            while self._flying and not failure:
+                self._land()
+        finally:
+            for answers, _size, _take in self._flying:
+                for answer in answers.values():
+                    answer.cancel()
+
+    def add(
+        self, answers: Mapping[int, Future[Any]], size: int = 0, take: Take | None = None
+    ) -> None:
+        """`answers` are by rank. Returns when there is room for another request."""
+        self._flying.append((answers, size, take))
+        self._bytes += max(size, _LEAST_BYTES)
+        while self._bytes >= _WINDOW_BYTES:
+            self._land()
+
+    def _land(self) -> None:
+        answers, size, take = self._flying.popleft()
+        self._bytes -= max(size, _LEAST_BYTES)
+        for answer in self._hub.gather(answers).values():
+            if take:
+                take(answer)
+        self._advance(size)
+
+
+class Progress:
+    """A bar that appears if the work takes a while, and gives way to one closing line."""
+
+    def __init__(self, screen: Screen, what: str, if_stopped: str) -> None:
+        self.total = 0
+        self.if_stopped = if_stopped
+        self._panel, self._what = screen.panel(), what
+        self._pause = _TERMINAL_FRAME_SECONDS if type(self._panel) is Panel else _FRAME_SECONDS
+        self._done = 0
+        self._shown = False
+        self._next_frame = time.monotonic() + max(_QUIET_SECONDS, self._pause)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error and self._shown:
+            self.finish(f"{self._what}: not finished.")
+        if isinstance(error, KeyboardInterrupt):
+            raise Stopped(f"KeyboardInterrupt: stopped. {self.if_stopped}") from None
+
+    def advance(self, size: int = 0) -> None:
+        self._done += size
+        if time.monotonic() >= self._next_frame:
+            self._next_frame, self._shown = time.monotonic() + self._pause, True
+            bar = progress_line(self._what, self._done, self.total)
+            self._panel.show(Bundle.of_text(bar if self.total else f"{self._what}…"))
+
+    def finish(self, text: str) -> None:
+        self._panel.show(Bundle.of_text(text))

@@ -1,0 +1,1 @@
+"""`nbdist.save`: checkpoints that land beside the notebook."""

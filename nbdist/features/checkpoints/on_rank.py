@@ -1,0 +1,147 @@
+"""`nbdist.save`: checkpoints that land beside the notebook."""
+
+import functools
+import os
+import pickle
+import secrets
+import sys
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import torch
+
+from nbdist.disk import copying, paths, shards
+from nbdist.errors import NbdistError
+from nbdist.features.checkpoints.outbox import Outbox
+from nbdist.net.switchboard import result_of
+from nbdist.protocol.transfers import Arrival, AskArrival, Saved
+
+if TYPE_CHECKING:
+    from nbdist.rank.agent_link import Link
+
+_AWAY_SECONDS = 10  # Silence for so long means that the laptop is away.
+_POLL_SECONDS = 0.01
+_QUIET_SECONDS = 1
+
+_saving: ContextVar[bool] = ContextVar("saving", default=False)
+_saver: "Saver | None" = None
+
+
+def save(obj: Any, path: str | os.PathLike[str]) -> None:
+    """Like `torch.save`, except that on a rank the file lands beside the notebook.
+
+    Returns once it is on this machine's disk, where it waits if the notebook is away. Tensors are
+    saved as CPU tensors. Outside a rank, `path` is simply written here.
+
+        if rank == 0:
+            nbdist.save(model.state_dict(), "ckpt.pt")
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise NbdistError('The object comes first, then its name: nbdist.save(state, "ckpt.pt").')
+    write = functools.partial(_write, obj)
+    with copying.explained("save", path):
+        if _saver and _saver.pid == os.getpid():
+            _saver.save(path, write)
+        else:
+            _save_here(Path(path), write)
+
+
+def _save_here(target: Path, write: Callable[[BinaryIO], None]) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.parent / f".{secrets.token_hex(6)}{copying.PARTIAL_SUFFIX}"
+    try:
+        with partial.open("xb") as stream:
+            write(stream)
+        copying.replace(partial, target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class _WholeTensorsOnly(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and shards.is_part(value):
+            raise NbdistError(
+                "Nothing was saved: these tensors are spread over the ranks, and this rank has "
+                f"only its part of each. {shards.HOW_TO_GATHER}"
+            )
+        return NotImplemented
+
+
+def _write(obj: Any, stream: BinaryIO) -> None:
+    _register_cpu_tag()
+    token = _saving.set(True)
+    try:
+        torch.save(obj, stream, SimpleNamespace(__name__="pickle", Pickler=_WholeTensorsOnly))
+    except RuntimeError as error:
+        # torch's writer buries a Stop or a full disk under its own complaint.
+        if isinstance(error.__context__, KeyboardInterrupt | OSError):
+            raise error.__context__ from None
+        raise
+    finally:
+        _saving.reset(token)
+
+
+@functools.cache
+def _register_cpu_tag() -> None:
+    """So that a laptop without CUDA loads the file with no `map_location`."""
+
+    def tag(storage: Any) -> str | None:
+        return "cpu" if _saving.get() and storage.device.type != "meta" else None
+
+    torch.serialization.register_package(-12356, tag, lambda storage, location: None)
+
+
+class Saver:
+    """A rank's side of `save`."""
+
+    def __init__(self, link: "Link", folder: Path) -> None:
+        self.pid = os.getpid()
+        self._link, self._folder = link, folder
+        self._outbox = Outbox.of_rank(folder)
+        self._has_saved = False
+
+    def install(self) -> None:
+        global _saver
+        _saver = self
+
+    def save(self, path: str | os.PathLike[str], write: Callable[[BinaryIO], None]) -> None:
+        name = paths.checkpoint_name(paths.relative(path, self._folder))
+        self._outbox.put(name, write)
+        self._has_saved = True
+        self._link.send(Saved())
+
+    def await_arrival(self) -> None:
+        """At a cell's end, so that the next cell finds the files. The notebook ends it on Stop."""
+        if not self._has_saved:
+            return
+        self._has_saved = False
+        started, shown = time.monotonic(), ""
+        while (arrival := self._ask()) and arrival.pending:
+            is_slow = time.monotonic() - started > _QUIET_SECONDS
+            if is_slow and arrival.progress and arrival.progress != shown:
+                print(f"\r{arrival.progress:{len(shown)}}", end="", flush=True)
+                shown = arrival.progress
+            time.sleep(_POLL_SECONDS * (10 if is_slow else 1))
+        if shown:
+            print(f"\r{'':{len(shown)}}\r", end="", flush=True)
+        for problem in arrival.problems if arrival else []:
+            print(problem, file=sys.stderr)
+
+    def _ask(self) -> Arrival | None:
+        deadline = time.monotonic() + _AWAY_SECONDS
+
+        def check() -> None:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+
+        try:
+            return result_of(self._link.call(AskArrival(), Arrival), check)
+        except TimeoutError:
+            return None
+        except NbdistError:  # The notebook restarted, so ask the new one.
+            self._link.send(Saved())
+            return Arrival(pending=True)

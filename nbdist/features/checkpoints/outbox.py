@@ -1,0 +1,122 @@
+"""Checkpoints that wait on a worker's disk. Its ranks put them in, and its agent takes them out.
+
+Each is an ordinary file, beside a ticket that names it. The ticket is written last, so a checkpoint
+without one is not whole. Agents of several notebooks may work in one folder, so a ticket also says
+which notebook it is for.
+"""
+
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import msgspec
+import psutil
+
+from nbdist.disk.copying import replace
+
+FOLDER = ".nbdist-outbox"
+
+_VERSION = 2
+_VARIABLE = "NBDIST_OUTBOX"
+_ORPHAN_SECONDS = 3600  # A file without a ticket, untouched for so long, has lost its writer.
+
+
+class Ticket(msgspec.Struct):
+    version: int
+    name: str
+    saved: float
+    notebook: str = ""  # Version 1 names none, and goes to any.
+
+
+class Outbox:
+    """The checkpoints that one notebook may take from a folder."""
+
+    def __init__(self, working_folder: Path, notebook: str = "") -> None:
+        self._folder, self._notebook = working_folder / FOLDER, notebook
+
+    @classmethod
+    def of_worker(cls, notebook_key: bytes, port: int) -> Self:
+        """A key and a port outlast restarts on both sides, and a change of address."""
+        return cls(Path.cwd(), f"remote {notebook_key.hex()} {port}")
+
+    @classmethod
+    def of_local_agent(cls) -> Self:
+        return cls(Path.cwd(), f"local {os.getpid()}")
+
+    @classmethod
+    def of_rank(cls, working_folder: Path) -> Self:
+        return cls(working_folder, os.environ.pop(_VARIABLE, ""))
+
+    def as_environment(self) -> dict[str, str]:
+        """What `of_rank` reads."""
+        return {_VARIABLE: self._notebook}
+
+    def put(self, name: str, write: Callable[[BinaryIO], object]) -> None:
+        """Takes the place of those of this name that are still waiting."""
+        self._folder.mkdir(exist_ok=True)
+        if not (ignore := self._folder / ".gitignore").exists():
+            ignore.write_text("*\n")
+        file = self._folder / f"{secrets.token_hex(8)}.pt"
+        draft = file.with_suffix(".draft")
+        try:
+            with file.open("xb") as stream:
+                write(stream)
+            older = [other for other, ticket in self.waiting().items() if ticket.name == name]
+            ticket = Ticket(_VERSION, name, time.time(), self._notebook)
+            draft.write_bytes(msgspec.json.encode(ticket))
+            replace(draft, file.with_suffix(".json"))
+        except BaseException:
+            self.remove(file)
+            raise
+        for other in older:
+            self.remove(other)
+
+    def waiting(self) -> dict[Path, Ticket]:
+        """Oldest first."""
+        return {file: ticket for file, ticket in self._tickets().items() if self._is_ours(ticket)}
+
+    def waiting_for_others(self) -> dict[Path, Ticket]:
+        return {file: it for file, it in self._tickets().items() if not self._is_ours(it)}
+
+    def _is_ours(self, ticket: Ticket) -> bool:
+        if ticket.notebook in ("", self._notebook):
+            return True
+        # Local ranks work in their notebook's folder, so the next notebook there is their heir.
+        kind, _, pid = ticket.notebook.partition(" ")
+        return kind == "local" and self._notebook.startswith("local ") and _has_ended(pid)
+
+    def _tickets(self) -> dict[Path, Ticket]:
+        found = []
+        for path in self._folder.glob("*.json"):
+            with contextlib.suppress(OSError, UnicodeDecodeError, msgspec.DecodeError):
+                ticket = msgspec.json.decode(path.read_bytes(), type=Ticket)
+                if ticket.version <= _VERSION:
+                    found.append((path.with_suffix(".pt"), ticket))
+        return dict(sorted(found, key=lambda pair: pair[1].saved))
+
+    def remove(self, file: Path) -> None:
+        for suffix in (".json", ".draft", ".pt"):
+            # Windows keeps a file that the agent is sending; the agent removes it afterwards.
+            with contextlib.suppress(OSError):
+                file.with_suffix(suffix).unlink()
+
+    def remove_if_replaced(self, file: Path) -> None:
+        if not file.with_suffix(".json").exists():
+            self.remove(file)
+
+    def sweep(self) -> None:
+        for file in self._folder.glob("*.pt"):
+            with contextlib.suppress(OSError):
+                if time.time() - os.path.getmtime(file) > _ORPHAN_SECONDS:
+                    self.remove_if_replaced(file)
+
+
+def _has_ended(pid: str) -> bool:
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except (psutil.Error, ValueError):
+        return True

@@ -1,0 +1,1 @@
+"""Tab and Shift-Tab in the ranks' code."""

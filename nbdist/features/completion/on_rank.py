@@ -1,0 +1,42 @@
+"""Answering Tab and Shift-Tab from this rank's variables."""
+
+from typing import Any
+
+from nbdist.net.switchboard import sendable
+from nbdist.protocol.habits import Complete, Inspect, Suggestion
+from nbdist.rank.kernel import RankKernel
+from nbdist.rank.rank_host import Parts
+
+
+def install(parts: Parts) -> None:
+    errands, kernel = parts.errands, parts.kernel
+    errands.serve(Complete, "a completion", lambda asked: _complete(parts, asked))
+    errands.serve(Inspect, "an inspection", lambda asked: _inspect(kernel, asked))
+
+
+def _complete(parts: Parts, asked: Complete) -> list[Suggestion]:
+    # Live objects answer at once. Jedi sees further, but takes seconds to read torch.
+    found = _suggest(parts.kernel.shell.Completer, asked, use_jedi=False)
+    if all(it.type == "magic" for it in found) and not parts.errands.was_stopped:
+        found = _suggest(parts.kernel.shell.Completer, asked, use_jedi=True)
+    return found
+
+
+def _suggest(completer: Any, asked: Complete, use_jedi: bool) -> list[Suggestion]:
+    from IPython.core.completer import provisionalcompleter  # Slow, and seldom needed.
+
+    completer.use_jedi = use_jedi
+    found = []
+    with provisionalcompleter():
+        for it in completer.completions(asked.code, asked.cursor):
+            dot = int(it.type == "attribute" and it.text.startswith("."))
+            text = sendable(it.text[dot:])
+            found.append(
+                Suggestion(it.start + dot, it.end, text, it.type or "", it.signature or "")
+            )
+    return found
+
+
+def _inspect(kernel: RankKernel, asked: Inspect) -> dict[str, str]:
+    data = kernel.do_inspect(asked.code, asked.cursor, asked.detail)["data"]
+    return {kind: sendable(text) for kind, text in data.items() if isinstance(text, str)}

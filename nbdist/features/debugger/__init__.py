@@ -1,0 +1,1 @@
+"""`breakpoint()` and `%debug` on a rank."""

@@ -1,0 +1,1 @@
+"""`%dist_upload` and `%dist_download`, and reloading what was uploaded."""

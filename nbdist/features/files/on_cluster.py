@@ -1,0 +1,219 @@
+"""Uploading files to the machines, and downloading them."""
+
+import contextlib
+import itertools
+import os
+import posixpath
+import re
+import socket
+import unicodedata
+from collections.abc import Iterator
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from nbdist.cluster.diagnosis import name_with_hosts
+from nbdist.cluster.pacing import Progress, Window
+from nbdist.disk import copying, paths
+from nbdist.errors import NbdistError
+from nbdist.net.switchboard import sendable
+from nbdist.output.merge import group_equal
+from nbdist.protocol import transfers as t
+from nbdist.ranks import RankSpec, name_ranks
+from nbdist.wording import name_size
+
+if TYPE_CHECKING:
+    from nbdist.cluster.session import Session
+
+_BATCH = 1000
+_IF_STOPPED = "Each file is whole, either old or new; running it again sends only the rest."
+
+
+class Files:
+    def __init__(self, session: "Session") -> None:
+        self._session, self._hub = session, session.hub
+        self._transfers = itertools.count(1)
+        self._copies: set[tuple[str, bytes]] = set()  # What uploads put in the first folder.
+
+    def upload(self, typed: list[str | Path]) -> None:
+        from nbdist.disk.listing import list_files  # pathspec would slow %dist_init.
+
+        if not typed:
+            raise NbdistError("Name what to upload, as in `%dist_upload helpers.py data`.")
+        ranks, folder = self._session.select(None, idle=False), Path.cwd()
+        progress = Progress(self._session.screen, "Uploading", _IF_STOPPED)
+        machines = self._machines(ranks)
+        with progress, self._transfer(list(machines)) as transfer:
+            listing = list_files(folder, typed, progress.advance)
+            wanted = {
+                rank: self._wanted(rank, transfer, folder, listing.entries) for rank in machines
+            }
+            for rank in filter(self._works_in_first_folder, wanted):
+                self._spare_originals(folder, wanted[rank], progress)
+            progress.total = sum(entry.size for each in wanted.values() for entry in each)
+            for rank, entries in wanted.items():
+                self._send(rank, transfer, folder, entries, progress)
+            news = {
+                each: _summary("Uploaded", wanted[rank], listing.entries)
+                for rank, there in machines.items()
+                for each in there
+            }
+            lines = [f"[{name_ranks(who)}] {text}" for who, text in group_equal(news)]
+            progress.if_stopped = "The files arrived, but old code may be in use: upload again."
+            lines += self._reload(ranks, listing.entries)
+        progress.finish("\n".join(lines + _left_out(listing.ignored)))
+
+    def download(self, typed: str | Path, spec: RankSpec, to: str | Path) -> None:
+        machines = self._machines(self._session.select(spec, idle=False))
+        path, target = sendable(os.fspath(typed)), Path(os.fspath(to).replace("\\", "/"))
+        progress = Progress(self._session.screen, f"Downloading {path}", _IF_STOPPED)
+        with progress, self._transfer(list(machines)) as transfer:
+            request = t.ListFiles(transfer, path)
+            listings = self._hub.gather({r: self._ask(r, request, t.Listing) for r in machines})
+            plans, lines = [], []
+            for rank, listing in listings.items():
+                self._check_listing(rank, path, listing)
+                shown = target / f"rank{rank}" if len(machines) > 1 else target
+                folder = shown.expanduser().absolute()
+                wanted = [
+                    it
+                    for it in listing.entries
+                    if not copying.is_current(folder, it, progress.advance)
+                ]
+                plans.append((rank, folder, wanted))
+                progress.total += sum(entry.size for entry in wanted)
+                place = f" into {shown}" if shown != Path() else ""
+                summary = _summary("Downloaded", wanted, listing.entries, place)
+                lines += [f"[{name_ranks(machines[rank])}] {summary}", *_left_out(listing.ignored)]
+            for rank, folder, wanted in plans:
+                self._fetch(rank, folder, wanted, progress)
+        progress.finish("\n".join(lines))
+
+    def _machines(self, ranks: list[int]) -> dict[int, list[int]]:
+        """The ranks that share each working folder, by the first of them."""
+        by_folder: dict[object, list[int]] = {}
+        for rank in ranks:
+            host = self._hub.seats[rank].host
+            by_folder.setdefault((host.name, host.address, host.folder), []).append(rank)
+        return {there[0]: there for there in by_folder.values()}
+
+    def _ask(self, rank: int, message: Struct, form: Any = None) -> Future[Any]:
+        return self._hub.call_agent(self._hub.seats[rank], message, form)
+
+    @contextlib.contextmanager
+    def _transfer(self, ranks: list[int]) -> Iterator[int]:
+        transfer = next(self._transfers)
+        try:
+            yield transfer
+        finally:
+            for rank in ranks:
+                self._ask(rank, t.DropFiles(transfer)).cancel()
+
+    def _wanted(
+        self, rank: int, transfer: int, folder: Path, entries: list[t.Entry]
+    ) -> list[t.Entry]:
+        member = self._hub.seats[rank]
+        if member.local and Path(member.host.folder) == folder:
+            return []
+        wanted = []
+        for start in range(0, len(entries), _BATCH):
+            batch = entries[start : start + _BATCH]
+            answer = self._ask(rank, t.CompareFiles(transfer, batch), set[t.Entry])
+            differing = self._hub.result(rank, answer)
+            # Only ever our own entries, whatever the other side asks for.
+            wanted += [entry for entry in batch if entry in differing]
+        return wanted
+
+    def _works_in_first_folder(self, rank: int) -> bool:
+        """Whether its files are the laptop's own, in the folder where `%dist_init` ran."""
+        member = self._hub.seats[rank]
+        here = map(sendable, (socket.gethostname(), str(self._session.folder)))
+        return member.local or (member.host.name, member.host.folder) == tuple(here)
+
+    def _spare_originals(self, source: Path, entries: list[t.Entry], progress: Progress) -> None:
+        """After `%cd`, an upload may replace only the copies that earlier ones made."""
+        first = self._session.folder
+        for path in (paths.portable(entry.path) for entry in entries):
+            if os.path.isfile(first / path):
+                digest = copying.describe_file(first, path, progress.advance).digest
+                if (path, digest) not in self._copies:
+                    raise NbdistError(
+                        f"{source / path} would overwrite {first / path} on this machine, so "
+                        f"nothing was uploaded. The ranks here work in {first}: rename one of the "
+                        "two files, or %cd back there and give the path from that folder."
+                    )
+        self._copies.update((paths.portable(entry.path), entry.digest) for entry in entries)
+
+    def _send(
+        self, rank: int, transfer: int, folder: Path, entries: list[t.Entry], progress: Progress
+    ) -> None:
+        with Window(self._hub, progress.advance) as window:
+            for entry in entries:
+                for offset in copying.offsets(entry.size):
+                    data = copying.read_chunk(folder, entry, offset)
+                    chunk = t.WriteFile(transfer, entry, offset, data)
+                    window.add({rank: self._ask(rank, chunk)}, len(data))
+
+    def _fetch(self, rank: int, folder: Path, entries: list[t.Entry], progress: Progress) -> None:
+        inbox = copying.Inbox(folder)
+        with contextlib.closing(inbox), Window(self._hub, progress.advance) as window:
+            for entry in entries:
+                for offset in copying.offsets(entry.size):
+                    chunk = self._ask(rank, t.ReadFile(entry, offset), memoryview)
+                    size = min(t.CHUNK_BYTES, entry.size - offset)
+                    window.add({rank: chunk}, size, partial(inbox.write, entry, offset))
+
+    def _check_listing(self, rank: int, typed: str, listing: t.Listing) -> None:
+        """A machine may send only what was asked for."""
+        host = self._hub.seats[rank].host
+        asked = posixpath.normpath(unicodedata.normalize("NFC", typed).replace("\\", "/")).lower()
+        stem = re.split(r"[*?\[]", f"{asked}/")[0]  # Up to its first wildcard.
+        root = host.folder.replace("\\", "/").lower()
+        for entry in listing.entries:
+            path = paths.portable(entry.path).lower()
+            spellings = f"{path}/", posixpath.join(root, path, "")
+            if asked != "." and not any(each.startswith(stem) for each in spellings):
+                raise NbdistError(
+                    f"{name_with_hosts([rank], self._hub.hosts)} offered {entry.path} for {typed}, "
+                    f"so nothing was copied: give the path from {host.folder}."
+                )
+
+    def _reload(self, ranks: list[int], entries: list[t.Entry]) -> list[str]:
+        sources = [paths.portable(it.path) for it in entries if it.path.endswith(".py")]
+        if not sources:
+            return []
+        answers = self._hub.call(ranks, t.ReloadModules(sources), list[str])
+        busy = [rank for rank in ranks if rank in self._session.runs.busy]
+        for rank in busy:
+            answers.pop(rank).add_done_callback(partial(self._note_late_reload, rank))
+        reloaded = {rank: ", ".join(names) for rank, names in self._hub.gather(answers).items()}
+        lines = [f"[{name_ranks(who)}] Reloaded {it}." for who, it in group_equal(reloaded) if it]
+        if busy:
+            lines.append(f"[{name_ranks(busy)}] Changed modules reload when the running cell ends.")
+        return lines
+
+    def _note_late_reload(self, rank: int, answer: Future[Any]) -> None:
+        if error := answer.exception():
+            who = name_with_hosts([rank], self._hub.hosts)
+            self._session.runs.notices.append(f"{who}: {error}")
+
+
+def _summary(verb: str, sent: list[t.Entry], listed: list[t.Entry], place: str = "") -> str:
+    if not listed:
+        return "There were no files to copy."
+    if not sent:
+        return f"Already up to date: {_name_files(listed)}."
+    size, same = name_size(sum(entry.size for entry in sent)), len(listed) - len(sent)
+    return f"{verb} {_name_files(sent)} ({size}){place}{f'; {same:,} unchanged' if same else ''}."
+
+
+def _name_files(entries: list[t.Entry]) -> str:
+    return entries[0].path if len(entries) == 1 else f"{len(entries):,} files"
+
+
+def _left_out(ignored: list[str]) -> list[str]:
+    named = ", ".join(ignored[:3]) + (" and more" if ignored[3:] else "")
+    return [f"Left out by .gitignore, unless you name them: {named}"] if ignored else []

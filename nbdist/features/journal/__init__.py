@@ -1,0 +1,1 @@
+"""What a cell's collectives did: `--show`, `%dist_timeline` and the explorer's pictures."""

@@ -1,0 +1,1 @@
+"""`nbdist.log`, and its live plot."""

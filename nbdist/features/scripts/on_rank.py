@@ -1,0 +1,43 @@
+"""What `%dist_run` and `%dist_resync` do on a rank."""
+
+import builtins
+import linecache
+import os
+import sys
+import types
+from typing import Any
+
+from nbdist.errors import NbdistError
+from nbdist.features.resync.copying_state import resync
+from nbdist.rank.printing import flush_streams
+from nbdist.rank.script_imports import importing_from
+
+
+def run_script(name: str, source: str, arguments: list[str]) -> None:
+    """As `python name arguments` would, leaving the rank's own variables alone."""
+    # Tracebacks must show these lines, even if an older copy of the file lies here.
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    script = types.ModuleType("__main__")
+    script.__file__ = os.path.abspath(name)
+    folder, working_folder = os.path.dirname(script.__file__), os.getcwd()
+    argv, namespace = sys.argv, sys.modules["__main__"]
+    printing = sys.stdout, sys.stderr, builtins.print  # Scripts often mute all ranks but one.
+    try:
+        sys.argv, sys.modules["__main__"] = [name, *arguments], script
+        with importing_from(folder):
+            exec(compile(source, name, "exec", dont_inherit=True), vars(script))
+    except SystemExit as exit:
+        if exit.code not in (None, 0):
+            raise NbdistError(f"{name} ended with sys.exit({exit.code!r}).") from None
+    finally:
+        flush_streams()
+        sys.stdout, sys.stderr, builtins.print = printing
+        sys.argv, sys.modules["__main__"] = argv, namespace
+        os.chdir(working_folder)
+
+
+def resync_variables(namespace: dict[str, Any], names: list[str], source: int) -> None:
+    if missing := [name for name in names if name not in namespace]:
+        raise NbdistError(f"There is no `{missing[0]}` here: create it on every rank, then resync.")
+    for name in names:
+        resync(namespace[name], source)

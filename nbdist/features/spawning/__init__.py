@@ -1,0 +1,1 @@
+"""Letting spawned processes, such as loader workers, use what cells define."""

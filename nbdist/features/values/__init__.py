@@ -1,0 +1,1 @@
+"""`%dist_push` and `%dist_pull`."""

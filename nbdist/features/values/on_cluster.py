@@ -1,0 +1,142 @@
+"""Pushing variables to the ranks, and pulling them back."""
+
+import contextlib
+import keyword
+import secrets
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from nbdist.cluster.pacing import Progress, Window
+from nbdist.cluster.server import Hub
+from nbdist.errors import NbdistError
+from nbdist.features.values.payload import Arriving, Packed, check_room
+from nbdist.protocol import transfers as t
+from nbdist.ranks import RankSpec, name_ranks
+from nbdist.wording import name_size
+
+if TYPE_CHECKING:
+    from nbdist.cluster.session import Session
+
+
+def push(session: "Session", values: Mapping[str, Any], spec: RankSpec, scatter: bool) -> None:
+    if not isinstance(values, Mapping) or not values:
+        raise NbdistError('Give the variables by name, as in `cluster.push({"x": x})`.')
+    for name in values:
+        if not _is_name(name):
+            raise NbdistError(f"{name!r} cannot be a variable's name: use one like `batch`.")
+    hub, ranks, names = session.hub, session.select(spec), ", ".join(values)
+    progress = Progress(session.screen, f"Pushing {names}", "The ranks keep what they had.")
+    with progress, _transfer(hub, ranks) as transfer:
+        if scatter:
+            shares = [
+                ([rank], Packed(_share(values, place, len(ranks))))
+                for place, rank in enumerate(ranks)
+            ]
+        else:
+            shares = [(ranks, Packed(values))]
+        progress.total = sum(packed.layout.size for _, packed in shares)
+        with Window(hub, progress.advance) as window:
+            for receivers, packed in shares:
+                _send(hub, window, transfer, receivers, packed)
+            window.add(hub.call(ranks, t.UnpackValue(transfer)))
+        progress.if_stopped = f"{names} had already arrived."
+        hub.gather(hub.call(ranks, t.AssignValue(transfer)))
+    verb = "Scattered" if scatter else "Pushed"
+    progress.finish(f"{verb} {names} ({name_size(progress.total)}) to {name_ranks(ranks)}.")
+
+
+def pull(session: "Session", name: str, spec: RankSpec) -> Any:
+    if not isinstance(name, str) or not all(map(_is_name, name.split("."))):
+        raise NbdistError(
+            f"{name!r} is not a variable's name: assign it to one in a %%distributed cell, "
+            "and pull that."
+        )
+    hub, ranks = session.hub, session.select(spec)
+    what = f"{name} from {name_ranks(ranks)}"
+    progress = Progress(session.screen, f"Pulling {what}", "The notebook keeps what it had.")
+    with progress, _transfer(hub, ranks) as transfer:
+        layouts = hub.gather(hub.call(ranks, t.PackValue(transfer, name), t.Layout))
+        progress.total = sum(layout.size for layout in layouts.values())
+        with _in_notebook(what):
+            check_room(progress.total)
+        values = []
+        for rank, layout in layouts.items():
+            source = f"{name} from rank {rank} ({hub.hosts[rank].name})"
+            with _in_notebook(source):
+                arriving = Arriving(layout)
+            with Window(hub, progress.advance) as window:
+                for offset in range(0, total := layout.size, t.CHUNK_BYTES):
+                    chunk = hub.call([rank], t.ReadValue(transfer, offset), memoryview)
+                    size = min(t.CHUNK_BYTES, total - offset)
+                    window.add(chunk, size, partial(arriving.write, offset))
+            with _in_notebook(source):
+                values.append(arriving.unpack()[name])
+    form = ", as a list" if len(ranks) > 1 else ""
+    progress.finish(f"Pulled {name} ({name_size(progress.total)}) from {name_ranks(ranks)}{form}.")
+    return values if len(ranks) > 1 else values[0]
+
+
+def _send(hub: Hub, window: Window, transfer: int, ranks: list[int], packed: Packed) -> None:
+    neighbours = Counter(hub.seats[rank] for rank in ranks)
+    for member, copies in neighbours.items():
+        there = [rank for rank in member.ranks if rank in ranks]
+        window.add(hub.call(there, t.ExpectValue(transfer, packed.layout, copies)))
+    for offset in range(0, packed.layout.size, t.CHUNK_BYTES):
+        data = packed.read(offset)
+        window.add(hub.call(ranks, t.WriteValue(transfer, offset, data)), len(data))
+
+
+@contextlib.contextmanager
+def _transfer(hub: Hub, ranks: list[int]) -> Iterator[int]:
+    transfer = secrets.randbits(60)
+    try:
+        yield transfer
+    finally:
+        hub.send(ranks, t.DropValue(transfer))
+
+
+@contextlib.contextmanager
+def _in_notebook(what: str) -> Iterator[None]:
+    try:
+        yield
+    except NbdistError as error:
+        raise NbdistError(f"Cannot bring {what} to the notebook: {error}") from None
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name)
+
+
+def _share(values: Mapping[str, Any], place: int, count: int) -> dict[str, Any]:
+    """One of `count` consecutive parts of each value. The first parts take the odd rows."""
+    share = {}
+    for name, value in values.items():
+        try:
+            each, odd = divmod(_rows(value), count)
+            start, stop = (at * each + min(at, odd) for at in (place, place + 1))
+            part = share[name] = getattr(value, "iloc", value)[start:stop]
+        except (AttributeError, LookupError, TypeError, NotImplementedError):
+            raise NbdistError(
+                f"{name} ({type(value).__name__}) has no rows to scatter: give a tensor, an array "
+                "or a list, or push it whole, without --scatter."
+            ) from None
+        if not _has_rows(part, stop - start):  # A datasets.Dataset gives a dict of columns.
+            raise NbdistError(
+                f"{name} ({type(value).__name__}) cannot be scattered, as a slice of it is a "
+                f"{type(part).__name__}, not those rows: give a tensor, an array or a list, or "
+                "push it whole, and let each rank take its part."
+            )
+    return share
+
+
+def _rows(value: Any) -> int:
+    return len(value) if isinstance(value, list | tuple | range) else value.shape[0]
+
+
+def _has_rows(part: Any, count: int) -> bool:
+    try:
+        return _rows(part) == count
+    except (AttributeError, LookupError, TypeError):
+        return False

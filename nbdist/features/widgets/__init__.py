@@ -1,0 +1,1 @@
+"""ipywidgets that are made on a rank."""

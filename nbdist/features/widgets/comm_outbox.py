@@ -1,0 +1,102 @@
+"""Widgets' messages on their way from a rank to the browser."""
+
+import json
+import sys
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+from jupyter_client.jsonutil import json_default
+
+from nbdist.protocol.frames import MAX_FRAME_BYTES
+from nbdist.protocol.habits import CommMessage
+from nbdist.rank.agent_link import Link
+
+Message = dict[str, Any]
+
+_FRAME_SECONDS = 0.05
+_MAX_BYTES = MAX_FRAME_BYTES // 2
+
+
+def is_update(message: Message) -> bool:
+    data = message["content"].get("data")
+    return isinstance(data, dict) and data.get("method") == "update" and "state" in data
+
+
+def merge_updates(older: Message, newer: Message) -> Message:
+    """One update of a widget that has the effect of both."""
+    old, new = older["content"]["data"], newer["content"]["data"]
+    new_buffers = list(zip(new.get("buffer_paths", ()), newer["buffers"], strict=True))
+    replaced = {*new["state"], *(path[0] for path, _ in new_buffers)}
+    old_buffers = zip(old.get("buffer_paths", ()), older["buffers"], strict=True)
+    buffers = [entry for entry in old_buffers if entry[0][0] not in replaced] + new_buffers
+    state = {key: value for key, value in old["state"].items() if key not in replaced}
+    data = new | {"state": state | new["state"], "buffer_paths": [path for path, _ in buffers]}
+    return newer | {
+        "content": newer["content"] | {"data": data},
+        "buffers": [buffer for _, buffer in buffers],
+    }
+
+
+class CommOutbox:
+    """Merges each widget's updates until the notebook has taken the last ones.
+
+    So a tight loop cannot flood Jupyter, and nothing piles up while the laptop sleeps.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._lock = threading.RLock()
+        self._updates: dict[str, Message] = {}
+        self._last_sent: Future[None] | None = None
+        self._timer_set = False
+
+    def put(self, message: Message) -> None:
+        message["buffers"] = [bytes(buffer) for buffer in message["buffers"]]
+        with self._lock:
+            if message["msg_type"] == "comm_msg" and is_update(message):
+                older = self._updates.get(comm_id := message["content"]["comm_id"])
+                self._updates[comm_id] = merge_updates(older, message) if older else message
+                self._set_timer()
+                return
+            if message["msg_type"] != "comm_open":
+                self.flush()
+            self._send(message)
+
+    def flush(self) -> None:
+        with self._lock:
+            updates, self._updates = self._updates, {}
+            for message in updates.values():
+                self._send(message)
+
+    def _set_timer(self) -> None:
+        if not self._timer_set:
+            loop = self._link.loop
+            loop.post(lambda: loop.after(_FRAME_SECONDS, self._on_timer))
+            self._timer_set = True
+
+    def _on_timer(self) -> None:
+        with self._lock:
+            if self._last_sent and not self._last_sent.done():
+                self._last_sent.add_done_callback(lambda _: self._link.loop.post(self._on_timer))
+            else:
+                self._timer_set = False
+                self.flush()
+
+    def _send(self, message: Message) -> None:
+        cause = message["parent_header"]
+        body = {
+            "content": message["content"],
+            "metadata": message["metadata"],
+            "header": cause if cause.get("msg_type") == "comm_msg" else None,
+        }
+        text = json.dumps(body, default=json_default).encode()
+        if (size := len(text) + sum(map(len, message["buffers"]))) > _MAX_BYTES:
+            print(
+                f"[A widget's message of {size // 2**20} MiB was not sent: "
+                f"the limit is {_MAX_BYTES // 2**20} MiB.]",
+                file=sys.stderr,
+            )
+            return
+        relayed = CommMessage(message["msg_type"], text, message["buffers"])
+        self._last_sent = self._link.call(relayed)

@@ -1,0 +1,188 @@
+"""Joins the pure matcher and watch to the mesh, the clock and the threads."""
+
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+from nbdist.errors import CollectiveAbandoned
+from nbdist.group import callsite
+from nbdist.group.alone import check_not_alone
+from nbdist.group.held_interrupts import held_interrupts
+from nbdist.group.recorder import Recorder
+from nbdist.group.rules.calls import Blocked, Call, CellRun, Stage
+from nbdist.group.rules.matcher import Matcher
+from nbdist.group.rules.messages import NO_CELL, Fault, Message, Probe, Status
+from nbdist.group.rules.phrases import name_with_hosts
+from nbdist.group.rules.watch import Watch
+from nbdist.group.thread_pool import Workers
+from nbdist.group.torch_autograd import is_waiting_for_backward
+from nbdist.group.transport.mesh import Mesh
+from nbdist.group.transport.staging import HostBuffers
+from nbdist.protocol.reports import Outcome
+
+SLICE = 0.05  # No wait goes longer without looking for an interrupt.
+_POOLED = ("ThreadPoolExecutor", "asyncio", "nbdist", "Dummy")
+
+
+class GivenUp(Exception):
+    """Unwinds the code that was carrying a call out. The reason is the call's `fault`."""
+
+
+class _Origin(threading.local):
+    call: Call | None = None  # The one whose future's callbacks this thread is running.
+
+
+class Hub:
+    """Methods need `with hub.mesh:`, unless they say otherwise."""
+
+    def __init__(self, rank: int, size: int, host: str, address: str) -> None:
+        self.rank = rank
+        self.use_gloo = False
+        self.cell_number_of: Callable[[str], int | None] = lambda filename: None
+        self.mesh = Mesh(rank, host, address)
+        self.matcher = Matcher(rank, self.send)
+        self.matcher.hosts[rank] = host
+        self.matcher.on_failed = lambda call: self.mesh.notify()
+        self.matcher.on_cell_end = self._note_threads
+        self.watch = Watch(self.matcher, size, self.mesh.send, self._has_busy_threads)
+        self.workers = Workers()
+        self.buffers = HostBuffers()
+        self.gloo_lanes: weakref.WeakSet[Any] = weakref.WeakSet()  # With a Gloo group, or a claim.
+        self.recorder = Recorder(rank)
+        self.deliver: Callable[[int, Message], None] = self.matcher.receive
+        self._origin = _Origin()
+        self._started_by: MutableMapping[threading.Thread, int] = weakref.WeakKeyDictionary()
+        self._hosts_threads = set(threading.enumerate())  # Those from before any user code ran.
+        self.mesh.on_message = self._on_message
+        self.mesh.on_tick = lambda: self.watch.tick(time.time())
+
+    def send(self, rank: int, message: Message) -> None:
+        if rank != self.rank:
+            self.watch.sent[rank] += 1
+            self.mesh.send(rank, message)
+
+    def _on_message(self, rank: int, message: Message) -> None:
+        if type(message) is Probe or type(message) is Status:
+            self.watch.receive(rank, message)
+        else:
+            self.watch.seen[rank] += 1
+            self.deliver(rank, message)
+
+    def _has_busy_threads(self) -> bool:
+        ignored = {thread.ident for thread in self._hosts_threads if thread.is_alive()}
+        run = self.matcher.running
+        return callsite.threads_run_users_code({*ignored, run.thread if run else None})
+
+    def new_call(self, kind: str, ranks: tuple[int, ...]) -> tuple[Call, dict[str, Any]]:
+        """Needs no lock. Also returns the caller's variables, by which its tensors are named."""
+        run, thread, started_by = self.matcher.running, None, NO_CELL
+        frame = callsite.users_frame(sys._getframe(2))
+        if not run or threading.get_ident() != run.thread:
+            check_not_alone(kind, ranks)
+            if origin := self._origin.call:
+                call = Call(kind, ranks, origin.where, origin.cell, time.time(), origin.thread)
+                call.started_by = origin.started_by
+                return call, {}
+            if run := self.current_cell():
+                frame = frame or callsite.users_frame(callsite.thread_frames().get(run.thread))
+            else:
+                thread = threading.current_thread()
+                started_by = self._cell_that_started(thread)
+                if started_by in self.matcher.stopped_cells:
+                    raise CollectiveAbandoned(
+                        f"{kind} cannot run: the cell that started this thread was stopped. "
+                        "Start a new thread on every rank."
+                    )
+        where = callsite.name_line(frame, self.cell_number_of)
+        call = Call(kind, ranks, where, run, time.time(), thread)
+        call.started_by = started_by
+        return call, frame.f_globals if frame else {}
+
+    def _cell_that_started(self, thread: threading.Thread) -> int:
+        with self.mesh:
+            run = self.matcher.running
+            if run and thread not in run.older_threads:
+                return run.cell.id
+            return self._started_by.get(thread, NO_CELL)
+
+    def _note_threads(self, run: CellRun) -> None:
+        # A pool's threads outlive their task, so only what they call during the cell is its own.
+        for thread in threading.enumerate():
+            if thread not in run.older_threads and not thread.name.startswith(_POOLED):
+                self._started_by[thread] = run.cell.id
+
+    def cancel_cell(self, run: CellRun, outcome: Outcome) -> None:
+        self.matcher.cancel_cell(outcome)
+        self.mesh.notify()
+
+    def current_cell(self) -> CellRun | None:
+        """Needs no lock. The cell that waits while this thread waits, if there is one."""
+        run = self.matcher.running
+        if run and (threading.get_ident() == run.thread or is_waiting_for_backward(run.thread)):
+            return run
+        return None
+
+    def raise_if_failed(self, call: Call) -> None:
+        if held_interrupts.pending():
+            self.matcher.fail(call, self.matcher.stopped())
+        elif call.deadline and call.missing() and time.monotonic() > call.deadline:
+            late = name_with_hosts(call.missing(), self.matcher.hosts)
+            self.matcher.fail(call, Fault("abandoned", f"{late} did not arrive within its timeout"))
+        if call.fault or call.stage is Stage.DONE:
+            raise GivenUp
+
+    def pause(self, call: Call) -> None:
+        """Wait for news, unless the call has failed."""
+        self.raise_if_failed(call)
+        self.mesh.pause(SLICE)
+
+    def block(self, call: Call | None, limited: bool = False) -> Blocked | None:
+        """Note that this thread is about to wait. Pass the result to `unblock`."""
+        run = self.current_cell()
+        if not run:
+            return None
+        blocked = Blocked(call, time.time())
+        if not limited:
+            run.blocked = blocked
+        return blocked
+
+    def unblock(self, blocked: Blocked | None) -> None:
+        if blocked and (run := self.matcher.running):
+            run.blocked = None
+            self.recorder.add_wait(blocked.since, blocked.call.matched if blocked.call else 0)
+
+    def own_failure(self, error: BaseException) -> Fault:
+        return self.matcher.blame(self.rank, f"failed ({type(error).__name__}: {error})")
+
+    def finish(self, call: Call) -> None:
+        self.matcher.close(call)
+        if call.cell and self.matcher.running:
+            self.recorder.add(call)
+        if call.fault:
+            call.result = None
+        if call.on_done:
+            call.on_done()
+            call.on_done = None
+        self.mesh.notify()
+
+    def run_callbacks(self, call: Call, settle: Callable[[], None]) -> None:
+        """Settle a future on a thread, whose own collectives then belong to the call's cell."""
+        run = call.cell
+
+        def job() -> None:
+            self._origin.call = call
+            try:
+                settle()
+            finally:
+                self._origin.call = None
+                if run:
+                    with self.mesh:
+                        run.callbacks -= 1
+                        self.mesh.notify()
+
+        if run:
+            run.callbacks += 1
+        self.workers.submit(job)

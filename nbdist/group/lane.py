@@ -1,0 +1,253 @@
+"""Runs a group's collectives one at a time, in the order of their calls."""
+
+import functools
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from nbdist.group.coordinator import GivenUp, Hub
+from nbdist.group.operations import Layout, Plan, lay_out
+from nbdist.group.recorder import sample
+from nbdist.group.rules.calls import Call, Stage
+from nbdist.group.rules.checks import check_collective, share
+from nbdist.group.rules.messages import Record, Shares, Signature
+from nbdist.group.transport import moving
+from nbdist.group.transport.gloo import GlooGroup, GlooMover, build_group
+from nbdist.group.transport.reductions import check_reducible, combine
+from nbdist.group.transport.ring import MeshMover
+from nbdist.group.transport.staging import Staging, dtype_name, memory_of, spec_of
+from nbdist.group.work import note_half_written, wait_for
+
+# Tensors ride inside the records while no member's share, nor their total, is larger than this.
+INLINE_SHARE = 64 << 10
+_INLINE_TOTAL = 256 << 10
+DEFAULT_GROUP = "world"
+# A Gloo group costs threads and descriptors, so only this many exist besides the default group's.
+_GLOO_LANES = 6
+
+
+class _Job(NamedTuple):
+    call: Call
+    run: Callable[[], None] | None  # For a worker, once the calls before it are done.
+
+
+class Lane:
+    """A group has one lane for its cells, and one for the user's own threads."""
+
+    def __init__(self, hub: Hub, name: str, members: tuple[int, ...]) -> None:
+        self.name = name
+        self.gloo: GlooGroup | None = None
+        self.jobs: deque[_Job] = deque()  # The first is running.
+        self._hub = hub
+        self._members = members
+        self._me = members.index(hub.rank)
+
+    def start(self, call: Call, plan: Plan, variables: dict[str, Any]) -> None:
+        """Hold interrupts around this. A blocking call is done when it returns, or raises."""
+        hub = self._hub
+        staging = Staging(hub.buffers, [*plan.inputs, *plan.outputs])
+        run = functools.partial(self._run, call, plan, staging, variables)
+        here = staging.needs_callers_thread or not call.asynchronous
+        if here:
+            for earlier in list(self.jobs)[-1:]:
+                wait_for(hub, earlier.call)
+        with hub.mesh:
+            first = self._enqueue(_Job(call, run))
+            if first and not here:
+                hub.workers.submit(run)
+            blocked = hub.block(call, limited=bool(plan.timeout)) if first and here else None
+        if first and here:
+            try:
+                run(on_callers_thread=True)
+            finally:
+                hub.unblock(blocked)
+        elif here and not wait_for(hub, call):
+            with hub.mesh:
+                hub.matcher.fail(call, hub.matcher.stopped())
+
+    def all_reduce_now(self, call: Call, tensor: torch.Tensor) -> bool:
+        """A shortcut for the commonest call: a blocking all_reduce of one small, direct tensor.
+
+        It is the same exchange as `start`'s, with a third less Python. False if the lane is busy.
+        """
+        hub = self._hub
+        signature = _all_reduce_signature(tensor.dtype, tensor.shape, call.reduction)
+        data = memory_of(tensor)
+        call.nbytes = len(data)
+        with hub.mesh:
+            if self.jobs:
+                return False
+            self._enqueue(_Job(call, None))
+            blocked = hub.block(call)
+            try:
+                records = self._swap_records(call, signature, None, [[data]])
+                total, *terms = [record.payload[0] for record in records if record.payload]
+                combine(total, terms, tensor.dtype, call.reduction)
+                data[:] = total
+                call.fault = None
+            except GivenUp:
+                pass
+            finally:
+                self._finish(call)
+                hub.unblock(blocked)
+        return True
+
+    def _enqueue(self, job: _Job) -> bool:
+        """Needs the lock. Whether its turn has come."""
+        self._hub.matcher.open(job.call, self.name)
+        self.jobs.append(job)
+        if len(self.jobs) == 1:
+            self._hub.matcher.take_turn(job.call)
+        return len(self.jobs) == 1
+
+    def _run(
+        self,
+        call: Call,
+        plan: Plan,
+        staging: Staging,
+        variables: dict[str, Any],
+        on_callers_thread: bool = False,
+    ) -> None:
+        hub, completed = self._hub, False
+        try:
+            if not call.fault:
+                self._carry_out(call, plan, staging, variables)
+                completed = True
+        except GivenUp:
+            pass
+        except Exception as error:
+            with hub.mesh:
+                hub.matcher.fail(call, hub.own_failure(error))
+            if on_callers_thread:
+                call.seen = True
+                raise
+        finally:
+            with hub.mesh:
+                if completed:
+                    call.fault = None  # Any came too late to matter.
+                self._finish(call)
+
+    def _finish(self, call: Call) -> None:
+        self.jobs.popleft()
+        if self.jobs and (run := self.jobs[0].run):
+            self._hub.matcher.take_turn(self.jobs[0].call)
+            self._hub.workers.submit(run)
+        self._hub.finish(call)
+
+    def _carry_out(
+        self, call: Call, plan: Plan, staging: Staging, variables: dict[str, Any]
+    ) -> None:
+        hub, size = self._hub, len(self._members)
+        gives, takes = lay_out(plan, staging, size)
+        sampled = call.cell is not None and hub.recorder.wants_samples()
+        if sampled:
+            call.before = sample(gives)
+        gloo = self.gloo
+        records = self._check(call, plan, gives, takes, gloo)
+        if plan.sparse is not None:
+            takes = moving.room_for_sparse(records, staging)
+        payloads = [record.payload for record in records if record.payload is not None]
+        if len(payloads) == size:
+            moving.land(plan, payloads, takes)
+        elif size == 1:
+            moving.land(plan, [[part.data for part in gives[0]]], takes)
+        else:
+            mover = self._mover(call, records, gloo, staging)
+            try:
+                moving.move(plan, mover, staging, gives, takes, self._me, size)
+            except GivenUp:
+                if plan.kind != "broadcast" or plan.root != self._me:
+                    note_half_written(call, plan.outputs, variables)
+                raise
+        moving.finish(plan, staging, takes, size)
+        if sampled:
+            call.after = sample(takes)
+        staging.write_back()
+
+    def _check(
+        self, call: Call, plan: Plan, gives: Layout, takes: Layout, gloo: GlooGroup | None
+    ) -> list[Record]:
+        hub, members = self._hub, self._members
+        sparse = None if plan.sparse is None else spec_of(plan.sparse)
+        signature = Signature(
+            plan.kind, plan.root, plan.reduction, _shares(gives), _shares(takes), sparse
+        )
+        sizes = [sum([len(part.data) for part in parts]) for parts in gives]
+        call.nbytes = sum(sizes) or sum([len(part.data) for parts in takes for part in parts])
+        total = sum(sizes) * len(members) // len(sizes)
+        payloads = None
+        if max(sizes) <= INLINE_SHARE and total <= _INLINE_TOTAL:
+            payloads = [[part.data for part in parts] for parts in gives]
+        if plan.timeout:
+            call.deadline = time.monotonic() + plan.timeout
+        with hub.mesh:
+            return self._swap_records(call, signature, self._gloo_state(gloo), payloads)
+
+    def _gloo_state(self, gloo: GlooGroup | None) -> str | None:
+        """Needs the lock. None, from any member, sends the call over the mesh."""
+        hub = self._hub
+        if not hub.use_gloo:
+            return None
+        if gloo:
+            return gloo.state
+        if self.name != DEFAULT_GROUP:
+            hub.gloo_lanes -= [lane for lane in hub.gloo_lanes if not (lane.gloo or lane.jobs)]
+            if self not in hub.gloo_lanes and len(hub.gloo_lanes) >= _GLOO_LANES:
+                return None
+            hub.gloo_lanes.add(self)
+        return ""
+
+    def _swap_records(
+        self, call: Call, signature: Signature, gloo: str | None, payloads: Any
+    ) -> list[Record]:
+        """Needs the lock. Returns only if all members have come, and agree."""
+        hub, members = self._hub, self._members
+        if call.fault:
+            raise GivenUp
+        announced = {
+            rank: Record(call.key, signature, call.where, gloo, payloads and share(payloads, at))
+            for at, rank in enumerate(members)
+        }
+        own = announced[hub.rank]
+        if own.payload:  # The result may overwrite the tensors that these are views of.
+            own.payload = list(map(bytearray, own.payload))
+        hub.matcher.announce(call, announced)
+        while not call.is_matched():
+            hub.pause(call)
+        call.stage, call.matched = Stage.MOVING, time.time()
+        records = [call.records[rank] for rank in members]
+        if fault := check_collective(members, records, hub.matcher.hosts):
+            call.fault = fault  # Every member finds the same, so nobody needs telling.
+            raise GivenUp
+        return records
+
+    def _mover(
+        self, call: Call, records: list[Record], gloo: GlooGroup | None, staging: Staging
+    ) -> moving.Mover:
+        with self._hub.mesh:
+            self._hub.raise_if_failed(call)
+        states = {record.gloo for record in records}
+        if None in states:
+            return MeshMover(self._hub, call, self._members)
+        if gloo is None or len(states) > 1 or "" in states:
+            self.gloo = None
+            gloo = self.gloo = build_group(self._hub, call)
+        return GlooMover(self._hub, call, gloo, staging)
+
+
+def _shares(layout: Layout) -> Shares:
+    return tuple([tuple([part.spec for part in parts]) for parts in layout])
+
+
+def fits_inline(nbytes: int, size: int) -> bool:
+    return nbytes <= INLINE_SHARE and nbytes * size <= _INLINE_TOTAL
+
+
+@functools.lru_cache(maxsize=256)
+def _all_reduce_signature(dtype: torch.dtype, shape: torch.Size, reduction: str) -> Signature:
+    check_reducible(reduction, dtype)
+    shares = (((dtype_name(dtype), tuple(shape)),),)
+    return Signature("all_reduce", None, reduction, shares, shares)

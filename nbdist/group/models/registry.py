@@ -1,0 +1,100 @@
+"""The live DDP and FSDP2 models of a rank."""
+
+import threading
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from nbdist.errors import NbdistError
+from nbdist.group.models.ddp import DdpWatch, watch_ddp
+from nbdist.group.models.fsdp import watch_fsdp
+from nbdist.group.models.watch import Watch, describe
+from nbdist.group.rules.calls import CellRun
+from nbdist.group.torch_internals import Patches
+from nbdist.group.transport.staging import HostBuffers, Staging
+from nbdist.protocol.reports import ModelUse, Recovery
+
+
+class Models:
+    def __init__(self, patches: Patches) -> None:
+        self._watches: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
+        self._run: CellRun | None = None
+        self._made: Counter[tuple[int, object]] = Counter()
+        watch_ddp(patches, self._watches, self)
+        watch_fsdp(patches, self._watches, self)
+
+    def new_origin(self, kind: object) -> str:
+        run = self._run
+        if run is None or threading.get_ident() != run.thread:
+            return ""
+        self._made[run.cell.id, kind] += 1
+        return f"{run.cell.id}.{self._made[run.cell.id, kind]}"
+
+    def is_at_work(self) -> bool:
+        """A thread from an earlier cell may be training, and this cell's fault is not its own."""
+        run, thread = self._run, threading.current_thread()
+        return run is not None and (thread.ident == run.thread or thread not in run.older_threads)
+
+    def begin_cell(self, run: CellRun) -> None:
+        self._run = run
+
+    def end_cell(self) -> tuple[ModelUse, ...]:
+        """What the cell did with the models that it used, in the order of their making."""
+        self._run = None
+        uses = (watch.end_cell(model) for model, watch in list(self._watches.items()))
+        return tuple(filter(None, uses))
+
+    def recover(self, namespace: dict[str, Any], repairs: Mapping[str, bool] | None) -> Recovery:
+        """One model's trouble never keeps another from being repaired."""
+        names = _names_of_modules(namespace)
+        checksums: dict[str, str] = {}
+        problems = []
+        for model, watch in list(self._watches.items()):
+            module = watch.module_of(model)
+            known_as = names.get(id(module), [])
+            try:
+                if repairs is None:
+                    watch.origin = ""  # A replaced rank knows nothing of earlier cells.
+                    watch.repair_unasked(model)
+                elif watch.key in repairs:
+                    watch.repair(model, repairs[watch.key])
+                if known_as and isinstance(watch, DdpWatch):
+                    checksums |= dict.fromkeys(known_as, checksum(module))
+            except Exception as error:
+                name = f"`{known_as[0]}`" if known_as else f"A {type(module).__name__}"
+                problems.append(f"{name}: {_explain(error)}")
+        return Recovery(checksums, tuple(problems))
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, NbdistError):
+        return str(error)
+    return (
+        f"It could not be reset and compared with the other ranks' ({describe(error)}). Before "
+        "training on, run %dist_resync with its name and its optimizer's."
+    )
+
+
+def _names_of_modules(namespace: dict[str, Any]) -> dict[int, list[str]]:
+    """By id, also through torch.compile's wrapper. It runs none of an arbitrary object's code."""
+    names: dict[int, list[str]] = {}
+    for name, value in list(namespace.items()):
+        if issubclass(type(value), torch.nn.Module) and not name.startswith("_"):
+            inner = vars(value).get("_modules", {}).get("_orig_mod", value)
+            names.setdefault(id(inner), []).append(name)
+    return names
+
+
+def checksum(module: torch.nn.Module) -> str:
+    """Of the parameters only: buffers, such as batch statistics, rightly differ between ranks."""
+    buffers, total = HostBuffers(), 0
+    for parameter in module.parameters():
+        local = getattr(parameter, "to_local", parameter.detach)()
+        staging = Staging(buffers, [local])
+        total = zlib.crc32(staging.part(local, read=True, write=False).data, total)
+        staging.write_back()
+    return f"{total:08x}"

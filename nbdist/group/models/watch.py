@@ -1,0 +1,63 @@
+"""What is kept about one model, whatever its kind."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, Protocol
+
+import torch
+
+from nbdist.protocol.reports import ModelState, ModelUse
+
+Event = Literal["inference", "forward", "unsynced forward", "backward"]
+
+
+class Cells(Protocol):
+    def new_origin(self, kind: object) -> str:
+        """Names the next model of this kind, alike on all ranks that run the same cell."""
+
+    def is_at_work(self) -> bool:
+        """Whether the calling thread works for the running cell."""
+
+
+class Watch(ABC):
+    """It never holds its model, so that `del model` frees it."""
+
+    def __init__(self, origin: str, ranks: Sequence[int], tensors: Iterable[torch.Tensor]) -> None:
+        # Models that share a key are repaired together, which is safe. One model under two keys
+        # would be repaired on only some ranks.
+        self.origin = origin
+        self._layout = zlib.crc32(repr([ranks, [tuple(at.shape) for at in tensors]]).encode())
+        self._holders = len(ranks)
+        self._trail: int | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.origin}/{self._layout:08x}"
+
+    def note(self, event: Event) -> None:
+        self._trail = zlib.crc32(event.encode(), self._trail or 0)
+
+    def end_cell(self, model: Any) -> ModelUse | None:
+        trail, self._trail = self._trail, None
+        if trail is None:
+            return None
+        return ModelUse(self.key, self._holders, trail, self.state_after_cell(model))
+
+    @abstractmethod
+    def state_after_cell(self, model: Any) -> ModelState: ...
+
+    @abstractmethod
+    def repair(self, model: Any, drop_gradients: bool) -> None:
+        """If this raises, the model refuses to train."""
+
+    def repair_unasked(self, model: Any) -> None:
+        """The ranks have changed, so nothing is known of this model's other copies."""
+        self.repair(model, drop_gradients=False)
+
+    @abstractmethod
+    def module_of(self, model: Any) -> torch.nn.Module: ...
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().rstrip('.')}"

@@ -1,0 +1,337 @@
+"""A rank's place in the cluster: its connections, its groups and the cell that it is running."""
+
+import hashlib
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from msgspec.structs import replace
+
+from nbdist.errors import CollectiveError
+from nbdist.group import torch_autograd, torch_internals
+from nbdist.group.coordinator import SLICE, Hub
+from nbdist.group.held_interrupts import held_interrupts
+from nbdist.group.installation import Installation, nccl_problem
+from nbdist.group.models.registry import Models
+from nbdist.group.point_to_point import PointToPoint
+from nbdist.group.process_group import GuardedGroup
+from nbdist.group.recorder import Recorder
+from nbdist.group.rules.calls import Call, CellRun, Stage
+from nbdist.group.rules.messages import Bye
+from nbdist.group.rules.phrases import name_with_hosts
+from nbdist.group.transport.gloo import gloo_problem
+from nbdist.group.transport.gloo_setup import form_gloo, plain_gloo_factory
+from nbdist.protocol.reports import (
+    Cell,
+    GroupReport,
+    Journal,
+    Outcome,
+    Peer,
+    Recovery,
+    Transport,
+    Wait,
+)
+from nbdist.ranks import name_ranks
+
+__all__ = ["World", "gloo_problem"]
+
+_AFTER_A_DEATH = "The other ranks keep their variables. Run the cell again once it is back."
+_UNWIND_SECONDS = 5  # How long a cancelled call may take to let go of its tensors.
+
+
+class World:
+    """`begin_cell`, `end_cell` and `recover` are for the main thread; the rest for any."""
+
+    def __init__(
+        self, rank: int, size: int, host: str, address: str, store: dist.Store, device: torch.device
+    ) -> None:
+        self._rank = rank
+        self._size = size
+        self._store = store
+        self._device = device
+        self._hub = Hub(rank, size, host, address)
+        self._mesh, self._matcher = self._hub.mesh, self._hub.matcher
+        self._messenger = PointToPoint(self._hub)
+        self._installation: Installation | None = None
+        self._peers = {rank: self.peer}
+        self._present = {rank}
+        self._era = ""  # Changes, alike on all ranks, whenever one is replaced.
+        self._default = GuardedGroup(self._hub, self._messenger, "world", tuple(range(size)))
+        self._subgroups: weakref.WeakSet[GuardedGroup] = weakref.WeakSet()
+        self._subgroups_made: Counter[tuple[int | str, tuple[int, ...]]] = Counter()
+        self._plain = False
+        self._patches = torch_internals.Patches()
+        self._models = Models(self._patches)
+        self._report = GroupReport()
+        self._closed = False
+        self._mesh.on_lost = lambda rank: self._mourn(rank, "has died")
+        self._mesh.start()
+
+    @property
+    def peer(self) -> Peer:
+        store = self._installation.store_place if self._installation else None
+        return replace(self._mesh.peer, store=store)
+
+    @property
+    def cell_number_of(self) -> Callable[[str], int | None]:
+        """Maps a frame's file name to its cell's number."""
+        return self._hub.cell_number_of
+
+    @cell_number_of.setter
+    def cell_number_of(self, lookup: Callable[[str], int | None]) -> None:
+        self._hub.cell_number_of = lookup
+
+    def connect(self, peers: Sequence[Peer], timeout: float) -> list[int]:
+        """Dial the peers that are new. Returns those that this rank could not dial in time."""
+        others = {peer.rank: peer for peer in peers if peer.rank != self._rank}
+        deadline = time.monotonic() + timeout
+        with held_interrupts, self._mesh:
+            for rank in range(self._size):
+                if rank in others:
+                    self._meet(others[rank])
+                elif rank != self._rank and rank not in self._matcher.dead:
+                    self._mourn(rank, "is gone")
+            self._present = {self._rank, *others}
+            keys = b"".join(peer.key for _, peer in sorted(self._peers.items()))
+            self._era = hashlib.sha256(keys).hexdigest()[:8]
+            self._default.restart_threads(self._era)
+            while True:
+                missing = [rank for rank in sorted(others) if not self._mesh.has_dialled(rank)]
+                given_up = self._closed or time.monotonic() > deadline or held_interrupts.pending()
+                if not missing or given_up:
+                    return missing
+                self._mesh.pause(SLICE)
+
+    def _meet(self, peer: Peer) -> None:
+        rank, known = peer.rank, self._peers.get(peer.rank)
+        if known is None or known.key != peer.key:
+            if known:
+                self._mourn(rank, "was replaced")
+                self._retire_subgroups_of(rank)
+            self._mesh.remove(rank)
+            self._hub.watch.forget(rank)
+            self._mesh.add(peer)
+        self._peers[rank], self._matcher.hosts[rank] = peer, peer.host
+        if self._mesh.is_open(rank):
+            self._matcher.dead.pop(rank, None)
+
+    def _retire_subgroups_of(self, rank: int) -> None:
+        for group in list(self._subgroups):
+            if rank in group.members:
+                group.unusable = (
+                    f"This group holds {name_with_hosts([rank], self._matcher.hosts)}, which was "
+                    "replaced. Create it again on all ranks, with dist.new_group."
+                )
+
+    def peer_died(self, rank: int, why: str) -> None:
+        """Fail whatever needs that rank, until `connect` brings it back."""
+        if rank != self._rank:
+            with held_interrupts, self._mesh:
+                self._mourn(rank, f"is gone ({why.rstrip('.')})" if why else "is gone")
+
+    def _mourn(self, rank: int, deed: str) -> None:
+        self._messenger.forget(rank)
+        self._matcher.peer_died(rank, self._matcher.blame(rank, deed, _AFTER_A_DEATH))
+
+    def lost_peers(self) -> list[int]:
+        """Ranks whose connection closed, and whose port now refuses."""
+        return self._mesh.lost()
+
+    def form(self, transport: Transport, generation: str, plain: bool = False) -> None:
+        """Install or heal the default group. All present ranks call this together."""
+        plain = plain or transport == "nccl"
+        why = nccl_problem(self._device) if transport == "nccl" else ""
+        if why := why or (gloo_problem() if transport == "gloo" else ""):
+            raise CollectiveError(
+                f"Rank {self._rank} ({self.peer.host}) cannot use {transport}: {why}."
+            )
+        if plain and transport == "zmq":
+            raise CollectiveError("--plain is torch's own group, which has no zmq transport.")
+        complete = self._present.isdisjoint(self._matcher.dead) and len(self._present) == self._size
+        if plain or self._plain:
+            self._uninstall()
+        self._plain = plain
+        factory: torch_internals.GroupFactory | None = self._make_group
+        if plain and not complete:
+            return  # torch's own group needs every rank.
+        if transport == "nccl":
+            factory = None
+        elif plain:
+            factory = plain_gloo_factory(self._hub, generation, self._size)
+        else:
+            self._choose_transport(transport, generation, complete)
+        if self._installation is None:
+            # torch's own groups meet in the store, so theirs is new each time.
+            shared = (self._peers[rank].store for rank in sorted(self._present) if not plain)
+            place = next(filter(None, shared), (generation, 0))
+            self._installation = Installation(self._rank, self._size, self._store, place, factory)
+            self._installation.restore()
+
+    def _choose_transport(self, transport: Transport, generation: str, complete: bool) -> None:
+        use_gloo = transport == "gloo"
+        lane = self._default.cell_lane
+        if use_gloo and complete and self._size > 1:
+            fresh = form_gloo(self._hub, generation, self._size)
+            with self._mesh:
+                if not lane.jobs:  # Otherwise the next check finds the difference, and rebuilds.
+                    fresh, lane.gloo = lane.gloo, fresh  # type: ignore[assignment]
+        self._hub.use_gloo = use_gloo
+
+    def _make_group(
+        self, store: dist.Store, ranks: tuple[int, ...], rank: int, size: int
+    ) -> GuardedGroup:
+        if not ranks:
+            return self._default
+        # torch's own names count all groups ever made, so one failed cell would set them apart.
+        run = self._hub.current_cell()
+        cell = run.cell.id if run else self._era
+        self._subgroups_made[cell, ranks] += 1
+        identity = f"{cell}:{','.join(map(str, ranks))}:{self._subgroups_made[cell, ranks]}"
+        group = GuardedGroup(self._hub, self._messenger, identity, ranks)
+        with held_interrupts, self._mesh:
+            self._subgroups.add(group)
+        return group
+
+    def begin_cell(self, cell: Cell) -> None:
+        with held_interrupts:
+            torch_autograd.sign_backward_passes()
+            if self._matcher.running:  # An interrupt came before its `end_cell` could start.
+                self.end_cell("stopped")
+            if self._installation:
+                self._installation.restore()
+            threads = frozenset(threading.enumerate())
+            with self._mesh:
+                self._hub.recorder = Recorder(self._rank, cell.capture)
+                run = CellRun(cell, threading.get_ident(), threads)
+                self._matcher.begin_cell(run)
+                self._models.begin_cell(run)
+
+    def end_cell(self, outcome: Outcome) -> GroupReport:
+        """Wait for the cell's collectives, or cancel them. An interrupt here acts as `abort`."""
+        with held_interrupts, self._mesh:
+            if run := self._matcher.running:
+                knows_of_a_fault = outcome != "finished"
+                if outcome == "finished" and not self._await_collectives(run):
+                    outcome = "stopped"
+                if outcome != "finished":
+                    self._hub.cancel_cell(run, outcome)
+                    self._await_unwinding(run)
+                    torch_internals.forget_unfinished_coalescing()
+                self._matcher.end_cell(outcome)
+                self._hub.recorder.ended = time.time()
+                self._report = replace(
+                    _report_on(run, knows_of_a_fault), models=self._models.end_cell()
+                )
+                run.unseen, run.released = [], None
+            held_interrupts.take()
+            return self._report
+
+    def _unfinished(self, run: CellRun) -> list[Call]:
+        return [
+            call
+            for call in self._matcher.calls.values()
+            if call.cell is run and (call.is_collective or call.fault)
+        ]
+
+    def _await_collectives(self, run: CellRun) -> bool:
+        if self._unfinished(run) or run.callbacks:
+            blocked = self._hub.block(None)
+            while (self._unfinished(run) or run.callbacks) and not run.ended:
+                if held_interrupts.pending():
+                    run.ended = self._matcher.stopped()
+                self._mesh.pause(SLICE)
+            self._hub.unblock(blocked)
+        return not run.ended
+
+    def _await_unwinding(self, run: CellRun) -> None:
+        deadline = time.monotonic() + _UNWIND_SECONDS
+        while (self._unfinished(run) or run.callbacks) and time.monotonic() < deadline:
+            self._mesh.pause(SLICE)
+
+    def abort(self) -> None:
+        """Stop: free whatever the running cell is blocked in, and fail its later calls."""
+        with held_interrupts, self._mesh:
+            if run := self._matcher.running:
+                self._hub.cancel_cell(run, "stopped")
+                if run.blocked and run.blocked.call:  # It may be an earlier cell's isend or irecv.
+                    self._matcher.fail(run.blocked.call, self._matcher.stopped())
+
+    def waiting(self) -> Wait | None:
+        with held_interrupts, self._mesh:
+            run = self._matcher.running
+            if not run:
+                return None
+            call = run.blocked.call if run.blocked else None
+            if call is None or call.stage is Stage.PREPARING:
+                # It is behind another call, or waits where we cannot see: on a future or a thread.
+                pending = (
+                    other
+                    for other in self._matcher.calls.values()
+                    if (other.is_collective and other.cell is run)
+                    or (other.thread and other.thread not in run.older_threads)
+                )
+                call = next(pending, None)
+            if call is None or call.stage is Stage.DONE:
+                return None
+            operation = call.kind
+            if strays := self._matcher.called_from_thread(call):
+                operation += (
+                    f" (which cannot pair with the call in a thread of {name_ranks(strays)})"
+                )
+            since = run.blocked.since if run.blocked else call.called
+            return Wait(operation, call.missing(), call.where, time.time() - since)
+
+    def journal(self) -> Journal:
+        return self._hub.recorder.journal()
+
+    def recover(
+        self, namespace: dict[str, Any], repairs: Mapping[str, bool] | None = None
+    ) -> Recovery:
+        """Repair those models, or all. Every rank must be given the same `repairs`."""
+        with held_interrupts:
+            return self._models.recover(namespace, repairs)
+
+    def _uninstall(self) -> None:
+        if self._installation:
+            self._installation.remove()
+            self._installation = None
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        with held_interrupts:
+            with self._mesh:
+                for call in list(self._matcher.calls.values()):
+                    self._matcher.fail(call, self._matcher.blame(self._rank, "has exited"))
+                for rank in self._present.difference(self._matcher.dead):
+                    self._hub.send(rank, Bye())
+                deadline = time.monotonic() + 2
+                while time.monotonic() < deadline and (
+                    self._matcher.calls or not self._mesh.is_flushed(self._matcher.dead)
+                ):
+                    self._mesh.pause(SLICE)
+            for group in [self._default, *self._subgroups]:
+                group.unusable = "This group belongs to a cluster that has been shut down."
+                group.shutdown()
+            self._uninstall()
+            self._patches.undo()
+            self._hub.workers.close()
+            self._mesh.close()
+
+
+def _report_on(run: CellRun, knows_of_a_fault: bool) -> GroupReport:
+    unseen = next((call for call in run.unseen if not call.seen), None)
+    error = "" if knows_of_a_fault or not unseen else str(unseen.error())
+    released = run.released
+    return GroupReport(
+        error=error,
+        released=released.summary() if released else "",
+        released_by=released.fault.ranks if released and released.fault else (),
+        half_written=tuple(dict.fromkeys(run.half_written)),
+    )

@@ -1,0 +1,1 @@
+"""What each process that nbdist starts is put together from."""

@@ -1,0 +1,1 @@
+"""Encrypted connections, ordered delivery over them, and pairing."""

@@ -1,0 +1,99 @@
+"""Swapping lasting keys, over a connection whose own keys both come from a short-lived code."""
+
+import hashlib
+import secrets
+from contextlib import closing
+from typing import Annotated
+
+import msgspec
+import zmq
+from msgspec import Meta, Struct
+from zmq.utils import z85
+
+from nbdist.errors import NbdistError
+from nbdist.net import keys
+from nbdist.net.keys import KeyPair
+from nbdist.net.loop import Loop
+from nbdist.net.sockets import Answer, Door, Line
+from nbdist.protocol import frames
+
+_ALPHABET = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"  # Crockford's: 5 bits each, no look-alikes.
+_LENGTH = 12
+
+
+class _Introduction(Struct):
+    key: Annotated[bytes, Meta(min_length=40, max_length=40)]
+    host: frames.Name = ""
+
+
+def new_code() -> str:
+    code = "".join(secrets.choice(_ALPHABET) for _ in range(_LENGTH))
+    return "-".join(code[start : start + 4] for start in range(0, _LENGTH, 4))
+
+
+def normalise_code(typed: str) -> str:
+    code = "".join(filter(str.isalnum, typed.upper())).translate(str.maketrans("OIL", "011"))
+    if len(code) != _LENGTH or not set(code) <= set(_ALPHABET):
+        raise NbdistError(
+            "That is not a pairing code: copy the 12 letters and digits that %dist_init shows, "
+            "such as K7QM-2XPD-9F4T."
+        )
+    return code
+
+
+def _derive(code: str) -> tuple[KeyPair, KeyPair]:
+    """The notebook's and the worker's keys for this code."""
+    material = hashlib.scrypt(
+        normalise_code(code).encode(), salt=b"nbdist pairing", n=2**14, r=8, p=1, dklen=64
+    )
+    notebook, worker = (z85.encode(half) for half in (material[:32], material[32:]))
+    return KeyPair.from_secret(notebook), KeyPair.from_secret(worker)
+
+
+class Invitation:
+    """The notebook's side. Once expired it stays open, only to turn its code away."""
+
+    def __init__(self, loop: Loop, address: str, port: int, lasting_key: bytes) -> None:
+        self.code = new_code()
+        self.expired = False
+        self._lasting_key = lasting_key
+        ours, theirs = _derive(self.code)
+
+        def admits(key: bytes) -> bool:
+            return key == theirs.public and not self.expired
+
+        self._door = Door(loop, address, port, ours, admits, self._introduce, max_frame=8192)
+
+    def close(self) -> None:
+        self._door.close()
+
+    def _introduce(self, sender: bytes, key: bytes, parts: list[zmq.Frame]) -> None:
+        try:
+            frames.check_protocol(parts)
+            worker = msgspec.msgpack.decode(parts[-1].buffer, type=_Introduction)
+        except (frames.OtherProtocol, msgspec.DecodeError):
+            self._door.send(sender, [frames.PROTOCOL])
+            return
+        if not self.expired:
+            keys.remember_worker(worker.key, worker.host)
+            ours = msgspec.msgpack.encode(_Introduction(self._lasting_key))
+            self._door.send(sender, [frames.PROTOCOL, ours])
+
+
+def pair(address: str, port: int, code: str, host: str, timeout: float = 5) -> Answer:
+    """The worker's side: one attempt. If ADMITTED, each side has stored the other's key."""
+    theirs, ours = _derive(code)
+    introduction = msgspec.msgpack.encode(_Introduction(keys.identity().public, host))
+    with closing(Line(address, port, theirs.public, ours)) as line:
+        if (answer := line.answer(timeout)) is not Answer.ADMITTED:
+            return answer
+        reply = line.ask([frames.PROTOCOL, introduction], timeout)
+    if reply is None:
+        return Answer.SILENT
+    try:
+        frames.check_protocol(reply)
+    except frames.OtherProtocol as error:
+        raise NbdistError(str(error)) from None
+    notebook = msgspec.msgpack.decode(reply[-1].buffer, type=_Introduction)
+    keys.remember_notebook(notebook.key, address)
+    return Answer.ADMITTED

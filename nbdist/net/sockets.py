@@ -1,0 +1,166 @@
+"""The two ends of an encrypted connection: a door that checks keys, and a line that dials it."""
+
+import contextlib
+import enum
+import errno
+import time
+from collections.abc import Callable, Sequence
+
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from nbdist.errors import NbdistError
+from nbdist.net.keys import KeyPair
+from nbdist.net.loop import Loop, waiting_messages
+from nbdist.protocol.frames import MAX_FRAME_BYTES
+
+
+def new_socket(context: zmq.Context, kind: int, max_frame: int = MAX_FRAME_BYTES) -> zmq.Socket:
+    socket = context.socket(kind)
+    socket.linger = 0
+    socket.maxmsgsize = max_frame
+    socket.sndhwm = 0  # Senders bound their own backlog; a full ZeroMQ queue would drop silently.
+    return socket
+
+
+class Door:
+    """A listening socket that lets in only the public keys that `admits` accepts."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        address: str,
+        port: int,
+        keys: KeyPair,
+        admits: Callable[[bytes], bool],
+        on_message: Callable[[bytes, bytes, list[zmq.Frame]], None],
+        max_frame: int = MAX_FRAME_BYTES,
+    ) -> None:
+        """Port 0 takes a free one. `on_message` gets the sender's id, its key and the parts."""
+        self._loop, self._admits, self._on_message = loop, admits, on_message
+        # Its own context: the key check is per context, and ending one frees the port at once.
+        self._context = zmq.Context()
+        self._checks = new_socket(self._context, zmq.REP)
+        self._checks.bind("inproc://zeromq.zap.01")
+        self._socket = new_socket(self._context, zmq.ROUTER, max_frame)
+        self._socket.curve_secretkey = keys.secret
+        self._socket.curve_server = True
+        self._socket.zap_domain = b"nbdist"
+        self._socket.router_handover = True
+        self._socket.router_mandatory = True
+        try:
+            self._socket.bind(f"tcp://{address}:{port or '*'}")
+        except zmq.ZMQError as error:
+            self._context.destroy()
+            raise _cannot_listen(address, port, error) from None
+        self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        loop.watch(self._checks, self._check_key)
+        loop.watch(self._socket, self._read)
+
+    def send(self, to: bytes, parts: Sequence[bytes]) -> bool:
+        """False if that peer is not connected."""
+        try:
+            self._socket.send_multipart([to, *parts], zmq.NOBLOCK, copy=False)
+        except zmq.ZMQError:
+            return False
+        return True
+
+    def close(self) -> None:
+        self._loop.unwatch(self._checks)
+        self._loop.unwatch(self._socket)
+        self._context.destroy(linger=200)
+
+    def _check_key(self) -> None:
+        version, request, *_, mechanism, credential = self._checks.recv_multipart()
+        key = z85.encode(credential) if mechanism == b"CURVE" else b""
+        status = b"400"
+        try:
+            if key and self._admits(key):
+                status = b"200"
+        finally:
+            self._checks.send_multipart([version, request, status, b"", key, b""])
+
+    def _read(self) -> None:
+        for sender, *parts in waiting_messages(self._socket):
+            key = str(parts[0].get("User-Id"))
+            self._on_message(sender.bytes, key.encode(), parts)
+
+
+def _cannot_listen(address: str, port: int, error: zmq.ZMQError) -> NbdistError:
+    if error.errno in (zmq.EADDRINUSE, errno.EACCES):
+        return NbdistError(
+            f"Port {port} is in use, perhaps by another notebook: run %dist_shutdown there, or "
+            "choose another with --port (nbdist takes that port and the next)."
+        )
+    return NbdistError(
+        f"Cannot listen on {address}:{port} ({error.strerror}): "
+        "give one of this machine's addresses with --address."
+    )
+
+
+class Answer(enum.Enum):
+    """What became of an attempt to connect."""
+
+    ADMITTED = enum.auto()
+    REFUSED = enum.auto()  # Nothing listens there.
+    SILENT = enum.auto()  # No answer at all, as behind a firewall.
+    WRONG_KEY = enum.auto()  # Something listens, but not with the key that we expected.
+    DENIED = enum.auto()  # It is the right listener, and it does not accept our key.
+
+
+_ANSWERS = {
+    zmq.EVENT_HANDSHAKE_SUCCEEDED: Answer.ADMITTED,
+    zmq.EVENT_CONNECT_RETRIED: Answer.REFUSED,
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: Answer.WRONG_KEY,
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: Answer.WRONG_KEY,
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: Answer.DENIED,
+}
+
+
+class Line:
+    """A socket that dials a door, and keeps dialling."""
+
+    def __init__(
+        self, address: str, port: int, their_key: bytes, keys: KeyPair, name: bytes = b""
+    ) -> None:
+        self.socket = new_socket(zmq.Context.instance(), zmq.DEALER)
+        self.socket.curve_serverkey = their_key
+        self.socket.curve_publickey, self.socket.curve_secretkey = keys
+        self.socket.immediate = True
+        self.socket.reconnect_ivl = 250
+        if name:
+            self.socket.routing_id = name
+        self.events = self.socket.get_monitor_socket(sum(_ANSWERS))
+        self.socket.connect(f"tcp://{address}:{port}")
+
+    def answer(self, timeout: float) -> Answer:
+        """The outcome of the next attempt."""
+        if not _readable(self.events, timeout):
+            return Answer.SILENT
+        return _ANSWERS[recv_monitor_message(self.events)["event"]]  # type: ignore[index]
+
+    def send(self, parts: Sequence[bytes]) -> None:
+        """Drops the message if the line is down."""
+        with contextlib.suppress(zmq.Again):
+            self.socket.send_multipart(parts, zmq.NOBLOCK, copy=False)
+
+    def ask(self, parts: Sequence[bytes], timeout: float) -> list[zmq.Frame] | None:
+        if self.socket.poll(round(timeout * 1000), zmq.POLLOUT):
+            self.send(parts)
+            if _readable(self.socket, timeout):
+                return self.socket.recv_multipart(copy=False)
+        return None
+
+    def close(self, linger: int = 0) -> None:
+        self.socket.disable_monitor()
+        self.events.close(0)
+        self.socket.close(linger)
+
+
+def _readable(socket: zmq.Socket, timeout: float) -> bool:
+    deadline = time.monotonic() + timeout
+    while not socket.poll(min(200, round(timeout * 1000))):  # Sliced for Ctrl-C on Windows.
+        if time.monotonic() >= deadline:
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""The magics. Each parses its line, and calls the `Cluster` method of its name."""

@@ -1,0 +1,98 @@
+"""The magics that move values and files between the notebook and the ranks."""
+
+import keyword
+
+from IPython.core.magic import line_magic, magics_class
+
+from nbdist.errors import NbdistError
+from nbdist.notebook.magics.arguments import magic_parser, parse_line, split_line
+from nbdist.notebook.state import NotebookMagics
+
+
+@magics_class
+class SharingMagics(NotebookMagics):
+    @line_magic
+    def dist_push(self, line: str) -> None:
+        """Copy the notebook's variables to the ranks. Tensors arrive on the CPU.
+
+        --ranks RANKS  all (the default), 0, 0,2-3 or [0, 1]
+        --scatter      give each rank its part of the rows
+
+        Example::
+
+            %dist_push model learning_rate
+            %dist_push images labels --scatter
+        """
+        parser = magic_parser("%dist_push")
+        parser.add_argument("names", nargs="+", metavar="NAME")
+        parser.add_argument("--ranks")
+        parser.add_argument("--scatter", action="store_true")
+        flags = parser.parse_intermixed_args(split_line(line))
+        cluster, variables = self.notebook.cluster, self.notebook.shell.user_ns
+        names = " ".join(flags.names).replace(",", " ").split()
+        if missing := [name for name in names if name not in variables]:
+            raise NbdistError(
+                f"The notebook has no variable {', '.join(missing)}: set it in a plain cell first."
+            )
+        cluster.push({name: variables[name] for name in names}, flags.ranks, scatter=flags.scatter)
+
+    @line_magic
+    def dist_pull(self, line: str) -> None:
+        """Copy a variable from the ranks to the notebook. Tensors arrive on the CPU.
+
+        One rank gives its value; several give a list in rank order.
+
+        --ranks RANKS  all (the default), 0, 0,2-3 or [0, 1]
+        --as NAME      what to call it in the notebook
+
+        Example::
+
+            %dist_pull losses
+            %dist_pull ddp.module --ranks 0 --as model
+        """
+        parser = magic_parser("%dist_pull")
+        parser.add_argument("name", metavar="NAME")
+        parser.add_argument("--ranks")
+        parser.add_argument("--as", dest="target", metavar="NAME")
+        flags = parse_line(parser, line)
+        target = flags.name if flags.target is None else flags.target
+        if not target.isidentifier() or keyword.iskeyword(target):
+            raise NbdistError(
+                f"{target!r} cannot be a variable's name: write `%dist_pull losses`, or "
+                "`%dist_pull ddp.module --as model`."
+            )
+        self.notebook.shell.user_ns[target] = self.notebook.cluster.pull(flags.name, flags.ranks)
+
+    @line_magic
+    def dist_upload(self, line: str) -> None:
+        """Copy files and folders from the notebook's folder to every machine's working folder.
+
+        Only what changed is sent, .gitignore is honoured, and changed modules are reloaded.
+
+        Example::
+
+            %dist_upload helpers.py "my data" configs/*.yaml
+        """
+        parser = magic_parser("%dist_upload")
+        parser.add_argument("paths", nargs="+", metavar="PATH")
+        paths = parse_line(parser, line).paths
+        self.notebook.cluster.upload(*paths)
+
+    @line_magic
+    def dist_download(self, line: str) -> None:
+        """Copy a file or folder from a rank's working folder to the notebook's.
+
+        --ranks RANKS  0 by default; several machines' files go into rank0/, rank1/ and so on
+        --to FOLDER    put it there instead
+
+        Example::
+
+            %dist_download runs/ckpt.pt
+            %dist_download logs --ranks all --to results
+        """
+        parser = magic_parser("%dist_download")
+        parser.add_argument("path", metavar="PATH")
+        parser.add_argument("--ranks", default="0")
+        parser.add_argument("--to", default=".", metavar="FOLDER")
+        flags = parse_line(parser, line)
+        self.notebook.cluster.download(flags.path, flags.ranks, to=flags.to)

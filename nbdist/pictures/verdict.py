@@ -1,0 +1,105 @@
+"""One sentence on where a cell's time went. It compares durations, so it needs no common clock."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from statistics import fmean
+
+from nbdist.output.tables import format_bytes
+from nbdist.pictures.numbers import counted, format_duration
+from nbdist.pictures.scenes import join_sides
+from nbdist.pictures.svg import printable
+from nbdist.protocol.reports import Journal
+from nbdist.ranks import name_ranks
+
+_NOTABLE_SHARE = 0.15  # Of the cell.
+_NOTABLE_SECONDS = 0.02  # Ranks never start a cell quite together.
+_BLAME_SHARE = 0.7
+_JITTER = 3  # A link alone scatters arrivals by up to about this many times its own cost.
+_SMALL_BYTES = 64 << 10
+
+
+def verdict(journals: Mapping[int, Journal], hosts: Mapping[int, str]) -> str:
+    talking = {rank: journal for rank, journal in journals.items() if journal.count}
+    if not talking:
+        return "No rank communicated, so all of the time was computing."
+    length = max(1e-9, *(journal.ended - journal.started for journal in talking.values()))
+    delays = _delays(talking)
+    held_up = {rank: sum(causes.values()) for rank, causes in delays.items()}
+    late = max(held_up.values())
+    link = fmean(it.waiting + it.transferring - held_up[rank] for rank, it in talking.items())
+    notable = max(_NOTABLE_SHARE * length, _NOTABLE_SECONDS)
+    if max(late, link) < notable:
+        blocked = format_duration(max(it.waiting + it.transferring for it in talking.values()))
+        return f"Nothing holds the ranks up: none spent over {blocked} waiting and transferring."
+    culprits = _culprits(delays)
+    if len(culprits) > len(talking) / 2:
+        if late < _JITTER * link:
+            return f"{_blame_link(talking, link + fmean(held_up.values()), length)}."
+        return (
+            f"The ranks take turns being late, which cost up to {format_duration(late)} "
+            f"({late / length:.0%} of the cell): their work is uneven from step to step."
+        )
+    lost = max(sum(causes.get(rank, 0) for rank in culprits) for causes in delays.values())
+    names = printable(", ".join(dict.fromkeys(hosts[rank] for rank in sorted(culprits))), 60)
+    who = f"{name_ranks(culprits)} ({names})"
+    if link > late:
+        also = f"; others also waited up to {format_duration(lost)} for {who}"
+        return f"{_blame_link(talking, link, length)}{also if lost >= notable else ''}."
+    role, pronoun = ("is the straggler", "it") if len(culprits) == 1 else ("are stragglers", "them")
+    return (
+        f"{who[0].upper()}{who[1:]} {role}: others waited up to "
+        f"{format_duration(lost)} for {pronoun}, {lost / length:.0%} of the cell."
+    )
+
+
+def _delays(journals: Mapping[int, Journal]) -> dict[int, dict[int, float]]:
+    """For each rank, the seconds for which each other rank's lateness blocked it."""
+    delays: dict[int, dict[int, float]] = {rank: defaultdict(float) for rank in journals}
+    # An async call may be pending for long and block nobody, so only real waits count.
+    waits: dict[int, dict[float, float]] = {rank: defaultdict(float) for rank in journals}
+    for rank, journal in journals.items():
+        for since, matched, _ in journal.blocked:
+            waits[rank][matched] += matched - since
+    listed = {rank: sum(ending.values()) for rank, ending in waits.items()}
+    for sides in join_sides(journals):
+        pending = {rank: operation.matched - operation.called for rank, operation in sides.items()}
+        last = min(pending, key=pending.__getitem__)
+        for rank, operation in sides.items():
+            # Even the last to arrive waits for the link's delay, which is nobody's fault.
+            lost = min(waits[rank].pop(operation.matched, 0), pending[rank] - pending[last])
+            if lost > 0:  # The waits that the journal had no room for are taken to be alike.
+                delays[rank][last] += lost * journals[rank].waiting / listed[rank]
+    # A rank holds the others up only while it computes. Any further lateness is the link's jitter.
+    busy = {
+        rank: it.ended - it.started - it.waiting - it.transferring for rank, it in journals.items()
+    }
+    for rank, causes in delays.items():
+        possible, lost = max(0, sum(busy.values()) - busy[rank]), sum(causes.values())
+        if lost > possible:
+            delays[rank] = {cause: it * possible / lost for cause, it in causes.items()}
+    return delays
+
+
+def _culprits(delays: Mapping[int, Mapping[int, float]]) -> list[int]:
+    """The fewest ranks that caused most of the waiting."""
+    caused: dict[int, float] = defaultdict(float)
+    for causes in delays.values():
+        for rank, seconds in causes.items():
+            caused[rank] += seconds
+    culprits: list[int] = []
+    for rank in sorted(caused, key=caused.__getitem__, reverse=True):
+        culprits.append(rank)
+        if sum(caused[each] for each in culprits) >= _BLAME_SHARE * sum(caused.values()):
+            break
+    return culprits
+
+
+def _blame_link(journals: Mapping[int, Journal], seconds: float, length: float) -> str:
+    busiest = max(journals.values(), key=lambda journal: journal.count)
+    typical = fmean([operation.nbytes for operation in busiest.operations] or [0])
+    remedy = "make fewer, larger calls" if typical < _SMALL_BYTES else "send less, or less often"
+    return (
+        f"The link is the limit: {seconds / length:.0%} of the cell went to "
+        f"{counted(busiest.count, 'operation')} of about {format_bytes(round(typical))}, "
+        f"so {remedy}"
+    )

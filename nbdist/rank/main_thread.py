@@ -1,0 +1,56 @@
+"""The rank's main thread, which alone touches the user's variables: one job at a time, in order."""
+
+import asyncio
+import contextvars
+import traceback
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from nbdist.protocol.reports import Cell
+from nbdist.rank import tracebacks
+
+Job = Callable[[], Coroutine[Any, Any, None] | None]
+
+_OWN_TASK = "nbdist"
+
+
+class MainThread:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.cell: Cell | None = None  # The one that it is running.
+        self.errors: list[BaseException] = []  # The last cell's, kept for `%debug`.
+        self._loop = loop
+        self._jobs: asyncio.Queue[Job] = asyncio.Queue()
+
+    def post(self, job: Job) -> None:
+        """Safe from any thread."""
+        self._loop.call_soon_threadsafe(self._jobs.put_nowait, job)
+
+    def users_task(self) -> asyncio.Task[object] | None:
+        """The task that is running at this instant, if the user's code made it."""
+        task = asyncio.current_task(self._loop)
+        return task if task and task.get_name() != _OWN_TASK else None
+
+    def release_errors(self) -> None:
+        """Free whatever the last cell's exceptions hold. `%debug` then has nothing to show."""
+        while self.errors:
+            tracebacks.release(self.errors.pop())
+
+    def run(self) -> None:
+        serving = self._loop.create_task(self._serve(), name=_OWN_TASK)
+        while not serving.done():
+            try:
+                self._loop.run_forever()
+            except KeyboardInterrupt:  # Stop ended a task, which passes that on to its awaiter.
+                pass
+            except SystemExit:  # From a task that a cell left behind.
+                traceback.print_exc()
+
+    async def _serve(self) -> None:
+        context = contextvars.copy_context()  # One for all cells: NumPy keeps its options there.
+        while True:
+            job = await self._jobs.get()
+            try:
+                if (work := job()) is not None:
+                    await self._loop.create_task(work, name=_OWN_TASK, context=context)
+            except Exception:
+                traceback.print_exc()

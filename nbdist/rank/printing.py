@@ -1,0 +1,128 @@
+"""`sys.stdout` and `sys.stderr` of a rank: prompt when output is rare, batched when it floods."""
+
+import contextlib
+import io
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from itertools import groupby
+
+from nbdist.errors import NbdistError
+from nbdist.net.switchboard import result_of, sendable
+from nbdist.protocol.messages import MayPrint, Text
+from nbdist.rank.agent_link import Link
+
+_BATCH_SECONDS = 0.02
+_BURST = 20  # Messages that may leave at once before batching sets in.
+_MAX_BATCH_CHARS = 128 * 1024
+_PACE_CHARS = 128 * 1024
+
+
+class Outlet:
+    def __init__(self, link: Link, origin: Callable[[], int]) -> None:
+        self.forked = False
+        self._link, self._origin = link, origin
+        self._lock = threading.RLock()
+        self._pending: list[tuple[int, str, str]] = []
+        self._pending_chars = 0
+        self._quiet_from = 0.0  # When the messages sent so far will have been paid off.
+        self._timer_set = False
+        self._unpaced = 0
+        self._permit: Future[None] | None = None
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
+
+    def write(self, stream: str, text: str) -> None:
+        with self._lock:
+            self._pending.append((self._origin(), stream, text))
+            self._pending_chars += len(text)
+            if self._pending_chars > _MAX_BATCH_CHARS:
+                self.flush()
+            elif text.endswith("\n"):
+                self.offer()
+            if self._pending and not self._timer_set:
+                self._link.loop.post(lambda: self._link.loop.after(_BATCH_SECONDS, self._on_timer))
+                self._timer_set = True
+        self.pace(len(text))
+
+    def pace(self, size: int) -> None:
+        """After so much output, wait until the notebook has read what came before it."""
+        self._unpaced += size
+        if self._unpaced > _PACE_CHARS and threading.current_thread() is not self._link.thread:
+            self._unpaced = 0
+            earlier, self._permit = self._permit, self._link.call(MayPrint())
+            if earlier:
+                with contextlib.suppress(NbdistError):  # The notebook restarted.
+                    result_of(earlier)
+
+    def offer(self) -> None:
+        """Send now, unless too much has been sent lately."""
+        if self._quiet_from - time.monotonic() < _BURST * _BATCH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            pending, self._pending, self._pending_chars = self._pending, [], 0
+            for (cell, stream), writes in groupby(pending, lambda write: write[:2]):
+                text = sendable("".join(write[2] for write in writes))
+                for start in range(0, len(text), _MAX_BATCH_CHARS):
+                    self._link.send(Text(cell, stream, text[start : start + _MAX_BATCH_CHARS]))
+            if pending:
+                now = time.monotonic()
+                paid = max(self._quiet_from, now) + _BATCH_SECONDS
+                self._quiet_from = min(paid, now + (_BURST + 1) * _BATCH_SECONDS)
+
+    def _on_timer(self) -> None:
+        with self._lock:
+            self._timer_set = False
+            self.flush()
+
+
+class _Unclosable(io.FileIO):
+    def close(self) -> None:
+        """A wrapper that the user puts around it closes it when dropped."""
+
+
+class Stream(io.TextIOBase):
+    encoding = "utf-8"
+    errors = "backslashreplace"
+
+    def __init__(self, outlet: Outlet, name: str, descriptor: int) -> None:
+        self.name = f"<{name}>"
+        self.buffer = _Unclosable(descriptor, "wb", closefd=False)
+        self._outlet, self._stream = outlet, name
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        if self._outlet.forked:  # A loader's worker may not touch its parent's socket.
+            self.buffer.write(text.encode(errors="backslashreplace"))
+        elif text:
+            self._outlet.write(self._stream, text)
+        return len(text)
+
+    def flush(self) -> None:
+        if not self._outlet.forked:
+            self._outlet.offer()
+
+    def fileno(self) -> int:
+        return self.buffer.fileno()
+
+    def writable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """Later cells still need it."""
+
+    def reconfigure(self, **settings: object) -> None:
+        """Scripts ask for UTF-8 or line buffering, and already have both."""
+
+
+def flush_streams() -> None:
+    """The user may have put buffered streams of their own in place of ours."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()

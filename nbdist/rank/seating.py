@@ -1,0 +1,121 @@
+"""A rank's place in the group: its number, its device and its connection to the others."""
+
+import os
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist.errors import NbdistError
+from nbdist.group.world import World, gloo_problem
+from nbdist.machine.addresses import free_port
+from nbdist.protocol import messages as m
+from nbdist.protocol.launch import Launch
+from nbdist.protocol.reports import Recovery
+from nbdist.rank.agent_link import Link
+from nbdist.rank.devices import choose_device
+from nbdist.rank.kernel import RankShell
+from nbdist.rank.main_thread import MainThread
+from nbdist.rank.notebook_store import NotebookStore
+from nbdist.rank.tracebacks import cell_number_of
+
+
+class Seating:
+    def __init__(
+        self, link: Link, launch: Launch, namespace: dict[str, Any], main: MainThread
+    ) -> None:
+        self._launch, self._namespace, self._main = launch, namespace, main
+        self._store = NotebookStore(link)
+        self._world: World | None = None
+        self._place: tuple[int, int, str, torch.device] | None = None
+        self._formed: m.Form | None = None
+        self._gloo_problem = gloo_problem()
+        # Not the main thread: a survivor must meet a new rank even while it runs a cell.
+        aside = ThreadPoolExecutor(1, "nbdist-seating").submit
+        link.board.serve(m.Seat, self._sit, aside)
+        link.board.serve(m.Connect, lambda it: self.world.connect(it.peers, it.timeout), aside)
+        link.board.serve(m.Form, self._form, aside)
+        link.board.serve(m.Recover, self._recover, main.post)
+        link.board.serve(m.PeerDied, self._mourn)
+
+    @property
+    def world(self) -> World:
+        if self._world is None:
+            raise NbdistError("it has not joined the group yet.")
+        return self._world
+
+    def formed_world(self) -> World | None:
+        return self._world if self._formed else None
+
+    def _mourn(self, death: m.PeerDied) -> None:
+        if self._world:
+            self._world.peer_died(death.rank, death.why)
+
+    def _recover(self, recover: m.Recover) -> Recovery:
+        world = self.formed_world()
+        return world.recover(self._namespace, recover.repairs) if world else Recovery()
+
+    def _sit(self, seat: m.Seat) -> m.Seated:
+        os.environ.update(seat.env)
+        wanted = seat.device if self._launch.device == "auto" else self._launch.device
+        gpu = self._launch.gpu
+        if "CUDA_VISIBLE_DEVICES" in seat.env:  # The agent counted cards that this rank cannot see.
+            count = torch.cuda.device_count()
+            gpu = self._launch.slot % count if count else None
+            wanted = "cpu" if wanted == "auto" and not count else wanted
+        device, device_name, warning = choose_device(wanted, gpu)
+        place = seat.rank, seat.size, seat.address, device
+        if seat.reset or place != self._place:
+            self._move(seat, device)
+            self._place = place
+        return m.Seated(
+            peer=self.world.peer,
+            python=platform.python_version(),
+            torch=str(torch.__version__),
+            device=str(device),
+            device_name=device_name,
+            gloo_problem=self._gloo_problem,
+            has_nccl=dist.is_nccl_available(),
+            warning=warning,
+            free_port=free_port(seat.address),
+            formed=self._formed,
+        )
+
+    def _move(self, seat: m.Seat, device: torch.device) -> None:
+        if self._main.cell:
+            raise NbdistError(
+                "it is running a cell, so its group cannot change now: "
+                "use the same %dist_init flags as before, or wait for the cell."
+            )
+        old, self._world, self._formed, self._place = self._world, None, None, None
+        if old:
+            old.close()
+        self._world = World(seat.rank, seat.size, seat.host, seat.address, self._store, device)
+        self._world.cell_number_of = cell_number_of
+        if device.type == "cuda":  # The current device is per thread.
+            self._main.post(lambda: torch.cuda.set_device(device))
+        local_rank = self._launch.slot
+        starting_names = RankShell.instance().starting_names  # They return after %reset.
+        starting_names.update(
+            torch=torch,
+            dist=dist,
+            rank=seat.rank,
+            local_rank=local_rank,
+            world_size=seat.size,
+            device=device,
+            gpu_id=device.index if device.type == "cuda" else None,
+        )
+        self._namespace.update(starting_names)
+        os.environ.update(
+            RANK=str(seat.rank),
+            WORLD_SIZE=str(seat.size),
+            LOCAL_RANK=str(local_rank),
+            LOCAL_WORLD_SIZE=str(self._launch.procs),
+        )
+
+    def _form(self, form: m.Form) -> None:
+        os.environ.update(MASTER_ADDR=form.master_address, MASTER_PORT=str(form.master_port))
+        self.world.form(form.transport, form.generation, form.plain)
+        self._formed = form

@@ -1,1 +1,0 @@
-"""How the notebook, the agents and the ranks talk to each other."""
