@@ -7,13 +7,14 @@ import sys
 
 from nbdist.agent.dialler import find_notebook
 from nbdist.agent.uplink import Uplink
+from nbdist.features.checkpoints.messages import ListCheckpoints
 from nbdist.net import keys
 from nbdist.net.loop import Loop
-from nbdist.net.switchboard import Caller, Switchboard, pack, unpack
+from nbdist.net.switchboard import Caller, Switchboard
 from nbdist.protocol import messages as m
+from nbdist.protocol.encoding import pack, unpack
 from nbdist.protocol.frames import Hello, Host
 from nbdist.protocol.reports import Peer
-from nbdist.protocol.transfers import ListCheckpoints
 
 RANKS_PER_MACHINE = 8
 

@@ -50,3 +50,7 @@ def __getattr__(name: str) -> Any:
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:
     import_module("nbdist.notebook.extension").load(shell)
+
+
+def unload_ipython_extension(shell: "InteractiveShell") -> None:
+    import_module("nbdist.notebook.extension").unload(shell)

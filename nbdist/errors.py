@@ -47,3 +47,7 @@ class CollectiveAbandoned(CollectiveError):
 
 class Deadlock(CollectiveError):
     """The ranks wait for each other in a circle."""
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, NbdistError) else f"{type(error).__name__}: {error}"

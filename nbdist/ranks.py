@@ -1,10 +1,11 @@
 """Sets of ranks, as users type and read them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 
 from nbdist.errors import NbdistError
+from nbdist.wording import first_few
 
 RankSpec = str | int | Iterable[int] | None
 
@@ -53,3 +54,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
     """Ranks for a sentence or a label: "rank 1" or "ranks 0,2-3"."""
     distinct = set(ranks)
     return f"{'rank' if len(distinct) == 1 else 'ranks'} {format_ranks(distinct)}"
+
+
+def name_with_hosts(ranks: Iterable[int], hosts: Mapping[int, str]) -> str:
+    """For example "rank 1 (lab-pc)"."""
+    ordered = sorted(ranks)
+    names = list(dict.fromkeys(hosts[rank] for rank in ordered if rank in hosts))
+    return name_ranks(ordered) + (f" ({first_few(names)})" if names else "")

@@ -12,12 +12,11 @@ from functools import partial
 
 import zmq
 
+from nbdist.agent.agent_host import AgentHost
 from nbdist.agent.offer import Offer, rank_environment
 from nbdist.agent.rank_process import Kernel
 from nbdist.agent.uplink import Uplink
 from nbdist.errors import NbdistError
-from nbdist.features.checkpoints.outbox import Outbox
-from nbdist.features.files import on_agent as files
 from nbdist.machine.addresses import address_towards
 from nbdist.machine.awake import KeepAwake
 from nbdist.machine.firewall import base_python
@@ -25,12 +24,13 @@ from nbdist.machine.gpus import gpus
 from nbdist.net.keys import KeyPair
 from nbdist.net.loop import Loop, Task, waiting_messages
 from nbdist.net.sockets import new_socket
-from nbdist.net.switchboard import Caller, Packet, Switchboard, pack, sendable, unpack
+from nbdist.net.switchboard import Caller, Switchboard
 from nbdist.options import check_one_gpu_choice
 from nbdist.protocol import messages as m
+from nbdist.protocol.chunks import CHUNK_BYTES
+from nbdist.protocol.encoding import Message, Packet, pack, tag_of, unpack
 from nbdist.protocol.frames import TICK_SECONDS, Held, Hello, Host
 from nbdist.protocol.launch import Launch
-from nbdist.protocol.transfers import AssignValue
 from nbdist.protocol.unreadable import end_if_unreadable
 from nbdist.ranks import name_ranks
 
@@ -38,6 +38,15 @@ from nbdist.ranks import name_ranks
 _OUTPUT_BACKLOG_BYTES = 16 * 2**20
 # The seat of a worker that was just killed takes a moment to come free.
 _PATIENCE_SECONDS = 3
+
+# The agent relays whatever else it is given without looking at it.
+_FOR_THE_AGENT = {
+    tag_of(form): form
+    for form in (m.Ready, m.MayPrint, m.InterruptSeen, m.HoldsVariables, m.Errand, m.BrokenCuda)
+}
+_OUTPUT = {tag_of(m.Text), tag_of(m.Display), tag_of(m.Clear)}
+_STOPS = {tag_of(m.Interrupt), tag_of(m.StopErrand)}
+_EXECUTE, _ACTIVITY, _CELL_END = tag_of(m.Execute), tag_of(m.Activity), tag_of(m.CellEnd)
 
 
 class Agent:
@@ -49,12 +58,11 @@ class Agent:
         notebook_key: bytes,
         keys: KeyPair,
         say: Callable[[str], None],
-        outbox: Outbox,
     ) -> None:
         self.loop = Loop()
         self.board = Switchboard()
         self._offer, self._notebook_address, self._say = offer, address, say
-        self._outbox = outbox
+        self.host = AgentHost(self.board)
         self._kernels: dict[int, Kernel] = {}
         self._ranks: tuple[int, ...] = ()
         self._starting: list[Caller] = []
@@ -76,7 +84,9 @@ class Agent:
         self.board.on(m.Start, self._start)
         self.board.on(m.Shutdown, self._shut_down)
         self.board.serve(m.GetLoad, self._measure_load)
-        files.install(self.loop, self.board, outbox)
+        # Once a block this large has been freed, glibc reuses the memory of relayed chunks, instead
+        # of returning it to the system and faulting it in again for each.
+        bytes(8 * CHUNK_BYTES)
 
     def run(self) -> None:
         """Serve until stopped. Raises NbdistError if the notebook turns this machine away."""
@@ -97,7 +107,7 @@ class Agent:
         address = self._offer.address or ""
         with contextlib.suppress(OSError, NbdistError):  # With no route, no Hello leaves anyway.
             address = address or address_towards(self._notebook_address)
-        name, python, folder = map(sendable, (socket.gethostname(), base_python(), os.getcwd()))
+        name, python, folder = socket.gethostname(), base_python(), os.getcwd()
         host = Host(name, platform.system(), python, folder, address, self._notebook_address)
         return Hello(host, self._offer.procs, self._offer.first_rank, self._held())
 
@@ -158,7 +168,7 @@ class Agent:
         if self._offer.names_gpus:
             check_one_gpu_choice(start.env, "the worker's --gpus")
         self._ranks = start.ranks
-        env = rank_environment(self._offer.procs, start.env) | self._outbox.as_environment()
+        env = rank_environment(self._offer.procs, start.env) | self.host.rank_environment
         for slot, kernel in list(self._kernels.items()):
             # Some variables count only at a process's start, and an unused kernel is no loss.
             if slot in start.fresh or (kernel.env != env and not kernel.used):
@@ -229,11 +239,9 @@ class Agent:
         self._rank_socket.send_multipart([kernel.launch.inbound, payload], copy=False)
 
     def _note_request(self, kernel: Kernel, packet: Packet) -> None:
-        if packet.kind == m.Execute.__name__:
+        if packet.tag == _EXECUTE:
             kernel.begin(packet.read(m.Execute).cell)
-        elif packet.kind == AssignValue.__name__:
-            kernel.used = True
-        elif packet.kind in (m.Interrupt.__name__, m.StopErrand.__name__):
+        elif packet.tag in _STOPS:
             kernel.interrupt_seen = False
             self.loop.after(0.5, kernel.signal_if_deaf)
 
@@ -245,24 +253,31 @@ class Agent:
 
     def _from_rank(self, kernel: Kernel, payload: bytes) -> None:
         packet = unpack(payload)
-        if packet.kind in (m.Text.__name__, m.Display.__name__, m.Clear.__name__):
-            self._send_output(kernel, payload)
-        elif packet.kind == m.CellEnd.__name__:
-            kernel.when_output_is_read(lambda: self._send_end(kernel, payload))
-        elif packet.kind == m.Ready.__name__:
-            kernel.pid = packet.read(m.Ready).pid
-            self._report_if_started()
-        elif packet.kind == m.MayPrint.__name__:
+        if form := _FOR_THE_AGENT.get(packet.tag):
             caller = Caller(partial(self._to_rank, kernel), (), packet.call)
-            self._uplink.when_caught_up(caller.reply)
-        elif packet.kind == m.Errand.__name__:
-            kernel.errand = packet.read(m.Errand).name
-        elif packet.kind == m.BrokenCuda.__name__:
-            kernel.broken_cuda = True
-        elif packet.kind == m.InterruptSeen.__name__:
-            kernel.interrupt_seen = True
-        elif packet.kind != m.Activity.__name__ or self._has_room():
+            self._hear(kernel, packet.read(form), caller)
+        elif packet.tag in _OUTPUT:
+            self._send_output(kernel, payload)
+        elif packet.tag == _CELL_END:
+            kernel.when_output_is_read(lambda: self._send_end(kernel, payload))
+        elif packet.tag != _ACTIVITY or self._has_room():
             self._uplink.send(payload)
+
+    def _hear(self, kernel: Kernel, message: Message, caller: Caller) -> None:
+        match message:
+            case m.Ready(pid):
+                kernel.pid = pid
+                self._report_if_started()
+            case m.MayPrint():
+                self._uplink.when_caught_up(caller.reply)
+            case m.InterruptSeen():
+                kernel.interrupt_seen = True
+            case m.HoldsVariables():
+                kernel.used = True
+            case m.Errand(name):
+                kernel.errand = name
+            case m.BrokenCuda():
+                kernel.broken_cuda = True
 
     def _on_text(self, kernel: Kernel, stream: str, text: str, resume: Task) -> None:
         if self._kernels.get(kernel.launch.slot) is kernel:

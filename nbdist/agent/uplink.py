@@ -5,12 +5,23 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from nbdist.net.delivery import Data, Delivery, Outgoing, Sync
+from nbdist.net.delivery import Delivery, Outgoing
 from nbdist.net.keys import KeyPair
 from nbdist.net.loop import Loop, waiting_messages
 from nbdist.net.sockets import Answer, Line
 from nbdist.protocol import frames
-from nbdist.protocol.frames import Goodbye, Header, Hello, Ping, Pong, Queued, Refused, Welcome
+from nbdist.protocol.frames import (
+    Data,
+    Goodbye,
+    Header,
+    Hello,
+    Ping,
+    Pong,
+    Queued,
+    Refused,
+    Sync,
+    Welcome,
+)
 
 # A connection that died while the laptop slept looks merely quiet, so silence means dial again.
 _REDIAL_AFTER_TICKS = 5
@@ -109,7 +120,7 @@ class Uplink:
         for parts in waiting_messages(self._line.socket):
             self._silent_ticks = 0
             try:
-                epoch, header, payload = frames.decode(parts)
+                epoch, header, payload = frames.decode([part.buffer for part in parts])
             except frames.OtherProtocol as error:
                 self._owner.on_refusal(str(error))
                 continue

@@ -1,20 +1,20 @@
 """Putting a cell's trouble into words: the cause first, then what it did to the others. Pure."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from nbdist.cluster.attendance import Attendance
 from nbdist.cluster.execution import Execution
 from nbdist.errors import RemoteError
 from nbdist.output.merge import group_equal, label
 from nbdist.protocol.frames import Host
 from nbdist.protocol.messages import CellEnd, Died, Fault
 from nbdist.protocol.reports import Recovery, Wait
-from nbdist.ranks import format_ranks, name_ranks
+from nbdist.ranks import format_ranks, name_ranks, name_with_hosts
 
 SLOW_SECONDS = 3
 _FULL_TRACEBACKS = 3
-_HOSTS_NAMED = 3
 _LAST_LINES = 12
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -26,15 +26,12 @@ class Surroundings:
     path_of_module: Callable[[str], str] = lambda name: ""
 
 
-def name_with_hosts(ranks: Iterable[int], hosts: Mapping[int, Host]) -> str:
-    ranks = sorted(ranks)
-    names = list(dict.fromkeys(hosts[rank].name for rank in ranks if rank in hosts))
-    shown = ", ".join(names[:_HOSTS_NAMED]) + (", …" if len(names) > _HOSTS_NAMED else "")
-    return f"{name_ranks(ranks)} ({shown})" if names else name_ranks(ranks)
+def _who(ranks: Iterable[int], hosts: Mapping[int, Host]) -> str:
+    return name_with_hosts(ranks, {rank: host.name for rank, host in hosts.items()})
 
 
 def describe_death(ranks: Iterable[int], death: Died, hosts: Mapping[int, Host]) -> str:
-    lines = [f"{name_with_hosts(ranks, hosts)} {death.how}."]
+    lines = [f"{_who(ranks, hosts)} {death.how}."]
     last = death.last_output.strip().splitlines()
     if last:
         lines += ["Its last output:", *(f"  {line}" for line in last[-_LAST_LINES:])]
@@ -43,10 +40,27 @@ def describe_death(ranks: Iterable[int], death: Died, hosts: Mapping[int, Host])
 
 def describe_gone(ranks: Iterable[int], hosts: Mapping[int, Host]) -> str:
     return (
-        f"{name_with_hosts(ranks, hosts)}: the machine is gone or out of reach. It rejoins by "
+        f"{_who(ranks, hosts)}: the machine is gone or out of reach. It rejoins by "
         "itself when it is back; start `nbdist worker` there again if that has ended. "
         "Meanwhile --ranks runs cells on the others."
     )
+
+
+def why_not_idle(ranks: Sequence[int], attendance: Attendance) -> str:
+    """What keeps these ranks from taking a cell, or ""."""
+    hosts = attendance.hosts
+    if busy := attendance.ranks_in("busy", among=ranks):
+        cell = attendance.seats[busy[0]].cell
+        return (
+            f"{_who(busy, hosts)}: still busy with cell {cell and cell.number}. "
+            "%dist_wait follows it, %dist_interrupt stops it, and "
+            f"`%dist_restart --ranks {format_ranks(busy)}` is the last resort."
+        )
+    if gone := attendance.ranks_in("gone", among=ranks):
+        return describe_gone(gone, hosts)
+    if ended := attendance.ranks_in("starting", "dead", among=ranks):
+        return f"{_who(ended, hosts)} has just ended, so nothing ran: run the cell again."
+    return ""
 
 
 def describe_wait(wait: Wait) -> str:
@@ -68,7 +82,7 @@ def progress_note(
         lines.append(f"… {name_ranks(ranks)}: {headline}; still running: {name_ranks(running)}")
     if away := running.intersection(unreachable):
         lines.append(
-            f"… {name_with_hosts(away, hosts)}: out of reach. If its worker still runs, the cell "
+            f"… {_who(away, hosts)}: out of reach. If its worker still runs, the cell "
             "goes on there, and its output follows when the link is back. Stop gives up."
         )
     slow = {
@@ -117,12 +131,12 @@ def interruption(
     lines += [f"{label(ranks)} stopped at {place}" for ranks, place in group_equal(places)]
     if away := execution.running.intersection(unreachable):
         lines.append(
-            f"{name_with_hosts(away, surroundings.hosts)}: out of reach. "
+            f"{_who(away, surroundings.hosts)}: out of reach. "
             "The cell stops there when the link is back."
         )
     if stuck := execution.running - away:
         lines.append(
-            f"{name_with_hosts(stuck, surroundings.hosts)} will not stop: perhaps in a native "
+            f"{_who(stuck, surroundings.hosts)} will not stop: perhaps in a native "
             "call, or catching KeyboardInterrupt. %dist_wait waits for it, and "
             f"`%dist_restart --ranks {format_ranks(stuck)}` restarts it alone, "
             "without its variables."
@@ -161,10 +175,10 @@ def _causes(execution: Execution, surroundings: Surroundings) -> tuple[list[str]
     unseen = {
         rank: end.group.error for rank, end in ends.items() if end.group.error and not end.fault
     }
-    lines += [f"{name_with_hosts(ranks, hosts)}: {text}" for ranks, text in group_equal(unseen)]
+    lines += [f"{_who(ranks, hosts)}: {text}" for ranks, text in group_equal(unseen)]
     if broken := [rank for rank, end in sorted(ends.items()) if end.broken_cuda]:
         lines.append(
-            f"{name_with_hosts(broken, hosts)}: the CUDA context is broken, so every later CUDA "
+            f"{_who(broken, hosts)}: the CUDA context is broken, so every later CUDA "
             f"call there fails. `%dist_restart --ranks {format_ranks(broken)}` mends it, without "
             "its variables."
         )
@@ -175,7 +189,7 @@ def _tracebacks(faults: Mapping[int, Fault], surroundings: Surroundings) -> list
     lines = []
     alike = group_equal({rank: (fault.name, fault.message) for rank, fault in faults.items()})
     for position, (ranks, _) in enumerate(alike):
-        fault, who = faults[ranks[0]], name_with_hosts(ranks, surroundings.hosts)
+        fault, who = faults[ranks[0]], _who(ranks, surroundings.hosts)
         if position >= _FULL_TRACEBACKS:
             lines.append(f"{who} raised {_headline(fault)}")
         elif fault.traceback.startswith(f"{fault.name}: "):
@@ -229,7 +243,7 @@ def describe_recovery(recoveries: Mapping[int, Recovery], hosts: Mapping[int, Ho
     """What the user must do about the models before training on; usually nothing."""
     problems = {rank: it.problems for rank, it in recoveries.items() if it.problems}
     lines = [
-        f"{name_with_hosts(ranks, hosts)}: {problem}"
+        f"{_who(ranks, hosts)}: {problem}"
         for ranks, alike in group_equal(problems)
         for problem in alike
     ]

@@ -10,10 +10,9 @@ from pathlib import Path
 from queue import Empty
 
 from nbdist.cluster import diagnosis
-from nbdist.cluster.runs import Run, Runs
-from nbdist.cluster.server import Hub
-from nbdist.errors import Stopped
-from nbdist.net.switchboard import describe, sendable
+from nbdist.cluster.runs import Run, Runs, Work
+from nbdist.cluster.server import Server
+from nbdist.errors import Stopped, describe
 from nbdist.output.merge import label
 from nbdist.output.screen import Screen, Viewer
 from nbdist.protocol.reports import Recovery
@@ -24,16 +23,18 @@ _RECOVERY_SECONDS = 5
 
 
 class Follower:
-    def __init__(self, hub: Hub, runs: Runs, screen: Screen, run: Run) -> None:
-        self._hub, self._runs, self._screen, self._run = hub, runs, screen, run
-        self._viewer: Viewer = screen.viewer(run.output)
+    def __init__(
+        self, server: Server, runs: Runs, screen: Screen, run: Run, silent: bool = False
+    ) -> None:
+        self._server, self._runs, self._screen, self._run = server, runs, screen, run
+        self._viewer = _NoViewer(run.output) if silent else screen.viewer(run.output)
 
-    def follow(self, code: str | None = None, timeout: float | None = None) -> None:
-        """Start the run, if `code` is given, and wait for its end."""
+    def follow(self, work: Work | None = None, timeout: float | None = None) -> None:
+        """Start the run, if `work` is given, and wait for its end."""
         run = self._run
         try:
-            if code is not None:
-                self._runs.begin(run, code)
+            if work is not None:
+                self._runs.begin(run, work)
             in_time = self._wait(time.monotonic() + (timeout or float("inf")))
         except KeyboardInterrupt:
             lines = self.stop()
@@ -62,7 +63,7 @@ class Follower:
             self._wait(deadline)
             recoveries = self._recoveries(deadline + 0.2)
         self._let_go()
-        unreachable = self._hub.unreachable(run.execution.running)
+        unreachable = self._unreachable()
         return diagnosis.interruption(run.execution, self._surroundings(), unreachable, recoveries)
 
     def _wait(self, deadline: float) -> bool:
@@ -74,8 +75,8 @@ class Follower:
                     run.bell.get(timeout=_FRAME_SECONDS)
             if run.done:
                 return True
-            self._hub.check_open()
-            unreachable = self._hub.unreachable(execution.running)
+            self._server.check_open()
+            unreachable = self._unreachable()
             if unreachable and execution.is_over(unreachable):
                 self._runs.stop(run)  # In case that machine does come back.
                 return True
@@ -84,7 +85,12 @@ class Follower:
             if run.prompts and not run.stopping:
                 with _interrupted_at(deadline):
                     self._answer_prompt()
-            self._viewer.refresh(diagnosis.progress_note(execution, self._hub.hosts, unreachable))
+            self._viewer.refresh(
+                diagnosis.progress_note(execution, self._server.attendance.hosts, unreachable)
+            )
+
+    def _unreachable(self) -> list[int]:
+        return self._server.attendance.ranks_in("gone", among=self._run.execution.running)
 
     def _answer_prompt(self) -> None:
         prompt, caller = self._run.prompts.popleft()
@@ -96,7 +102,7 @@ class Follower:
             return
         with self._run.output.editing(caller.rank) as transcript:
             transcript.write("stdout", f"{prompt.text}{'' if prompt.password else answer}\n")
-        caller.reply(sendable(answer))
+        caller.reply(answer)
 
     def _let_go(self) -> None:
         run, unclaimed = self._run, self._runs.unclaimed
@@ -110,7 +116,7 @@ class Follower:
         asked = {
             rank: answer
             for rank, answer in self._run.recoveries.items()
-            if rank not in self._runs.busy and self._hub.is_reachable(rank)
+            if self._server.attendance.state(rank) == "idle"
         }
         while wait(asked.values(), 0.05).not_done and time.monotonic() < deadline:
             pass
@@ -119,7 +125,19 @@ class Follower:
         return self._run.recovered()
 
     def _surroundings(self) -> diagnosis.Surroundings:
-        return diagnosis.Surroundings(self._hub.hosts, self._screen.has_variable, _path_of_module)
+        return diagnosis.Surroundings(
+            self._server.attendance.hosts, self._screen.has_variable, _path_of_module
+        )
+
+
+class _NoViewer(Viewer):
+    """For nbdist's own jobs, which may run from a widget, where no cell could show output."""
+
+    def refresh(self, note: str, now: bool = False) -> None:
+        """Nothing is shown."""
+
+    def finish(self, lingering: bool = False) -> None:
+        """Nothing is shown."""
 
 
 @contextlib.contextmanager

@@ -9,15 +9,17 @@ from pathlib import Path
 
 import msgspec
 
-from nbdist.cluster.server import Hub
+from nbdist.cluster.roster_events import Left
+from nbdist.cluster.server import Server
+from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError
 from nbdist.machine.processes import ProcessTree, describe_exit, python_running
 from nbdist.protocol.launch import LocalAgentLaunch
 
 
 class LocalAgent:
-    def __init__(self, hub: Hub, folder: Path) -> None:
-        self._hub, self._folder = hub, folder
+    def __init__(self, server: Server, settings: Settings, folder: Path) -> None:
+        self._server, self._settings, self._folder = server, settings, folder
         self._scratch = tempfile.mkdtemp(prefix="nbdist-")
         self._failure = ""
         self._ending = False
@@ -35,11 +37,11 @@ class LocalAgent:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _launch(self) -> None:
-        hub, settings = self._hub, self._hub.settings
+        server, settings = self._server, self._settings
         launch = LocalAgentLaunch(
-            *hub.local_endpoint,
-            hub.keys.public,
-            hub.local_keys.secret,
+            *server.local_endpoint,
+            server.keys.public,
+            server.local_keys.secret,
             settings.local,
             settings.gpus,
             settings.device,
@@ -60,7 +62,7 @@ class LocalAgent:
         how = describe_exit(self._tree.process.returncode)
         with self._lock:
             self._tree.end()
-            member = self._hub.seats.get(0)
+            member = next((it for it in self._server.attendance.machines if it.local), None)
             if self._ending:
                 return
             if member is None or member.left:  # It never came up, and would only fail again.
@@ -68,5 +70,5 @@ class LocalAgent:
                 self._failure = f"The local ranks could not start ({how}).\n{last}".strip()
                 return
             news = f"died with its agent ({how}). A fresh, empty kernel takes its place"
-            self._hub.loop.post(lambda: self._hub.retire(member, news))
+            self._server.loop.post(lambda: self._server.tell(Left(member.id, news)))
             self._launch()

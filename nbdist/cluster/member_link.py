@@ -1,4 +1,4 @@
-"""One agent, as the notebook sees it."""
+"""The notebook's end of its link to one member: delivery, liveness and the two clocks."""
 
 import secrets
 import time
@@ -6,33 +6,23 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from nbdist.net.delivery import Delivery
-from nbdist.protocol.frames import Hello, Host, Pong
+from nbdist.protocol.frames import Pong
 
 # Counted in the notebook's own ticks, so that the laptop's sleep is not held against a PC.
 _SILENT_TICKS = 4
 
 
 @dataclass(eq=False)
-class Member:
-    name: bytes
-    key: bytes
-    hello: Hello
-    ranks: tuple[int, ...]
-    local: bool
+class MemberLink:
     epoch: int = field(default_factory=lambda: secrets.randbits(62) + 1)
     delivery: Delivery = field(default_factory=Delivery)
     silent_ticks: int = 0
     connected: bool = True
-    left: bool = False
     _samples: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=16))
 
     @property
-    def host(self) -> Host:
-        return self.hello.host
-
-    @property
     def reachable(self) -> bool:
-        return self.connected and not self.left and self.silent_ticks < _SILENT_TICKS
+        return self.connected and self.silent_ticks < _SILENT_TICKS
 
     @property
     def delay(self) -> float | None:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Self
 
-from nbdist.cluster.server import Hub
+from nbdist.cluster.messenger import Messenger
 from nbdist.errors import Stopped
 from nbdist.output.merge import Bundle
 from nbdist.output.screen import Panel, Screen
-from nbdist.protocol.transfers import CHUNK_BYTES
+from nbdist.protocol.chunks import CHUNK_BYTES
 from nbdist.wording import progress_line
 
 # Enough to keep the link busy, and so little that Stop and status never wait long behind it.
@@ -26,8 +26,8 @@ Take = Callable[[Any], object]
 class Window:
     """Requests in flight. Their answers are taken in order, and all of them before it closes."""
 
-    def __init__(self, hub: Hub, advance: Callable[[int], object]) -> None:
-        self._hub, self._advance = hub, advance
+    def __init__(self, messenger: Messenger, advance: Callable[[int], object]) -> None:
+        self._messenger, self._advance = messenger, advance
         self._flying: deque[tuple[Mapping[int, Future[Any]], int, Take | None]] = deque()
         self._bytes = 0
 
@@ -55,7 +55,7 @@ class Window:
     def _land(self) -> None:
         answers, size, take = self._flying.popleft()
         self._bytes -= max(size, _LEAST_BYTES)
-        for answer in self._hub.gather(answers).values():
+        for answer in self._messenger.gather(answers).values():
             if take:
                 take(answer)
         self._advance(size)

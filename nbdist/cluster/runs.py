@@ -5,24 +5,31 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from queue import SimpleQueue
+from typing import Any, TypeVar
 
-from nbdist.cluster.diagnosis import describe_death, describe_recovery, name_with_hosts
+from msgspec.msgpack import decode
+
+from nbdist.cluster.attendance import Member
+from nbdist.cluster.diagnosis import describe_death, describe_recovery, why_not_idle
 from nbdist.cluster.execution import Execution
-from nbdist.cluster.formation import Formation
-from nbdist.cluster.member_link import Member
+from nbdist.cluster.messenger import Messenger
 from nbdist.cluster.repairs import models_to_repair
-from nbdist.cluster.server import Hub
+from nbdist.cluster.roster_events import CellBegan, CellEnded, Mourn, Welcome
+from nbdist.cluster.server import Server
 from nbdist.errors import NbdistError
 from nbdist.machine.folders import log_folder
 from nbdist.net.switchboard import Caller
 from nbdist.output.cell_output import CellOutput
 from nbdist.output.logs import RankLogs
 from nbdist.protocol import messages as m
+from nbdist.protocol.encoding import Job, pack, reply_type
 from nbdist.protocol.reports import Cell, Recovery
-from nbdist.ranks import format_ranks
 
 _RUNS_KEPT = 32  # For output from threads that outlive their cell.
 _UNCLAIMED_KEPT = 8
+
+R = TypeVar("R")
+Work = str | Job[Any]
 
 
 @dataclass(eq=False)
@@ -41,6 +48,11 @@ class Run:
     def cell(self) -> Cell:
         return self.execution.cell
 
+    def results(self, job: Job[R]) -> dict[int, R]:
+        """What `job` returned on each rank."""
+        form = reply_type(type(job))
+        return {rank: decode(end.result, type=form) for rank, end in self.execution.ends.items()}
+
     @property
     def lingering(self) -> bool:
         return any(end.lingering for end in list(self.execution.ends.values()))
@@ -57,59 +69,59 @@ class Run:
 
 
 class Runs:
-    def __init__(self, hub: Hub, formation: Formation) -> None:
+    def __init__(self, server: Server, messenger: Messenger) -> None:
         self.logs = RankLogs(log_folder())
-        self.busy: dict[int, Run] = {}  # By rank.
         self.unclaimed: deque[Run] = deque(maxlen=_UNCLAIMED_KEPT)  # Nobody is following these.
         self.notices: deque[str] = deque(maxlen=32)  # To be said before the next command.
         self.latest: Run | None = None
-        self._hub, self._formation = hub, formation
+        self._server, self._messenger = server, messenger
         self._runs: dict[int, Run] = {}
         self._last_id = 0
-        hub.on_seated.append(self._adopt)
-        hub.on_death.insert(0, self._on_death)
-        hub.board.on(m.Text, self._on_text)
-        hub.board.on(m.Display, self._on_display)
-        hub.board.on(m.Clear, self._on_clear)
-        hub.board.on(m.Prompt, self._on_prompt)
-        hub.board.on(m.Activity, self._on_activity)
-        hub.board.on(m.CellEnd, self._on_end)
-        hub.loop.every(1, self.logs.flush)
+        server.listen(Welcome, lambda it: self._adopt(it.member))
+        server.listen(Mourn, self._on_loss)
+        server.board.on(m.Text, self._on_text)
+        server.board.on(m.Display, self._on_display)
+        server.board.on(m.Clear, self._on_clear)
+        server.board.on(m.Prompt, self._on_prompt)
+        server.board.on(m.Activity, self._on_activity)
+        server.board.on(m.CellEnd, self._on_end)
+        server.loop.every(1, self.logs.flush)
 
     def prepare(self, number: int, ranks: list[int], capture: bool) -> Run:
         self._last_id = max(self._last_id + 1, time.time_ns() // 1000)
         return self._new_run(Cell(self._last_id, number, tuple(ranks), capture), ranks)
 
-    def begin(self, run: Run, code: str) -> None:
-        self._hub.loop.post(lambda: self._begin(run, code))
+    def begin(self, run: Run, work: Work) -> None:
+        self._server.loop.post(lambda: self._begin(run, work))
 
-    def begin_unfollowed(self, run: Run, code: str) -> None:
-        self._hub.loop.submit(lambda: self._begin(run, code)).result()
+    def begin_unfollowed(self, run: Run, work: Work) -> None:
+        self._server.do(lambda: self._begin(run, work))
         if run.refusal:
             raise run.refusal
         self.unclaimed.append(run)
 
     def stop(self, run: Run) -> None:
         run.stopping = True
-        self._hub.loop.post(lambda: self._stop(run))
+        self._server.loop.post(lambda: self._stop(run))
 
-    def check_idle(self, ranks: list[int]) -> None:
-        running = {rank: run for rank in ranks if (run := self.busy.get(rank))}
-        if running:
-            number = next(iter(running.values())).cell.number
-            raise NbdistError(
-                f"{name_with_hosts(running, self._hub.hosts)}: still busy with cell {number}. "
-                "%dist_wait follows it, %dist_interrupt stops it, and "
-                f"`%dist_restart --ranks {format_ranks(running)}` is the last resort."
-            )
+    def awaiting_wait(self) -> list[Run]:
+        """The runs that nobody is following, less those that were stopped and have ended."""
+        return [run for run in list(self.unclaimed) if not (run.done and run.stopping)]
+
+    def run_on(self, rank: int) -> Run | None:
+        """The one that the rank is busy with."""
+        cell = self._server.attendance.seats[rank].cell
+        return self._runs.get(cell.id) if cell else None
 
     def report_recovery_later(self, run: Run) -> None:
         """For answers that nobody is waiting for: what they say becomes a notice."""
-        said = set(describe_recovery(run.recovered(), self._hub.hosts) if run.done else ())
+        said = set(
+            describe_recovery(run.recovered(), self._server.attendance.hosts) if run.done else ()
+        )
 
         def report(_: object) -> None:
             if all(answer.done() for answer in run.recoveries.values()):
-                for line in describe_recovery(run.recovered(), self._hub.hosts):
+                for line in describe_recovery(run.recovered(), self._server.attendance.hosts):
                     if line not in said:
                         said.add(line)
                         self.notices.append(line)
@@ -122,31 +134,30 @@ class Runs:
     def _new_run(self, cell: Cell, running: list[int]) -> Run:
         return Run(Execution(cell, frozenset(running)), CellOutput(cell.ranks, self.logs.path))
 
-    def _begin(self, run: Run, code: str) -> None:
-        ranks = list(run.cell.ranks)
+    def _begin(self, run: Run, work: Work) -> None:
+        cell = run.cell
         try:
-            self.check_idle(ranks)
-            if missing := set(ranks) - self._formation.ready:
-                who = name_with_hosts(missing, self._hub.hosts)
-                raise NbdistError(f"{who} has just ended, so nothing ran: run the cell again.")
-            self._hub.send(ranks, m.Execute(run.cell, code))
+            if obstacle := why_not_idle(cell.ranks, self._server.attendance):
+                raise NbdistError(obstacle)
+            code, job = ("", pack(work, exact=True)) if isinstance(work, Job) else (work, b"")
+            self._messenger.send(cell.ranks, m.Execute(cell, code, job))
         except NbdistError as refusal:
             run.refusal = refusal
             run.execution.running = frozenset()
             self._finish(run)
             return
-        self._register(run, ranks)
+        self._register(run)
+        self._server.tell(CellBegan(cell))
 
     def _stop(self, run: Run) -> None:
         if run.cell.id in self._runs:
-            self._hub.send(run.execution.running, m.Interrupt(run.cell.id))
+            self._messenger.send(run.execution.running, m.Interrupt(run.cell.id))
         else:  # Stopped before it was sent.
             run.execution.running = frozenset()
             self._finish(run)
 
-    def _register(self, run: Run, ranks: list[int]) -> None:
+    def _register(self, run: Run) -> None:
         self.latest = self._runs[run.cell.id] = run
-        self.busy.update(dict.fromkeys(ranks, run))
         spare = [old for old in self._runs.values() if old.done and old is not run]
         if len(spare) > _RUNS_KEPT:
             del self._runs[min(spare, key=lambda old: old.lingering).cell.id]
@@ -163,7 +174,7 @@ class Runs:
                 run = self._new_run(cell, [])
                 self.unclaimed.append(run)
             run.execution.running |= {rank}
-            self._register(run, [rank])
+            self._register(run)
             with run.output.editing(rank) as transcript:
                 gap = "[output that reached the notebook before it restarted is not shown again]\n"
                 transcript.write("stderr", gap)
@@ -172,7 +183,7 @@ class Runs:
         """Where output belongs: in its own cell if that can still show it."""
         run = self._runs.get(cell)
         shown = run is not None and (not run.done or run.lingering)
-        return run if shown else self.busy.get(rank, run)
+        return run if shown else self.run_on(rank) or run
 
     def _on_text(self, text: m.Text, caller: Caller) -> None:
         run = self.run_for(text.cell, caller.rank)
@@ -196,7 +207,7 @@ class Runs:
                 transcript.clear(clear.wait)
 
     def _on_prompt(self, prompt: m.Prompt, caller: Caller) -> None:
-        run = self.busy.get(caller.rank)
+        run = self.run_on(caller.rank)
         if run is None:
             caller.fail("input() works only while a cell is running.")
             return
@@ -208,9 +219,9 @@ class Runs:
             run.execution.on_activity(caller.rank, activity)
 
     def _on_end(self, end: m.CellEnd, caller: Caller) -> None:
-        run = self.busy.get(caller.rank)
+        run = self.run_on(caller.rank)
         if run and run.cell.id == end.cell:
-            del self.busy[caller.rank]
+            self._server.tell(CellEnded(caller.rank, end.cell))
             if end.fault:
                 self.logs.write(
                     caller.rank, run.cell.number, f"{end.fault.name}: {end.fault.message}\n"
@@ -218,13 +229,15 @@ class Runs:
             run.execution.on_end(caller.rank, end)
             self._finish_if_over(run)
 
-    def _on_death(self, rank: int, death: m.Died) -> None:
-        if run := self.busy.pop(rank, None):
-            run.execution.on_death(rank, death)
+    def _on_loss(self, loss: Mourn) -> None:
+        run = self._runs.get(loss.cell.id) if loss.cell else None
+        if run:
+            run.execution.on_death(loss.rank, loss.death)
             self._finish_if_over(run)
-        is_news = rank in self._formation.ready or self._formation.form is None
-        if is_news and (run is None or run.stopping):
-            self.notices.append(describe_death([rank], death, self._hub.hosts))
+        if loss.is_news and (run is None or run.stopping):
+            self.notices.append(
+                describe_death([loss.rank], loss.death, {loss.rank: loss.member.host})
+            )
 
     def _finish_if_over(self, run: Run) -> None:
         if run.execution.running:
@@ -234,8 +247,8 @@ class Runs:
         repairs = models_to_repair(uses, failed or run.stopping)
         if failed or repairs:
             # Also the ranks outside the cell, which may share a model with those in it.
-            alive = self._formation.ready.difference(run.execution.deaths)
-            run.recoveries = self._hub.call(alive, m.Recover(repairs), Recovery)
+            alive = self._server.attendance.in_group
+            run.recoveries = self._messenger.call(alive, m.Recover(repairs))
             if not failed or run in self.unclaimed:
                 self.report_recovery_later(run)
         if run.output.is_cut:

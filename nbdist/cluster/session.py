@@ -1,73 +1,73 @@
-"""A live cluster's parts, and its life from the wait for machines to shutdown."""
+"""A cluster's life: putting its parts together, waiting for machines, restarts and shutdown."""
 
 import atexit
-import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import wait
-from pathlib import Path
+from contextlib import ExitStack
+from typing import Self
 
 from nbdist.cluster import status
-from nbdist.cluster.diagnosis import describe_gone, name_with_hosts
+from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.cluster.diagnosis import without_colour
 from nbdist.cluster.following import Follower
 from nbdist.cluster.formation import Formation
 from nbdist.cluster.local_agent import LocalAgent
+from nbdist.cluster.messenger import Messenger
+from nbdist.cluster.rendezvous import Store
+from nbdist.cluster.roster_events import RestartAsked
 from nbdist.cluster.runs import Run, Runs
-from nbdist.cluster.server import Hub
+from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
-from nbdist.cluster.sharing import Sharing
-from nbdist.cluster.shield import stop_deferred
-from nbdist.errors import NbdistError, Stopped
-from nbdist.features.journal.on_cluster import Insight
+from nbdist.cluster.stop_deferred import stop_deferred
+from nbdist.errors import NbdistError, RemoteError, Stopped
 from nbdist.machine.addresses import lan_addresses
 from nbdist.machine.folders import log_folder
 from nbdist.output.merge import Bundle, group_equal
 from nbdist.output.screen import Panel, Screen
-from nbdist.protocol.messages import Shutdown
-from nbdist.ranks import RankSpec, name_ranks, parse_ranks
+from nbdist.protocol.messages import Shutdown, StoreCall
+from nbdist.ranks import RankSpec, name_ranks, name_with_hosts, parse_ranks
+
+Install = Callable[[ClusterHost], object]
 
 _POLL_SECONDS = 0.01
-_RETURN_SECONDS = 6  # Long enough for a worker to dial again after the laptop wakes.
 _SHUTDOWN_SECONDS = 5
 
 
 class Session:
     def __init__(self, settings: Settings, screen: Screen) -> None:
-        self.settings, self.screen = settings, screen
-        self.folder = Path.cwd()  # The local ranks', wherever the notebook goes with %cd.
-        self.hub = Hub(settings)
-        self.formation = Formation(self.hub)
-        self.runs = Runs(self.hub, self.formation)
-        self.on_close: list[Callable[[], None]] = []
+        self._settings, self._screen = settings, screen
+        self._server = server = Server(settings)
+        self._messenger = Messenger(server)
+        self._formation = Formation(server, self._messenger, settings)
+        self._runs = Runs(server, self._messenger)
+        self._closing = ExitStack()
         self._local: LocalAgent | None = None
         self._pid = os.getpid()
-        self.sharing = Sharing(self)
-        self.insight = Insight(self)
+        server.board.on(StoreCall, Store(server.loop).handle)
+        self.host = ClusterHost(
+            settings, screen, server, self._messenger, self._formation, self._runs, self._closing
+        )
 
     # Starting and ending.
 
     @classmethod
     def start(
-        cls,
-        settings: Settings,
-        screen: Screen,
-        timeout: float | None,
-        listeners: Iterable[Callable[["Session"], None]] = (),
-    ) -> "Session":
-        """A whole cluster, or an error and nothing left. `listeners` see it before it starts."""
+        cls, settings: Settings, screen: Screen, timeout: float | None, install: Install
+    ) -> Self:
+        """A whole cluster, or an error and nothing left. `install` sees it before it starts."""
         try:
-            with contextlib.ExitStack() as undo:
+            with ExitStack() as undo:
                 with stop_deferred():
                     session = cls(settings, screen)
-                    for listener in listeners:
-                        listener(session)
-                    session.hub.start()
+                    install(session.host)
+                    session._server.start()
                     atexit.register(session.detach)
                     undo.callback(session.detach)
-                    undo.callback(session.detach)  # A second Stop may land before the shield is up.
+                    undo.callback(session.detach)  # A second Stop may cut the first short.
                     if settings.local:
-                        session._local = LocalAgent(session.hub, session.folder)
+                        session._local = LocalAgent(session._server, settings, session.host.folder)
                 session.fill(timeout)
                 undo.pop_all()
         except KeyboardInterrupt:
@@ -76,173 +76,155 @@ class Session:
 
     def fill(self, timeout: float | None) -> None:
         """Wait until every rank has a machine and the group has formed, then show the status."""
-        panel, first_time = self.screen.panel(), self.formation.form is None
+        panel, first_time = self._screen.panel(), self._formation.form is None
         deadline = time.monotonic() + (timeout or float("inf"))
         try:
             self._wait_for_machines(panel, deadline)
-            if first_time or len(self.formation.ready) < self.settings.size:
-                panel.show(Bundle.of_text(f"Starting {name_ranks(range(self.settings.size))}…"))
-            self.formation.request()
-            self._await_formation()
+            attendance = self._server.attendance
+            if len(attendance.in_group) < attendance.size:
+                panel.show(Bundle.of_text(f"Starting {name_ranks(range(attendance.size))}…"))
+            self.host.await_group()
         except BaseException as error:
-            panel.show(Bundle.of_text(self._attendance()))
+            panel.show(Bundle.of_text(self._who_has_joined()))
             if isinstance(error, KeyboardInterrupt):
                 raise Stopped("KeyboardInterrupt: stopped waiting for the ranks.") from None
             raise
         finally:
-            self.hub.stop_inviting()
-        panel.show(status.render(self.status(), "\n".join(self._news(first_time))))
+            self._server.stop_inviting()
+        panel.show(status.render(status.collect(self.host), "\n".join(self._news(first_time))))
+
+    def restart(self, spec: RankSpec) -> list[int]:
+        self._server.check_open()
+        ranks = parse_ranks(spec, self._server.attendance.size)
+        self.host.await_machines(ranks)
+        for run in filter(None, map(self._runs.run_on, ranks)):
+            run.stopping = True
+        self._server.do(lambda: self._server.tell(RestartAsked(tuple(ranks))))
+        try:
+            self.host.await_group()
+        except KeyboardInterrupt:
+            raise Stopped("KeyboardInterrupt: stopped waiting. The restart goes on.") from None
+        return ranks
 
     def shutdown(self) -> None:
-        if self.hub.closed:
+        if self._server.closed:
             return
-        members = self.hub.members
-        missed = [r for it in members if not it.reachable and not it.left for r in it.ranks]
+        attendance = self._server.attendance
+        machines = [member for member in attendance.machines if not member.left]
         try:
-            asked = [self.hub.call_agent(it, Shutdown()) for it in members if it.reachable]
+            asked = [self._messenger.call_agent(it, Shutdown()) for it in machines if it.present]
             wait(asked, _SHUTDOWN_SECONDS)
         finally:
             self.detach()
-        if missed:
-            who = name_with_hosts(missed, self.hub.hosts)
-            self.screen.say(f"{who}: out of reach. If the worker still runs, Ctrl-C there ends it.")
+        if missed := [rank for it in machines if not it.present for rank in it.ranks]:
+            who = name_with_hosts(missed, attendance.host_names)
+            self._screen.say(
+                f"{who}: out of reach. If the worker still runs, Ctrl-C there ends it."
+            )
 
     def detach(self) -> None:
         """End the local ranks, and leave the remote ones running for the next notebook."""
-        if self.hub.closed or os.getpid() != self._pid:
+        if self._server.closed or os.getpid() != self._pid:
             return
         with stop_deferred():
             atexit.unregister(self.detach)
             if self._local:
                 self._local.end()
-            self.hub.close()
-            self.formation.close()
-            self.runs.logs.flush()
-            for listener in self.on_close:
-                listener()
+            self._server.close()
+            self._runs.logs.flush()
+            self._closing.close()
 
     def _wait_for_machines(self, panel: Panel, deadline: float) -> None:
-        hub = self.hub
-        instructions = self._instructions(hub.invite()) if hub.vacant() else ""
-        while hub.unreachable(range(self.settings.size)):
+        server = self._server
+        instructions = self._instructions(server.invite()) if self._awaits_workers() else ""
+        while server.attendance.ranks_in("gone"):
             if self._local:
                 self._local.check()
-            if hub.vacant():
-                parts = instructions, self._attendance(), hub.last_refusal
+            if awaits_workers := self._awaits_workers():
+                parts = instructions, self._who_has_joined(), server.last_refusal
                 panel.show(Bundle.of_text("\n".join(filter(None, parts))))
                 if time.monotonic() > deadline:
                     raise NbdistError(
-                        f"The wait timed out. {self._attendance()} "
+                        f"The wait timed out. {self._who_has_joined()} "
                         "`nbdist doctor ADDRESS` on a missing machine finds out why."
                     )
-            time.sleep(_POLL_SECONDS * (5 if hub.vacant() else 1))
-        hub.stop_inviting()
+            time.sleep(_POLL_SECONDS * (5 if awaits_workers else 1))
+        server.stop_inviting()
+
+    def _awaits_workers(self) -> bool:
+        gone = self._server.attendance.ranks_in("gone")
+        return any(rank >= self._settings.local for rank in gone)
 
     def _instructions(self, code: str) -> str:
-        settings = self.settings
+        settings = self._settings
         best, *others = [settings.address] if settings.address else lan_addresses() or ["127.0.0.1"]
         lines = ["On each PC, type:", "", f"nbdist worker {best}:{settings.port} --code {code}", ""]
         if others:
             lines.append(f"This machine's other addresses: {', '.join(others)}.")
         return "\n".join(lines)
 
-    def _attendance(self) -> str:
-        if not self.settings.remote:
+    def _who_has_joined(self) -> str:
+        if not (wanted := self._settings.remote):
             return "The ranks did not start."
-        here = [it.hello for it in self.hub.members if it.reachable and not it.local]
-        here += self.hub.queued
+        attendance = self._server.attendance
+        here = [it.hello for it in attendance.machines if it.present and not it.local]
+        here += attendance.applicants
         names = ", ".join(sorted(f"{it.host.name} ({it.host.address})" for it in here))
-        count = (
-            f"{sum(hello.procs for hello in here)} of {self.settings.remote} remote ranks joined"
-        )
+        count = f"{sum(hello.procs for hello in here)} of {wanted} remote ranks joined"
         return f"{count}: {names}." if names else f"{count}."
 
     def _news(self, first_time: bool) -> list[str]:
-        lines, hosts = [], self.hub.hosts
-        if self.formation.fallback_reason:
-            lines.append(f"Using the zmq transport: {self.formation.fallback_reason}.")
-        warnings = {rank: facts.warning for rank, facts in self.formation.seated.items()}
+        lines, attendance = [], self._server.attendance
+        if self._formation.fallback_reason:
+            lines.append(f"Using the zmq transport: {self._formation.fallback_reason}.")
+        warnings = {rank: facts.warning for rank, facts in self._formation.seated.items()}
         for ranks, warning in group_equal(warnings):
             if warning:
-                lines.append(f"Warning for {name_with_hosts(ranks, hosts)}: {warning}")
+                who = name_with_hosts(ranks, attendance.host_names)
+                lines.append(f"Warning for {who}: {warning}")
         if not first_time:
             return [*lines, "The cluster was already running, and is kept."]
-        held = {it: it.hello.held for it in self.hub.members if it.hello.held}
-        if kept := [member.ranks[slot] for member, had in held.items() for slot in had.used]:
+        held = [(it.ranks, it.hello.held) for it in attendance.machines if it.hello.held]
+        if kept := [ranks[slot] for ranks, had in held for slot in had.used]:
             lines.append(f"Re-attached to {name_ranks(kept)}: the variables there were kept.")
             lines.append(f"Output from before the restart is in the logs, under {log_folder()}.")
-        for run in list(self.runs.unclaimed):
+        for run in list(self._runs.unclaimed):
             state = "ended meanwhile" if run.done else "is still running"
             lines.append(f"Cell {run.cell.number} {state}: %dist_wait shows it.")
         return lines
 
-    # Using it.
+    # Cells in the background.
 
-    def status(self, stacks: bool = False) -> list[status.RankStatus]:
-        self.hub.check_open()
-        return status.collect(self.hub, self.formation, self.runs, stacks)
+    def begin_in_background(self, code: str, spec: RankSpec) -> Run:
+        run = self._runs.prepare(self._screen.cell_number(), self.host.select(spec), False)
+        self._runs.begin_unfollowed(run, code)
+        self._screen.say(
+            f"Cell {run.cell.number} runs in the background on {name_ranks(run.cell.ranks)}: "
+            "%dist_wait follows it, and %dist_interrupt stops it."
+        )
+        return run
 
-    def select(self, spec: RankSpec, idle: bool = True) -> list[int]:
-        """The ranks that `spec` names, once they are all in the group and, if asked, idle."""
-        self.hub.check_open()
-        ranks = parse_ranks(spec, self.settings.size)
-        try:
-            self.await_machines(ranks)
-            if not self.formation.ready.issuperset(ranks):
-                if self.formation.latest.done():
-                    self.formation.request()
-                self._await_formation()
-            elif len(ranks) > 1:
-                with contextlib.suppress(NbdistError):  # That concerns other ranks.
-                    self._await_formation()
-        except KeyboardInterrupt:
-            raise Stopped("KeyboardInterrupt: stopped before anything ran.") from None
-        finally:
-            self.say_notices()
-        if idle:
-            self.runs.check_idle(ranks)
-        return ranks
+    def wait(self) -> Run | None:
+        self._server.check_open()
+        if not (runs := self._runs.awaiting_wait()):
+            self._screen.say("Nothing is running.")
+        for run in runs:
+            self._follower(run).follow()
+        return runs[-1] if runs else None
 
-    def await_machines(self, ranks: list[int]) -> None:
-        deadline = time.monotonic() + _RETURN_SECONDS
-        while away := self.hub.unreachable(ranks):
-            members = {self.hub.seats[rank] for rank in away}
-            hopeless = any(it.left and not it.local for it in members)
-            if hopeless or time.monotonic() > deadline:
-                raise NbdistError(describe_gone(away, self.hub.hosts))
-            time.sleep(_POLL_SECONDS)
+    def interrupt(self) -> None:
+        self._server.check_open()
+        busy = map(self._runs.run_on, range(self._server.attendance.size))
+        runs, errands = list(dict.fromkeys(filter(None, busy))), status.stop_errands(self.host)
+        if errands or not runs:
+            self._screen.say("\n".join(errands) or "Nothing is running.")
+        for run in runs[1:]:
+            self._runs.stop(run)
+        for run in runs:
+            lines = self._follower(run).stop()
+            if not run.done:
+                raise RemoteError(without_colour("\n".join(lines)), sorted(run.execution.running))
+            self._screen.say("\n".join([f"Stopped cell {run.cell.number}.", *lines]))
 
-    def restart(self, spec: RankSpec) -> list[int]:
-        self.hub.check_open()
-        ranks = parse_ranks(spec, self.settings.size)
-        self.await_machines(ranks)
-        for rank in ranks:
-            if run := self.runs.busy.get(rank):
-                run.stopping = True
-        self.hub.loop.submit(lambda: self.formation.restart(ranks)).result()
-        try:
-            self._await_formation()
-        except KeyboardInterrupt:
-            raise Stopped("KeyboardInterrupt: stopped waiting. The restart goes on.") from None
-        return ranks
-
-    def follower(self, run: Run) -> Follower:
-        return Follower(self.hub, self.runs, self.screen, run)
-
-    def unclaimed(self) -> list[Run]:
-        """The runs that nobody is following, less those that were stopped and have ended."""
-        self.hub.check_open()
-        return [run for run in list(self.runs.unclaimed) if not (run.done and run.stopping)]
-
-    def say_notices(self) -> None:
-        while self.runs.notices:
-            self.screen.say(self.runs.notices.popleft())
-        for run in self.unclaimed():
-            if run.done and run.execution.failed and not run.announced:
-                run.announced = True
-                self.screen.say(f"Background cell {run.cell.number} failed: %dist_wait shows how.")
-
-    def _await_formation(self) -> None:
-        while not (latest := self.formation.latest).done():
-            wait([latest], 0.05)
-        latest.result()
+    def _follower(self, run: Run) -> Follower:
+        return Follower(self._server, self._runs, self._screen, run)

@@ -5,15 +5,16 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from nbdist.cluster.attendance import Attendance
+from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.diagnosis import describe_wait
-from nbdist.cluster.formation import Formation
 from nbdist.cluster.planning import system_name
-from nbdist.cluster.runs import Runs
-from nbdist.cluster.server import Hub
+from nbdist.cluster.runs import Run
 from nbdist.output.merge import Bundle, group_equal, labelled
-from nbdist.output.tables import format_bytes, format_seconds, table
+from nbdist.output.tables import table
 from nbdist.protocol.messages import GetLoad, GetStack, Load, StopErrand
 from nbdist.ranks import name_ranks
+from nbdist.wording import brief_size, format_delay
 
 K = TypeVar("K")
 
@@ -39,41 +40,42 @@ class RankStatus:
     stack: str = ""
 
 
-def collect(hub: Hub, formation: Formation, runs: Runs, stacks: bool) -> list[RankStatus]:
-    present = [member for member in hub.members if member.reachable]
-    loads = _in_time({member: hub.call_agent(member, GetLoad(), list[Load]) for member in present})
-    by_rank = {
-        rank: it for m, each in loads.items() for rank, it in zip(m.ranks, each, strict=True)
-    }
-    occupied = {*runs.busy, *(rank for rank, load in by_rank.items() if load.errand)}
-    busy = [rank for rank in occupied if stacks and hub.is_reachable(rank)]
-    found = dict.fromkeys(busy, "no answer: it is in a native call that holds the GIL")
-    found |= _in_time(hub.call(busy, GetStack(), str))
-    statuses = []
-    for rank, member in sorted(hub.seats.items()):
-        load = by_rank.get(rank, Load())
-        facts = formation.seated.get(rank)
+def collect(host: ClusterHost, stacks: bool = False) -> list[RankStatus]:
+    host.check_open()
+    attendance, messenger = host.attendance, host.messenger
+    present = {member.id: member for member in attendance.machines if member.present}
+    asked = _in_time({it: messenger.call_agent(present[it], GetLoad()) for it in present})
+    loads = {r: load for it in asked for r, load in zip(present[it].ranks, asked[it], strict=True)}
+    found = {}
+    if stacks:
+        busy = {*attendance.ranks_in("busy"), *(rank for rank in loads if loads[rank].errand)}
+        found = dict.fromkeys(busy, "no answer: it is in a native call that holds the GIL")
+        found |= _in_time(messenger.call(busy, GetStack()))
+    statuses, attendance = [], host.attendance
+    for rank in range(attendance.size):
+        member, load = attendance.member_of(rank), loads.get(rank, Load())
+        facts = host.facts.get(rank)
         statuses.append(
             RankStatus(
                 rank,
                 member.host.name,
                 system_name(member.host),
                 *((facts.torch, facts.device, facts.device_name) if facts else ("", "", "")),
-                *_activity(rank, load, hub, formation, runs),
+                *_activity(rank, attendance, host.run_on(rank), load),
                 load.memory,
                 load.gpu_percent,
                 load.gpu_memory,
                 load.gpu_capacity,
-                member.delay if member.reachable else None,
+                host.delay(member),
                 found.get(rank, ""),
             )
         )
     return statuses
 
 
-def stop_errands(hub: Hub) -> list[str]:
+def stop_errands(host: ClusterHost) -> list[str]:
     """Stop what the ranks run outside cells. Returns a line for each kind that was running."""
-    asked = hub.call(filter(hub.is_reachable, hub.seats), StopErrand(), str)
+    asked = host.messenger.call(host.attendance.ranks_in("idle", "busy"), StopErrand())
     stopped = group_equal(_in_time(asked))
     return [f"Interrupted {errand} on {name_ranks(ranks)}." for ranks, errand in stopped if errand]
 
@@ -85,19 +87,19 @@ def _in_time(answers: dict[K, Future[Any]]) -> dict[K, Any]:
     }
 
 
-def _activity(rank: int, load: Load, hub: Hub, formation: Formation, runs: Runs) -> tuple[str, str]:
-    if not hub.is_reachable(rank):
-        return "gone", "its worker ended" if hub.seats[rank].left else "out of reach"
+def _activity(rank: int, attendance: Attendance, run: Run | None, load: Load) -> tuple[str, str]:
+    """The roster's state, with what only the rank's agent knows."""
+    state = attendance.state(rank)
+    if state == "gone":
+        return state, "its worker ended" if attendance.member_of(rank).left else "out of reach"
     if load.errand:
         return "busy", f"running {load.errand}"
-    if run := runs.busy.get(rank):
+    if state == "busy" and run:
         blocked = run.execution.waits.get(rank)
-        return "busy", describe_wait(blocked) if blocked else f"running cell {run.cell.number}"
+        return state, describe_wait(blocked) if blocked else f"running cell {run.cell.number}"
     if load.broken_cuda:
         return "broken", f"its CUDA context is lost; `%dist_restart --ranks {rank}` mends it"
-    if rank in formation.ready:
-        return "idle", ""
-    return ("dead", "%dist_restart tries again") if formation.latest.done() else ("starting", "")
+    return state, "%dist_restart tries again" if state == "dead" else ""
 
 
 def render(statuses: Sequence[RankStatus], footer: str = "") -> Bundle:
@@ -107,9 +109,9 @@ def render(statuses: Sequence[RankStatus], footer: str = "") -> Bundle:
 
 
 def _row(status: RankStatus) -> list[str]:
-    memory = format_bytes(status.memory) if status.memory else ""
+    memory = brief_size(status.memory) if status.memory else ""
     if status.gpu_capacity:
-        memory += f", GPU {format_bytes(status.gpu_memory)} of {format_bytes(status.gpu_capacity)}"
+        memory += f", GPU {brief_size(status.gpu_memory)} of {brief_size(status.gpu_capacity)}"
     return [
         str(status.rank),
         status.host,
@@ -117,6 +119,6 @@ def _row(status: RankStatus) -> list[str]:
         status.torch,
         f"{status.device} {status.device_name}".strip(),
         memory,
-        "" if status.delay is None else format_seconds(status.delay),
+        "" if status.delay is None else format_delay(status.delay),
         f"{status.state}: {status.doing}" if status.doing else status.state,
     ]

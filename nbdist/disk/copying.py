@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from nbdist.disk.paths import inside, portable
 from nbdist.errors import NbdistError
-from nbdist.protocol.transfers import CHUNK_BYTES, Entry
+from nbdist.protocol.chunks import CHUNK_BYTES, Entry
 
 PARTIAL_SUFFIX = ".nbdist-part"
 

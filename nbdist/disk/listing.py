@@ -10,16 +10,15 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from nbdist.disk.copying import PARTIAL_SUFFIX, Pulse, describe_file, explained
-from nbdist.disk.paths import inside, portable, relative
+from nbdist.disk.paths import OUTBOX_FOLDER, inside, portable, relative
 from nbdist.errors import NbdistError
-from nbdist.features.checkpoints import outbox
-from nbdist.protocol.transfers import Listing
+from nbdist.protocol.chunks import Listing
 
 MAX_FILES = 50_000
 
 _MAX_PATH_BYTES = 8 * 2**20  # In all: a listing is one message.
 _IGNORED_NAMED = 4
-_CLUTTER = {".git", "__pycache__", ".ipynb_checkpoints", ".DS_Store", outbox.FOLDER}
+_CLUTTER = {".git", "__pycache__", ".ipynb_checkpoints", ".DS_Store", OUTBOX_FOLDER}
 
 _Rules = list[tuple[str, GitIgnoreSpec]]  # Each with the prefix of its folder, outermost first.
 

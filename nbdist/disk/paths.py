@@ -8,6 +8,8 @@ from pathlib import Path
 
 from nbdist.errors import NbdistError
 
+OUTBOX_FOLDER = ".nbdist-outbox"  # In a working folder: checkpoints on their way.
+
 _FORBIDDEN = re.compile(r'[<>:"|?*\\\x00-\x1f\ud800-\udfff]')
 _DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\..*)?", re.I)
 _ROOTED = re.compile(r"/|[A-Za-z]:|~(/|$)")

@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, MutableMapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from nbdist.errors import CollectiveAbandoned
@@ -15,13 +16,13 @@ from nbdist.group.recorder import Recorder
 from nbdist.group.rules.calls import Blocked, Call, CellRun, Stage
 from nbdist.group.rules.matcher import Matcher
 from nbdist.group.rules.messages import NO_CELL, Fault, Message, Probe, Status
-from nbdist.group.rules.phrases import name_with_hosts
 from nbdist.group.rules.watch import Watch
 from nbdist.group.thread_pool import Workers
 from nbdist.group.torch_autograd import is_waiting_for_backward
 from nbdist.group.transport.mesh import Mesh
 from nbdist.group.transport.staging import HostBuffers
 from nbdist.protocol.reports import Outcome
+from nbdist.ranks import name_with_hosts
 
 SLICE = 0.05  # No wait goes longer without looking for an interrupt.
 _POOLED = ("ThreadPoolExecutor", "asyncio", "nbdist", "Dummy")
@@ -35,8 +36,8 @@ class _Origin(threading.local):
     call: Call | None = None  # The one whose future's callbacks this thread is running.
 
 
-class Hub:
-    """Methods need `with hub.mesh:`, unless they say otherwise."""
+class Coordinator:
+    """Methods need `with coordinator.lock:`, unless they say otherwise."""
 
     def __init__(self, rank: int, size: int, host: str, address: str) -> None:
         self.rank = rank
@@ -56,6 +57,14 @@ class Hub:
         self._origin = _Origin()
         self._started_by: MutableMapping[threading.Thread, int] = weakref.WeakKeyDictionary()
         self._hosts_threads = set(threading.enumerate())  # Those from before any user code ran.
+        # What a call needs on its way. Only `World` and `PointToPoint` reach past these.
+        self.lock: AbstractContextManager[None] = self.mesh
+        self.address, self.hosts = address, self.matcher.hosts
+        self.open, self.announce = self.matcher.open, self.matcher.announce
+        self.take_turn, self.fail = self.matcher.take_turn, self.matcher.fail
+        self.blame, self.submit = self.matcher.blame, self.workers.submit
+        self.sleep, self.notify = self.mesh.pause, self.mesh.notify
+        self.has_room = self.mesh.has_room
         self.mesh.on_message = self._on_message
         self.mesh.on_tick = lambda: self.watch.tick(time.time())
 
@@ -127,12 +136,15 @@ class Hub:
 
     def raise_if_failed(self, call: Call) -> None:
         if held_interrupts.pending():
-            self.matcher.fail(call, self.matcher.stopped())
+            self.stop(call)
         elif call.deadline and call.missing() and time.monotonic() > call.deadline:
             late = name_with_hosts(call.missing(), self.matcher.hosts)
             self.matcher.fail(call, Fault("abandoned", f"{late} did not arrive within its timeout"))
         if call.fault or call.stage is Stage.DONE:
             raise GivenUp
+
+    def stop(self, call: Call) -> None:
+        self.matcher.fail(call, self.matcher.stopped())
 
     def pause(self, call: Call) -> None:
         """Wait for news, unless the call has failed."""

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from nbdist.group import torch_internals
-from nbdist.group.torch_internals import GroupFactory, Patches
+from nbdist.group.torch_internals import GroupFactory
+from nbdist.patches import Patches
 
 _adopt: Callable[[], None] | None = None
 
@@ -89,7 +90,7 @@ class Installation:
         _adopt = None
         if dist.is_initialized():
             dist.destroy_process_group()
-        self._patches.undo()
+        self._patches.close()
 
 
 def nccl_problem(device: torch.device) -> str:

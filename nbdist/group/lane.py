@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbdist.group.coordinator import GivenUp, Hub
+from nbdist.group.coordinator import Coordinator, GivenUp
+from nbdist.group.movers import moving
+from nbdist.group.movers.gloo import GlooGroup, GlooMover, build_group
+from nbdist.group.movers.ring import MeshMover
 from nbdist.group.operations import Layout, Plan, lay_out
 from nbdist.group.recorder import sample
 from nbdist.group.rules.calls import Call, Stage
 from nbdist.group.rules.checks import check_collective, share
 from nbdist.group.rules.messages import Record, Shares, Signature
-from nbdist.group.transport import moving
-from nbdist.group.transport.gloo import GlooGroup, GlooMover, build_group
 from nbdist.group.transport.reductions import check_reducible, combine
-from nbdist.group.transport.ring import MeshMover
 from nbdist.group.transport.staging import Staging, dtype_name, memory_of, spec_of
 from nbdist.group.work import note_half_written, wait_for
 
@@ -37,51 +37,53 @@ class _Job(NamedTuple):
 class Lane:
     """A group has one lane for its cells, and one for the user's own threads."""
 
-    def __init__(self, hub: Hub, name: str, members: tuple[int, ...]) -> None:
+    def __init__(self, coordinator: Coordinator, name: str, members: tuple[int, ...]) -> None:
         self.name = name
         self.gloo: GlooGroup | None = None
         self.jobs: deque[_Job] = deque()  # The first is running.
-        self._hub = hub
+        self._coordinator = coordinator
         self._members = members
-        self._me = members.index(hub.rank)
+        self._me = members.index(coordinator.rank)
 
     def start(self, call: Call, plan: Plan, variables: dict[str, Any]) -> None:
         """Hold interrupts around this. A blocking call is done when it returns, or raises."""
-        hub = self._hub
-        staging = Staging(hub.buffers, [*plan.inputs, *plan.outputs])
+        coordinator = self._coordinator
+        staging = Staging(coordinator.buffers, [*plan.inputs, *plan.outputs])
         run = functools.partial(self._run, call, plan, staging, variables)
         here = staging.needs_callers_thread or not call.asynchronous
         if here:
             for earlier in list(self.jobs)[-1:]:
-                wait_for(hub, earlier.call)
-        with hub.mesh:
+                wait_for(coordinator, earlier.call)
+        with coordinator.lock:
             first = self._enqueue(_Job(call, run))
             if first and not here:
-                hub.workers.submit(run)
-            blocked = hub.block(call, limited=bool(plan.timeout)) if first and here else None
+                coordinator.submit(run)
+            blocked = (
+                coordinator.block(call, limited=bool(plan.timeout)) if first and here else None
+            )
         if first and here:
             try:
                 run(on_callers_thread=True)
             finally:
-                hub.unblock(blocked)
-        elif here and not wait_for(hub, call):
-            with hub.mesh:
-                hub.matcher.fail(call, hub.matcher.stopped())
+                coordinator.unblock(blocked)
+        elif here and not wait_for(coordinator, call):
+            with coordinator.lock:
+                coordinator.stop(call)
 
     def all_reduce_now(self, call: Call, tensor: torch.Tensor) -> bool:
         """A shortcut for the commonest call: a blocking all_reduce of one small, direct tensor.
 
         It is the same exchange as `start`'s, with a third less Python. False if the lane is busy.
         """
-        hub = self._hub
+        coordinator = self._coordinator
         signature = _all_reduce_signature(tensor.dtype, tensor.shape, call.reduction)
         data = memory_of(tensor)
         call.nbytes = len(data)
-        with hub.mesh:
+        with coordinator.lock:
             if self.jobs:
                 return False
             self._enqueue(_Job(call, None))
-            blocked = hub.block(call)
+            blocked = coordinator.block(call)
             try:
                 records = self._swap_records(call, signature, None, [[data]])
                 total, *terms = [record.payload[0] for record in records if record.payload]
@@ -92,15 +94,15 @@ class Lane:
                 pass
             finally:
                 self._finish(call)
-                hub.unblock(blocked)
+                coordinator.unblock(blocked)
         return True
 
     def _enqueue(self, job: _Job) -> bool:
         """Needs the lock. Whether its turn has come."""
-        self._hub.matcher.open(job.call, self.name)
+        self._coordinator.open(job.call, self.name)
         self.jobs.append(job)
         if len(self.jobs) == 1:
-            self._hub.matcher.take_turn(job.call)
+            self._coordinator.take_turn(job.call)
         return len(self.jobs) == 1
 
     def _run(
@@ -111,7 +113,7 @@ class Lane:
         variables: dict[str, Any],
         on_callers_thread: bool = False,
     ) -> None:
-        hub, completed = self._hub, False
+        coordinator, completed = self._coordinator, False
         try:
             if not call.fault:
                 self._carry_out(call, plan, staging, variables)
@@ -119,13 +121,13 @@ class Lane:
         except GivenUp:
             pass
         except Exception as error:
-            with hub.mesh:
-                hub.matcher.fail(call, hub.own_failure(error))
+            with coordinator.lock:
+                coordinator.fail(call, coordinator.own_failure(error))
             if on_callers_thread:
                 call.seen = True
                 raise
         finally:
-            with hub.mesh:
+            with coordinator.lock:
                 if completed:
                     call.fault = None  # Any came too late to matter.
                 self._finish(call)
@@ -133,16 +135,16 @@ class Lane:
     def _finish(self, call: Call) -> None:
         self.jobs.popleft()
         if self.jobs and (run := self.jobs[0].run):
-            self._hub.matcher.take_turn(self.jobs[0].call)
-            self._hub.workers.submit(run)
-        self._hub.finish(call)
+            self._coordinator.take_turn(self.jobs[0].call)
+            self._coordinator.submit(run)
+        self._coordinator.finish(call)
 
     def _carry_out(
         self, call: Call, plan: Plan, staging: Staging, variables: dict[str, Any]
     ) -> None:
-        hub, size = self._hub, len(self._members)
+        coordinator, size = self._coordinator, len(self._members)
         gives, takes = lay_out(plan, staging, size)
-        sampled = call.cell is not None and hub.recorder.wants_samples()
+        sampled = call.cell is not None and coordinator.recorder.wants_samples()
         if sampled:
             call.before = sample(gives)
         gloo = self.gloo
@@ -170,7 +172,7 @@ class Lane:
     def _check(
         self, call: Call, plan: Plan, gives: Layout, takes: Layout, gloo: GlooGroup | None
     ) -> list[Record]:
-        hub, members = self._hub, self._members
+        coordinator, members = self._coordinator, self._members
         sparse = None if plan.sparse is None else spec_of(plan.sparse)
         signature = Signature(
             plan.kind, plan.root, plan.reduction, _shares(gives), _shares(takes), sparse
@@ -183,43 +185,45 @@ class Lane:
             payloads = [[part.data for part in parts] for parts in gives]
         if plan.timeout:
             call.deadline = time.monotonic() + plan.timeout
-        with hub.mesh:
+        with coordinator.lock:
             return self._swap_records(call, signature, self._gloo_state(gloo), payloads)
 
     def _gloo_state(self, gloo: GlooGroup | None) -> str | None:
         """Needs the lock. None, from any member, sends the call over the mesh."""
-        hub = self._hub
-        if not hub.use_gloo:
+        coordinator = self._coordinator
+        if not coordinator.use_gloo:
             return None
         if gloo:
             return gloo.state
         if self.name != DEFAULT_GROUP:
-            hub.gloo_lanes -= [lane for lane in hub.gloo_lanes if not (lane.gloo or lane.jobs)]
-            if self not in hub.gloo_lanes and len(hub.gloo_lanes) >= _GLOO_LANES:
+            coordinator.gloo_lanes -= [
+                lane for lane in coordinator.gloo_lanes if not (lane.gloo or lane.jobs)
+            ]
+            if self not in coordinator.gloo_lanes and len(coordinator.gloo_lanes) >= _GLOO_LANES:
                 return None
-            hub.gloo_lanes.add(self)
+            coordinator.gloo_lanes.add(self)
         return ""
 
     def _swap_records(
         self, call: Call, signature: Signature, gloo: str | None, payloads: Any
     ) -> list[Record]:
         """Needs the lock. Returns only if all members have come, and agree."""
-        hub, members = self._hub, self._members
+        coordinator, members = self._coordinator, self._members
         if call.fault:
             raise GivenUp
         announced = {
             rank: Record(call.key, signature, call.where, gloo, payloads and share(payloads, at))
             for at, rank in enumerate(members)
         }
-        own = announced[hub.rank]
+        own = announced[coordinator.rank]
         if own.payload:  # The result may overwrite the tensors that these are views of.
             own.payload = list(map(bytearray, own.payload))
-        hub.matcher.announce(call, announced)
+        coordinator.announce(call, announced)
         while not call.is_matched():
-            hub.pause(call)
+            coordinator.pause(call)
         call.stage, call.matched = Stage.MOVING, time.time()
         records = [call.records[rank] for rank in members]
-        if fault := check_collective(members, records, hub.matcher.hosts):
+        if fault := check_collective(members, records, coordinator.hosts):
             call.fault = fault  # Every member finds the same, so nobody needs telling.
             raise GivenUp
         return records
@@ -227,15 +231,15 @@ class Lane:
     def _mover(
         self, call: Call, records: list[Record], gloo: GlooGroup | None, staging: Staging
     ) -> moving.Mover:
-        with self._hub.mesh:
-            self._hub.raise_if_failed(call)
+        with self._coordinator.lock:
+            self._coordinator.raise_if_failed(call)
         states = {record.gloo for record in records}
         if None in states:
-            return MeshMover(self._hub, call, self._members)
+            return MeshMover(self._coordinator, call, self._members)
         if gloo is None or len(states) > 1 or "" in states:
             self.gloo = None
-            gloo = self.gloo = build_group(self._hub, call)
-        return GlooMover(self._hub, call, gloo, staging)
+            gloo = self.gloo = build_group(self._coordinator, call)
+        return GlooMover(self._coordinator, call, gloo, staging)
 
 
 def _shares(layout: Layout) -> Shares:

@@ -13,13 +13,13 @@ from typing import Any, cast
 
 import torch
 
-from nbdist.group.coordinator import GivenUp, Hub
+from nbdist.group.coordinator import Coordinator, GivenUp
 from nbdist.group.lane import INLINE_SHARE
+from nbdist.group.movers.ring import MeshMover
 from nbdist.group.recorder import sample
 from nbdist.group.rules.calls import Call, Stage
 from nbdist.group.rules.checks import check_send
 from nbdist.group.rules.messages import NO_CELL, Accept, Failed, Key, Message, Offer
-from nbdist.group.transport.ring import MeshMover
 from nbdist.group.transport.staging import Part, Staging, is_direct
 from nbdist.group.work import Work, note_half_written
 
@@ -51,14 +51,14 @@ class _End:
 
 
 class PointToPoint:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
         self._numbers = itertools.count()
         self._unmatched: dict[Key, _End] = {}
         self._offers: dict[Key, tuple[int, Offer]] = {}  # Those that no recv has matched yet.
         self._queues: dict[_Route, dict[Key, _End]] = {}  # Matched, and waiting for their worker.
-        hub.deliver = self._receive
-        hub.matcher.on_failed = self._on_failed
+        coordinator.deliver = self._receive
+        coordinator.matcher.on_failed = self._on_failed
 
     def start(
         self,
@@ -70,17 +70,17 @@ class PointToPoint:
         members: tuple[int, ...],
     ) -> Work:
         """Hold interrupts around this."""
-        hub, matcher = self._hub, self._hub.matcher
-        call, variables = hub.new_call(kind, partners)
-        staging = Staging(hub.buffers, [tensor])
+        coordinator, matcher = self._coordinator, self._coordinator.matcher
+        call, variables = coordinator.new_call(kind, partners)
+        staging = Staging(coordinator.buffers, [tensor])
         part = staging.part(tensor, read=kind == "send", write=kind == "recv")
-        sampled = call.cell is not None and hub.recorder.wants_samples()
+        sampled = call.cell is not None and coordinator.recorder.wants_samples()
         end = _End(call, group, tag, tensor, staging, part, variables, sampled)
-        call.key = (f"{_LANE}{hub.rank}", NO_CELL, next(self._numbers))
+        call.key = (f"{_LANE}{coordinator.rank}", NO_CELL, next(self._numbers))
         call.is_collective, call.asynchronous, call.stage = False, True, Stage.WAITING
         call.nbytes, call.result = len(part.data), [tensor]
-        with hub.mesh:
-            hub.mesh.drain()  # An offer may have been withdrawn.
+        with coordinator.lock:
+            coordinator.mesh.drain()  # An offer may have been withdrawn.
             matcher.calls[call.key] = call
             self._unmatched[call.key] = end
             ended = call.cell.ended if call.cell else matcher.stopped_cells.get(call.started_by)
@@ -93,7 +93,7 @@ class PointToPoint:
             if call.stage is Stage.WAITING and all(rank in matcher.dead for rank in partners):
                 matcher.fail(call, matcher.dead[partners[0]])
         last_step = staging.write_back if staging.needs_callers_thread else None
-        return Work(hub, call, members, last_step)
+        return Work(coordinator, call, members, last_step)
 
     def forget(self, rank: int) -> None:
         """The rank has died. Needs the lock, as do the private methods but the worker's."""
@@ -106,7 +106,7 @@ class PointToPoint:
             call.before = sample([[end.part]])
         payload = cast(bytearray, data) if len(data) <= INLINE_SHARE else None
         offer = Offer(call.key, end.group, end.tag, _cell_id(call), spec, call.where, payload)
-        self._hub.send(call.partner, offer)
+        self._coordinator.send(call.partner, offer)
 
     def _receive(self, rank: int, message: Message) -> None:
         if type(message) is Offer:
@@ -120,27 +120,27 @@ class PointToPoint:
                 self._proceed(end, stream=message.wants_data)
         elif type(message) is Failed and message.key[0].startswith(_LANE):
             self._offers.pop(message.key, None)
-            if call := self._hub.matcher.calls.get(message.key):
-                self._hub.matcher.fail(call, message.fault, tell=False)
+            if call := self._coordinator.matcher.calls.get(message.key):
+                self._coordinator.fail(call, message.fault, tell=False)
         else:
-            self._hub.matcher.receive(rank, message)
+            self._coordinator.matcher.receive(rank, message)
 
     def _match(self, end: _End, source: int, offer: Offer) -> None:
-        hub, call = self._hub, end.call
-        del self._unmatched[call.key], hub.matcher.calls[call.key]
+        coordinator, call = self._coordinator, end.call
+        del self._unmatched[call.key], coordinator.matcher.calls[call.key]
         call.key, call.partner, call.ranks = offer.key, source, (source,)
-        hub.matcher.calls[call.key] = call
+        coordinator.matcher.calls[call.key] = call
         if fault := check_send(
-            source, offer, hub.rank, end.part.spec, call.where, hub.matcher.hosts
+            source, offer, coordinator.rank, end.part.spec, call.where, coordinator.hosts
         ):
-            hub.matcher.fail(call, fault)
-            hub.finish(call)
+            coordinator.fail(call, fault)
+            coordinator.finish(call)
             return
         # A send from another cell, or a thread, may have been withdrawn. Only its sender can tell.
         stream = offer.payload is None or not call.cell or offer.cell != _cell_id(call)
         if offer.payload is not None and not stream:
             end.part.data[:] = offer.payload
-        hub.send(source, Accept(offer.key, stream))
+        coordinator.send(source, Accept(offer.key, stream))
         self._proceed(end, stream)
 
     def _proceed(self, end: _End, stream: bool) -> None:
@@ -151,7 +151,7 @@ class PointToPoint:
             return
         route = (call.partner, call.kind, stream)
         if route not in self._queues:
-            self._hub.workers.submit(functools.partial(self._work_through, route))
+            self._coordinator.submit(functools.partial(self._work_through, route))
         self._queues.setdefault(route, {})[call.key] = end
 
     def _work_through(self, route: _Route) -> None:
@@ -159,29 +159,29 @@ class PointToPoint:
             self._transfer(end, stream=route[2])
 
     def _next_on(self, route: _Route) -> _End | None:
-        with self._hub.mesh:
+        with self._coordinator.lock:
             if queue := self._queues[route]:
                 return queue.pop(next(iter(queue)))
             del self._queues[route]
             return None
 
     def _transfer(self, end: _End, stream: bool) -> None:
-        hub, call = self._hub, end.call
+        coordinator, call = self._coordinator, end.call
         try:
             if stream:
                 theirs, nothing = [[], [end.part.data]], cast(list[list[memoryview]], [[], []])
                 sides = (theirs, nothing) if call.kind == "send" else (nothing, theirs)
-                MeshMover(hub, call, [hub.rank, *call.ranks]).exchange(*sides)
+                MeshMover(coordinator, call, [coordinator.rank, *call.ranks]).exchange(*sides)
             if not end.staging.needs_callers_thread:
                 end.staging.write_back()
         except Exception as error:
             if isinstance(error, GivenUp) and call.kind == "recv":
                 note_half_written(call, [end.tensor], end.variables)
-            with hub.mesh:
-                hub.matcher.fail(call, hub.own_failure(error))
-                hub.finish(call)
+            with coordinator.lock:
+                coordinator.fail(call, coordinator.own_failure(error))
+                coordinator.finish(call)
         else:
-            with hub.mesh:
+            with coordinator.lock:
                 self._complete(end)
 
     def _complete(self, end: _End) -> None:
@@ -189,12 +189,12 @@ class PointToPoint:
         call.fault = None  # Any came too late to matter.
         if end.sampled and call.kind == "recv":
             call.after = sample([[end.part]])
-        self._hub.finish(call)
+        self._coordinator.finish(call)
 
     def _on_failed(self, call: Call) -> None:
         if any(ends.pop(call.key, None) for ends in [self._unmatched, *self._queues.values()]):
-            self._hub.finish(call)  # Any other call has a thread that will notice.
-        self._hub.mesh.notify()
+            self._coordinator.finish(call)  # Any other call has a thread that will notice.
+        self._coordinator.notify()
 
 
 def _cell_id(call: Call) -> int:

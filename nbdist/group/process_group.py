@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nbdist.errors import CollectiveError
 from nbdist.group import torch_internals
-from nbdist.group.coordinator import Hub
+from nbdist.group.coordinator import Coordinator
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.lane import Lane, fits_inline
 from nbdist.group.operations import Plan, check_dense, validate
@@ -29,23 +29,27 @@ class GuardedGroup(torch_internals.PythonGroup):
     """No native backend is registered with it, so nothing can go round the guard."""
 
     def __init__(
-        self, hub: Hub, messenger: PointToPoint, identity: str, members: tuple[int, ...]
+        self,
+        coordinator: Coordinator,
+        point_to_point: PointToPoint,
+        identity: str,
+        members: tuple[int, ...],
     ) -> None:
-        super().__init__(members.index(hub.rank), len(members))
+        super().__init__(members.index(coordinator.rank), len(members))
         self.members = members
         self.unusable = ""  # Why, once it is.
-        self.cell_lane = Lane(hub, identity, members)
-        self._thread_lane = Lane(hub, f"{identity}/threads", members)
-        self._hub = hub
-        self._messenger = messenger
+        self.cell_lane = Lane(coordinator, identity, members)
+        self._thread_lane = Lane(coordinator, f"{identity}/threads", members)
+        self._coordinator = coordinator
+        self._point_to_point = point_to_point
         self._identity = identity
-        self._me = members.index(hub.rank)
+        self._me = members.index(coordinator.rank)
 
     def restart_threads(self, era: str) -> None:
         """Count calls from threads afresh, under a name that all members agree on."""
         name = f"{self._identity}/threads/{era}"
         if name != self._thread_lane.name:
-            self._thread_lane = Lane(self._hub, name, self.members)
+            self._thread_lane = Lane(self._coordinator, name, self.members)
 
     def shutdown(self) -> None:
         """Free the Gloo groups. A later call would build new ones."""
@@ -57,7 +61,7 @@ class GuardedGroup(torch_internals.PythonGroup):
         if self.unusable:
             raise CollectiveError(self.unusable)
         validate(plan, len(self.members))
-        call, variables = self._hub.new_call(plan.kind, self.members)
+        call, variables = self._coordinator.new_call(plan.kind, self.members)
         call.asynchronous = torch_internals.is_asynchronous(options)
         call.reduction = plan.reduction
         call.root = None if plan.root is None else self.members[plan.root]
@@ -73,7 +77,7 @@ class GuardedGroup(torch_internals.PythonGroup):
         if call.fault and not call.asynchronous:
             call.seen = True
             raise call.error()
-        return Work(self._hub, call, self.members)
+        return Work(self._coordinator, call, self.members)
 
     def _reducing(self, kind: str, inputs: Tensors, outputs: Tensors, options: Any) -> Work:
         reduction, factor = reduction_of(options)
@@ -110,8 +114,8 @@ class GuardedGroup(torch_internals.PythonGroup):
 
     def _all_reduce_now(self, tensor: Tensor, options: Any) -> Work | None:
         """None if the lane's shortcut does not apply."""
-        hub = self._hub
-        if torch_internals.is_asynchronous(options) or hub.recorder.samples_left > 0:
+        coordinator = self._coordinator
+        if torch_internals.is_asynchronous(options) or coordinator.recorder.samples_left > 0:
             return None
         if (
             self.unusable
@@ -122,7 +126,7 @@ class GuardedGroup(torch_internals.PythonGroup):
         reduction, _ = reduction_of(options)
         if reduction in SCALED:
             return None
-        call, _ = hub.new_call("all_reduce", self.members)
+        call, _ = coordinator.new_call("all_reduce", self.members)
         call.reduction, call.result = reduction, [tensor]
         with held_interrupts:
             done = self._lane_of(call).all_reduce_now(call, tensor)
@@ -213,7 +217,7 @@ class GuardedGroup(torch_internals.PythonGroup):
             )
         ranks = tuple(self.members[partner] for partner in partners)
         with held_interrupts:
-            return self._messenger.start(
+            return self._point_to_point.start(
                 kind, tensor, ranks, int(tag), self._identity, self.members
             )
 

@@ -13,7 +13,9 @@ import torch.distributed as dist
 
 from nbdist.errors import CollectiveError, NbdistError
 from nbdist.group.installation import adopt_installed_group
-from nbdist.group.world import World, gloo_problem
+from nbdist.group.movers.gloo import gloo_problem
+from nbdist.group.world import World
+from nbdist.machine.addresses import address_towards
 from nbdist.machine.torch_versions import needs_libuv
 from nbdist.protocol.reports import Cell, Peer
 from nbdist.ranks import name_ranks
@@ -41,7 +43,7 @@ def init_process_group(timeout: timedelta = timedelta(minutes=30)) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     master, port = _numeric(os.environ["MASTER_ADDR"]), int(os.environ["MASTER_PORT"])
     store = _open_store(master, port, rank, timeout)
-    address = _own_address(store, master, port, rank, size)
+    address = _own_address(store, master, rank, size)
     world = World(rank, size, socket.gethostname(), address, store, torch.device("cpu"))
     try:
         _join(world, store, rank, size)
@@ -81,15 +83,12 @@ def _share(store: dist.Store, topic: str, rank: int, size: int, value: bytes) ->
     return [store.get(f"{topic}/{other}") for other in range(size)]
 
 
-def _own_address(store: dist.Store, master: str, port: int, rank: int, size: int) -> str:
+def _own_address(store: dist.Store, master: str, rank: int, size: int) -> str:
     """The address that leads to the master. On its own machine, the one that the others dialled."""
     dialled = [value.decode() for value in _share(store, "master", rank, size, master.encode())]
     if ipaddress.ip_address(master).is_loopback:
         master = min(dialled, key=lambda address: ipaddress.ip_address(address).is_loopback)
-    family = socket.AF_INET6 if ":" in master else socket.AF_INET
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((master, port))  # Sends nothing.
-        return str(probe.getsockname()[0])
+    return address_towards(master)
 
 
 def _join(world: World, store: dist.Store, rank: int, size: int) -> None:

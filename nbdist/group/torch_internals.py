@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from nbdist.machine.torch_versions import TorchChanged
+from nbdist.patches import Patches
 
 _c10d: Any = distributed_c10d
 _BACKEND = "nbdist"
@@ -89,21 +90,6 @@ def hidden_from_dynamo(cls: _Class) -> _Class:
         if isinstance(method, FunctionType):
             frames.set_code_exec_strategy(method.__code__, skip)
     return cls
-
-
-class Patches:
-    """Changes to torch that can be undone."""
-
-    def __init__(self) -> None:
-        self._originals: list[tuple[object, str, object]] = []
-
-    def set(self, owner: object, name: str, value: object) -> None:
-        self._originals.append((owner, name, getattr(owner, name)))
-        setattr(owner, name, value)
-
-    def undo(self) -> None:
-        while self._originals:
-            setattr(*self._originals.pop())
 
 
 @relying_on_torch("make its process group")

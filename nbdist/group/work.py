@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist.group import torch_autograd, torch_internals
-from nbdist.group.coordinator import SLICE, Hub
+from nbdist.group.coordinator import SLICE, Coordinator
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.rules.calls import Call, Stage
 from nbdist.group.rules.phrases import name_tensors
@@ -30,15 +30,15 @@ def _also_on_done(call: Call, action: Callable[[], None]) -> None:
     call.on_done = both
 
 
-def wait_for(hub: Hub, call: Call, seconds: float | None = None) -> bool:
+def wait_for(coordinator: Coordinator, call: Call, seconds: float | None = None) -> bool:
     """Whether the call ended before the time did, or an interrupt came. Hold interrupts first."""
     deadline = None if seconds is None else time.monotonic() + seconds
     done = threading.Event()
-    with hub.mesh:
+    with coordinator.lock:
         if call.stage is Stage.DONE:
             return True
         _also_on_done(call, done.set)
-        blocked = hub.block(call, limited=seconds is not None)
+        blocked = coordinator.block(call, limited=seconds is not None)
     while not done.is_set() and not held_interrupts.pending():
         left = SLICE if deadline is None else min(SLICE, deadline - time.monotonic())
         if left <= 0:
@@ -46,11 +46,11 @@ def wait_for(hub: Hub, call: Call, seconds: float | None = None) -> bool:
         if call.is_collective or call.stage is Stage.MOVING:
             done.wait(left)  # A worker is reading the mesh for it.
             continue
-        with hub.mesh:
+        with coordinator.lock:
             if call.stage is Stage.WAITING:
-                hub.mesh.pause(left)
-    with hub.mesh:
-        hub.unblock(blocked)
+                coordinator.sleep(left)
+    with coordinator.lock:
+        coordinator.unblock(blocked)
     return done.is_set()
 
 
@@ -71,28 +71,28 @@ def note_half_written(
 class Work(dist.Work):
     def __init__(
         self,
-        hub: Hub,
+        coordinator: Coordinator,
         call: Call,
         members: tuple[int, ...],
         on_collect: Callable[[], None] | None = None,
     ) -> None:
         """`on_collect` is a last step that must run on the thread that collects the result."""
         super().__init__()
-        self._hub = hub
+        self._coordinator = coordinator
         self._call = call
         self._members = members
         self._on_collect = on_collect
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        hub, call = self._hub, self._call
+        coordinator, call = self._coordinator, self._call
         if call.stage is not Stage.DONE:
             seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
             with held_interrupts:
-                done = wait_for(hub, call, seconds if seconds and seconds > 0 else None)
+                done = wait_for(coordinator, call, seconds if seconds and seconds > 0 else None)
                 if held_interrupts.pending() and not call.is_collective:
-                    with hub.mesh:  # Or an interrupted recv would swallow the next message.
-                        hub.matcher.fail(call, hub.matcher.stopped())
+                    with coordinator.lock:  # Or an interrupted recv would swallow the next message.
+                        coordinator.stop(call)
                         call.seen = True
             if not done:
                 raise RuntimeError(
@@ -143,7 +143,7 @@ class Work(dist.Work):
     def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
         if self._future is not None:
             return self._future
-        hub, call = self._hub, self._call
+        coordinator, call = self._coordinator, self._call
         # A finished future runs each callback as it is added, so in one order on all ranks.
         if self._on_collect or (call.is_collective and torch_autograd.another_hook_is_asking()):
             self.wait()
@@ -155,10 +155,10 @@ class Work(dist.Work):
         card = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         settle = functools.partial(_settle, inner, card)
         with held_interrupts:
-            with hub.mesh:
+            with coordinator.lock:
                 done = call.stage is Stage.DONE
                 if not done:
-                    _also_on_done(call, lambda: hub.run_callbacks(call, settle))
+                    _also_on_done(call, lambda: coordinator.run_callbacks(call, settle))
             if done:
                 settle()
         if call.is_collective and torch_autograd.ddp_is_asking():

@@ -14,18 +14,18 @@ from msgspec.structs import replace
 
 from nbdist.errors import CollectiveError
 from nbdist.group import torch_autograd, torch_internals
-from nbdist.group.coordinator import SLICE, Hub
+from nbdist.group.coordinator import SLICE, Coordinator
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.installation import Installation, nccl_problem
 from nbdist.group.models.registry import Models
+from nbdist.group.movers.gloo import gloo_problem
+from nbdist.group.movers.gloo_setup import form_gloo, plain_gloo_factory
 from nbdist.group.point_to_point import PointToPoint
 from nbdist.group.process_group import GuardedGroup
 from nbdist.group.recorder import Recorder
 from nbdist.group.rules.calls import Call, CellRun, Stage
-from nbdist.group.rules.messages import Bye
-from nbdist.group.rules.phrases import name_with_hosts
-from nbdist.group.transport.gloo import gloo_problem
-from nbdist.group.transport.gloo_setup import form_gloo, plain_gloo_factory
+from nbdist.group.rules.messages import MESH_PROTOCOL, Bye
+from nbdist.patches import Patches
 from nbdist.protocol.reports import (
     Cell,
     GroupReport,
@@ -36,9 +36,7 @@ from nbdist.protocol.reports import (
     Transport,
     Wait,
 )
-from nbdist.ranks import name_ranks
-
-__all__ = ["World", "gloo_problem"]
+from nbdist.ranks import name_ranks, name_with_hosts
 
 _AFTER_A_DEATH = "The other ranks keep their variables. Run the cell again once it is back."
 _UNWIND_SECONDS = 5  # How long a cancelled call may take to let go of its tensors.
@@ -54,18 +52,20 @@ class World:
         self._size = size
         self._store = store
         self._device = device
-        self._hub = Hub(rank, size, host, address)
-        self._mesh, self._matcher = self._hub.mesh, self._hub.matcher
-        self._messenger = PointToPoint(self._hub)
+        self._coordinator = Coordinator(rank, size, host, address)
+        self._mesh, self._matcher = self._coordinator.mesh, self._coordinator.matcher
+        self._point_to_point = PointToPoint(self._coordinator)
         self._installation: Installation | None = None
         self._peers = {rank: self.peer}
         self._present = {rank}
         self._era = ""  # Changes, alike on all ranks, whenever one is replaced.
-        self._default = GuardedGroup(self._hub, self._messenger, "world", tuple(range(size)))
+        self._default = GuardedGroup(
+            self._coordinator, self._point_to_point, "world", tuple(range(size))
+        )
         self._subgroups: weakref.WeakSet[GuardedGroup] = weakref.WeakSet()
         self._subgroups_made: Counter[tuple[int | str, tuple[int, ...]]] = Counter()
         self._plain = False
-        self._patches = torch_internals.Patches()
+        self._patches = Patches()
         self._models = Models(self._patches)
         self._report = GroupReport()
         self._closed = False
@@ -80,14 +80,19 @@ class World:
     @property
     def cell_number_of(self) -> Callable[[str], int | None]:
         """Maps a frame's file name to its cell's number."""
-        return self._hub.cell_number_of
+        return self._coordinator.cell_number_of
 
     @cell_number_of.setter
     def cell_number_of(self, lookup: Callable[[str], int | None]) -> None:
-        self._hub.cell_number_of = lookup
+        self._coordinator.cell_number_of = lookup
 
     def connect(self, peers: Sequence[Peer], timeout: float) -> list[int]:
         """Dial the peers that are new. Returns those that this rank could not dial in time."""
+        if odd := [peer for peer in peers if peer.protocol != MESH_PROTOCOL]:
+            raise CollectiveError(
+                f"Rank {odd[0].rank} ({odd[0].host}) runs another nbdist release than rank "
+                f"{self._rank} ({self.peer.host}): install the same one on both."
+            )
         others = {peer.rank: peer for peer in peers if peer.rank != self._rank}
         deadline = time.monotonic() + timeout
         with held_interrupts, self._mesh:
@@ -114,7 +119,7 @@ class World:
                 self._mourn(rank, "was replaced")
                 self._retire_subgroups_of(rank)
             self._mesh.remove(rank)
-            self._hub.watch.forget(rank)
+            self._coordinator.watch.forget(rank)
             self._mesh.add(peer)
         self._peers[rank], self._matcher.hosts[rank] = peer, peer.host
         if self._mesh.is_open(rank):
@@ -135,7 +140,7 @@ class World:
                 self._mourn(rank, f"is gone ({why.rstrip('.')})" if why else "is gone")
 
     def _mourn(self, rank: int, deed: str) -> None:
-        self._messenger.forget(rank)
+        self._point_to_point.forget(rank)
         self._matcher.peer_died(rank, self._matcher.blame(rank, deed, _AFTER_A_DEATH))
 
     def lost_peers(self) -> list[int]:
@@ -162,7 +167,7 @@ class World:
         if transport == "nccl":
             factory = None
         elif plain:
-            factory = plain_gloo_factory(self._hub, generation, self._size)
+            factory = plain_gloo_factory(self._coordinator, generation, self._size)
         else:
             self._choose_transport(transport, generation, complete)
         if self._installation is None:
@@ -176,11 +181,11 @@ class World:
         use_gloo = transport == "gloo"
         lane = self._default.cell_lane
         if use_gloo and complete and self._size > 1:
-            fresh = form_gloo(self._hub, generation, self._size)
+            fresh = form_gloo(self._coordinator, generation, self._size)
             with self._mesh:
                 if not lane.jobs:  # Otherwise the next check finds the difference, and rebuilds.
                     fresh, lane.gloo = lane.gloo, fresh  # type: ignore[assignment]
-        self._hub.use_gloo = use_gloo
+        self._coordinator.use_gloo = use_gloo
 
     def _make_group(
         self, store: dist.Store, ranks: tuple[int, ...], rank: int, size: int
@@ -188,11 +193,11 @@ class World:
         if not ranks:
             return self._default
         # torch's own names count all groups ever made, so one failed cell would set them apart.
-        run = self._hub.current_cell()
+        run = self._coordinator.current_cell()
         cell = run.cell.id if run else self._era
         self._subgroups_made[cell, ranks] += 1
         identity = f"{cell}:{','.join(map(str, ranks))}:{self._subgroups_made[cell, ranks]}"
-        group = GuardedGroup(self._hub, self._messenger, identity, ranks)
+        group = GuardedGroup(self._coordinator, self._point_to_point, identity, ranks)
         with held_interrupts, self._mesh:
             self._subgroups.add(group)
         return group
@@ -206,7 +211,7 @@ class World:
                 self._installation.restore()
             threads = frozenset(threading.enumerate())
             with self._mesh:
-                self._hub.recorder = Recorder(self._rank, cell.capture)
+                self._coordinator.recorder = Recorder(self._rank, cell.capture)
                 run = CellRun(cell, threading.get_ident(), threads)
                 self._matcher.begin_cell(run)
                 self._models.begin_cell(run)
@@ -219,11 +224,11 @@ class World:
                 if outcome == "finished" and not self._await_collectives(run):
                     outcome = "stopped"
                 if outcome != "finished":
-                    self._hub.cancel_cell(run, outcome)
+                    self._coordinator.cancel_cell(run, outcome)
                     self._await_unwinding(run)
                     torch_internals.forget_unfinished_coalescing()
                 self._matcher.end_cell(outcome)
-                self._hub.recorder.ended = time.time()
+                self._coordinator.recorder.ended = time.time()
                 self._report = replace(
                     _report_on(run, knows_of_a_fault), models=self._models.end_cell()
                 )
@@ -240,12 +245,12 @@ class World:
 
     def _await_collectives(self, run: CellRun) -> bool:
         if self._unfinished(run) or run.callbacks:
-            blocked = self._hub.block(None)
+            blocked = self._coordinator.block(None)
             while (self._unfinished(run) or run.callbacks) and not run.ended:
                 if held_interrupts.pending():
                     run.ended = self._matcher.stopped()
                 self._mesh.pause(SLICE)
-            self._hub.unblock(blocked)
+            self._coordinator.unblock(blocked)
         return not run.ended
 
     def _await_unwinding(self, run: CellRun) -> None:
@@ -257,7 +262,7 @@ class World:
         """Stop: free whatever the running cell is blocked in, and fail its later calls."""
         with held_interrupts, self._mesh:
             if run := self._matcher.running:
-                self._hub.cancel_cell(run, "stopped")
+                self._coordinator.cancel_cell(run, "stopped")
                 if run.blocked and run.blocked.call:  # It may be an earlier cell's isend or irecv.
                     self._matcher.fail(run.blocked.call, self._matcher.stopped())
 
@@ -287,7 +292,7 @@ class World:
             return Wait(operation, call.missing(), call.where, time.time() - since)
 
     def journal(self) -> Journal:
-        return self._hub.recorder.journal()
+        return self._coordinator.recorder.journal()
 
     def recover(
         self, namespace: dict[str, Any], repairs: Mapping[str, bool] | None = None
@@ -310,7 +315,7 @@ class World:
                 for call in list(self._matcher.calls.values()):
                     self._matcher.fail(call, self._matcher.blame(self._rank, "has exited"))
                 for rank in self._present.difference(self._matcher.dead):
-                    self._hub.send(rank, Bye())
+                    self._coordinator.send(rank, Bye())
                 deadline = time.monotonic() + 2
                 while time.monotonic() < deadline and (
                     self._matcher.calls or not self._mesh.is_flushed(self._matcher.dead)
@@ -320,8 +325,8 @@ class World:
                 group.unusable = "This group belongs to a cluster that has been shut down."
                 group.shutdown()
             self._uninstall()
-            self._patches.undo()
-            self._hub.workers.close()
+            self._patches.close()
+            self._coordinator.workers.close()
             self._mesh.close()
 
 

@@ -107,9 +107,10 @@ def parse_endpoint(text: str, default_port: int) -> tuple[str, int]:
 def address_towards(ip: str) -> str:
     """Our address on the route to `ip`."""
     # Connecting a UDP socket only consults the routing table.
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
         try:
-            probe.connect((parse_address(ip), 9))
+            probe.connect((ip if ":" in ip else parse_address(ip), 9))
         except OSError:
             raise NbdistError(
                 f"This machine has no route to {ip}: check the address, "

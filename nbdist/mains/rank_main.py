@@ -1,26 +1,54 @@
-"""A rank's process: its parts, put together."""
+"""A rank's process: its core and its features, put together."""
 
 import asyncio
 import faulthandler
 import os
 import sys
 
-from nbdist.features.journal import on_rank as insight
-from nbdist.features.values import on_rank as sharing
+from nbdist.features.bench import on_rank as bench
+from nbdist.features.checkpoints import on_rank as checkpoints
+from nbdist.features.completion import on_rank as completion
+from nbdist.features.debugger import on_rank as debugger
+from nbdist.features.files import on_rank as files
+from nbdist.features.journal import on_rank as journal
+from nbdist.features.metrics import on_rank as metrics
+from nbdist.features.resync import on_rank as resync
+from nbdist.features.scripts import on_rank as scripts
+from nbdist.features.spawning import on_rank as spawning
+from nbdist.features.values import on_rank as values
+from nbdist.features.widgets import on_rank as widgets
 from nbdist.protocol.launch import Launch
 from nbdist.protocol.messages import Ready
-from nbdist.rank import habits
 from nbdist.rank.agent_link import Link
 from nbdist.rank.cells import Cells
+from nbdist.rank.children import Children
 from nbdist.rank.displays import Displays
+from nbdist.rank.diversions import Diversions
 from nbdist.rank.errands import Errands
+from nbdist.rank.jobs import Jobs
 from nbdist.rank.kernel import start_kernel
 from nbdist.rank.main_thread import MainThread
 from nbdist.rank.origins import Origins
+from nbdist.rank.patching import patch_python
 from nbdist.rank.printing import Outlet, Stream
-from nbdist.rank.rank_host import Parts
+from nbdist.rank.rank_host import RankHost
 from nbdist.rank.seating import Seating
 from nbdist.rank.stop import Interrupts
+
+_FEATURES = (
+    bench,
+    checkpoints,
+    completion,
+    debugger,
+    files,
+    journal,
+    metrics,
+    resync,
+    scripts,
+    spawning,
+    values,
+    widgets,
+)
 
 
 def main() -> None:
@@ -28,21 +56,31 @@ def main() -> None:
     faulthandler.enable(os.open(launch.crash_file, os.O_WRONLY), all_threads=False)
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
-    main_thread = MainThread(loop)
-    link = Link(launch)
-    origins = Origins()
-    outlet = Outlet(link, origins.current)
-    displays = Displays(link, outlet, origins.current)
-    kernel = start_kernel(displays.publish)
-    namespace = kernel.shell.user_ns
-    seating = Seating(link, launch, namespace, main_thread)
+    main_thread, link = MainThread(loop), Link(launch)
+    origins, diversions, jobs, children = Origins(), Diversions(), Jobs(), Children()
+    outlet = Outlet(link, origins.current, diversions)
+    kernel = start_kernel(Displays(link, outlet, origins.current, diversions).publish)
+    kernel.shell.diversions = diversions
+    seating = Seating(link, launch, kernel.shell.user_ns, main_thread)
     interrupts = Interrupts(main_thread)
     errands = Errands(link, main_thread, interrupts)
-    Cells(link, kernel, main_thread, interrupts, errands, seating, outlet, origins, launch.marker)
-    parts = Parts(link, kernel, main_thread, errands, seating, outlet, origins, displays)
-    for feature in (sharing, habits, insight):
-        feature.install(parts)
-
+    Cells(
+        link,
+        kernel,
+        main_thread,
+        interrupts,
+        errands,
+        jobs,
+        children,
+        seating,
+        outlet,
+        origins,
+        launch.marker,
+    )
+    host = RankHost(link, kernel, main_thread, errands, jobs, seating, origins, diversions)
+    patch_python(host.patches, kernel, origins, children)
+    for feature in _FEATURES:
+        feature.install(host)
     sys.stdout, sys.stderr = Stream(outlet, "stdout", 1), Stream(outlet, "stderr", 2)
     sys.path.insert(0, "")  # As in a notebook, modules in the working folder can be imported.
     link.listen()

@@ -16,8 +16,8 @@ from nbdist.agent.offer import Offer
 from nbdist.errors import NbdistError
 from nbdist.features.checkpoints.outbox import Outbox
 from nbdist.machine.torch_build import missing_cuda_warning
+from nbdist.mains.agent_features import run_with_features
 from nbdist.net import keys
-from nbdist.net.switchboard import sendable
 
 
 def serve(address: str, port: int, code: str | None, offer: Offer, workdir: str | None) -> int:
@@ -33,12 +33,13 @@ def serve(address: str, port: int, code: str | None, offer: Offer, workdir: str 
     if offer.device in ("auto", "cuda") and (warning := missing_cuda_warning()):
         terminal.say(f"Warning: {warning}")
     try:
-        host = sendable(socket.gethostname())
+        host = socket.gethostname()
         notebook_key = find_notebook(address, port, code, host, terminal.say)
         outbox = Outbox.of_worker(notebook_key, port)
         for file, ticket in outbox.waiting_for_others().items():
             terminal.say(f"{ticket.name} waits for another laptop or --port, and stays as {file}.")
-        Agent(offer, address, port + 1, notebook_key, keys.identity(), terminal.say, outbox).run()
+        agent = Agent(offer, address, port + 1, notebook_key, keys.identity(), terminal.say)
+        run_with_features(agent, outbox)
     except KeyboardInterrupt:
         terminal.say("Stopped.")
     finally:

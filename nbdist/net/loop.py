@@ -1,10 +1,8 @@
 """A one-thread event loop over ZeroMQ sockets, which other threads reach through `post`."""
 
-import contextlib
 import heapq
 import itertools
 import logging
-import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,6 +10,8 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 import zmq
+
+from nbdist.net.bell import Bell
 
 T = TypeVar("T")
 Task = Callable[[], object]
@@ -38,10 +38,9 @@ class Loop:
         self._posted: deque[Task] = deque()
         self._timers: list[tuple[float, int, Task]] = []
         self._timer_order = itertools.count()
-        self._bell, self._rope = socket.socketpair()
-        self._rope.setblocking(False)
+        self._bell = Bell()
         self._stopped = False
-        self.watch(self._bell.fileno(), lambda: self._bell.recv(4096))
+        self.watch(self._bell.descriptor, self._bell.silence)
 
     def watch(self, source: zmq.Socket | int, reader: Task) -> None:
         self._readers[source] = reader
@@ -52,7 +51,9 @@ class Loop:
         self._poller.unregister(source)
 
     def after(self, seconds: float, task: Task) -> None:
-        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._timer_order), task))
+        """Safe from any thread."""
+        timer = time.monotonic() + seconds, next(self._timer_order), task
+        self.post(lambda: heapq.heappush(self._timers, timer))
 
     def every(self, seconds: float, task: Task) -> None:
         def repeat() -> None:
@@ -64,8 +65,7 @@ class Loop:
     def post(self, task: Task) -> None:
         """Run `task` on the loop's thread. Safe from any thread."""
         self._posted.append(task)
-        with contextlib.suppress(OSError):  # Full means already ringing; closed, too late.
-            self._rope.send(b"\0")
+        self._bell.ring()
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
         """Like `post`, for a task whose result matters."""
@@ -99,7 +99,6 @@ class Loop:
 
     def close(self) -> None:
         self._bell.close()
-        self._rope.close()
 
 
 def _survive(task: Task) -> None:

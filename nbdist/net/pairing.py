@@ -16,6 +16,7 @@ from nbdist.net.keys import KeyPair
 from nbdist.net.loop import Loop
 from nbdist.net.sockets import Answer, Door, Line
 from nbdist.protocol import frames
+from nbdist.protocol.text import encode_escaping
 
 _ALPHABET = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"  # Crockford's: 5 bits each, no look-alikes.
 _LENGTH = 12
@@ -69,7 +70,7 @@ class Invitation:
 
     def _introduce(self, sender: bytes, key: bytes, parts: list[zmq.Frame]) -> None:
         try:
-            frames.check_protocol(parts)
+            frames.check_protocol(parts[0].buffer)
             worker = msgspec.msgpack.decode(parts[-1].buffer, type=_Introduction)
         except (frames.OtherProtocol, msgspec.DecodeError):
             self._door.send(sender, [frames.PROTOCOL])
@@ -83,7 +84,7 @@ class Invitation:
 def pair(address: str, port: int, code: str, host: str, timeout: float = 5) -> Answer:
     """The worker's side: one attempt. If ADMITTED, each side has stored the other's key."""
     theirs, ours = _derive(code)
-    introduction = msgspec.msgpack.encode(_Introduction(keys.identity().public, host))
+    introduction = encode_escaping(_Introduction(keys.identity().public, host))
     with closing(Line(address, port, theirs.public, ours)) as line:
         if (answer := line.answer(timeout)) is not Answer.ADMITTED:
             return answer
@@ -91,7 +92,7 @@ def pair(address: str, port: int, code: str, host: str, timeout: float = 5) -> A
     if reply is None:
         return Answer.SILENT
     try:
-        frames.check_protocol(reply)
+        frames.check_protocol(reply[0].buffer)
     except frames.OtherProtocol as error:
         raise NbdistError(str(error)) from None
     notebook = msgspec.msgpack.decode(reply[-1].buffer, type=_Introduction)

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 
 import zmq
-from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from nbdist.errors import NbdistError
+from nbdist.net.gate import Gate
 from nbdist.net.keys import KeyPair
 from nbdist.net.loop import Loop, waiting_messages
 from nbdist.protocol.frames import MAX_FRAME_BYTES
@@ -41,8 +41,7 @@ class Door:
         self._loop, self._admits, self._on_message = loop, admits, on_message
         # Its own context: the key check is per context, and ending one frees the port at once.
         self._context = zmq.Context()
-        self._checks = new_socket(self._context, zmq.REP)
-        self._checks.bind("inproc://zeromq.zap.01")
+        self._gate = Gate(self._context)
         self._socket = new_socket(self._context, zmq.ROUTER, max_frame)
         self._socket.curve_secretkey = keys.secret
         self._socket.curve_server = True
@@ -55,7 +54,7 @@ class Door:
             self._context.destroy()
             raise _cannot_listen(address, port, error) from None
         self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        loop.watch(self._checks, self._check_key)
+        loop.watch(self._gate.socket, self._check_key)
         loop.watch(self._socket, self._read)
 
     def send(self, to: bytes, parts: Sequence[bytes]) -> bool:
@@ -67,19 +66,13 @@ class Door:
         return True
 
     def close(self) -> None:
-        self._loop.unwatch(self._checks)
+        self._loop.unwatch(self._gate.socket)
         self._loop.unwatch(self._socket)
         self._context.destroy(linger=200)
 
     def _check_key(self) -> None:
-        version, request, *_, mechanism, credential = self._checks.recv_multipart()
-        key = z85.encode(credential) if mechanism == b"CURVE" else b""
-        status = b"400"
-        try:
-            if key and self._admits(key):
-                status = b"200"
-        finally:
-            self._checks.send_multipart([version, request, status, b"", key, b""])
+        self._gate.take_request()
+        self._gate.admit(self._admits, refuse_others=True)
 
     def _read(self) -> None:
         for sender, *parts in waiting_messages(self._socket):

@@ -4,11 +4,13 @@ import threading
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import ipywidgets as widgets
+
+from nbdist.api import NotebookCluster
 from nbdist.cluster import status
-from nbdist.cluster.session import Session
 from nbdist.errors import NbdistError
+from nbdist.frontend.jupyter_screen import WIDGET_VIEW, NotebookScreen
 from nbdist.notebook import dashboard_rows as rows
-from nbdist.notebook.jupyter_screen import WIDGET_VIEW, NotebookScreen
 from nbdist.notebook.state import Notebook
 from nbdist.output.merge import Bundle
 from nbdist.output.screen import Panel
@@ -21,36 +23,26 @@ _latest: WeakKeyDictionary[Notebook, "_Dashboard"] = WeakKeyDictionary()
 
 
 def show(notebook: Notebook, stacks: bool) -> None:
-    session, panel = notebook.session, notebook.screen.panel()
-    statuses = session.status(stacks)
-    session.say_notices()
-    widgets = _ipywidgets() if isinstance(notebook.screen, NotebookScreen) else None
-    if widgets is None:
-        panel.show(status.render(statuses, "This table is not live: that needs ipywidgets."))
+    cluster, panel = notebook.api, notebook.screen.panel()
+    statuses = cluster.status(stacks)
+    cluster.host.say_notices()
+    if not isinstance(notebook.screen, NotebookScreen):
+        panel.show(status.render(statuses, "This table is not live: that needs a notebook."))
         return
     if older := _latest.get(notebook):
         older.end("A newer dashboard took over.")
-    _latest[notebook] = _Dashboard(widgets, session, panel, statuses, stacks)
-
-
-def _ipywidgets() -> Any:
-    try:
-        import ipywidgets
-    except ImportError:
-        return None
-    return ipywidgets
+    _latest[notebook] = _Dashboard(cluster, panel, statuses, stacks)
 
 
 class _Dashboard:
     def __init__(
         self,
-        widgets: Any,
-        session: Session,
+        cluster: NotebookCluster,
         panel: Panel,
         statuses: list[status.RankStatus],
         stacks: bool,
     ) -> None:
-        self._session, self._panel, self._stacks = session, panel, stacks
+        self._cluster, self._panel, self._stacks = cluster, panel, stacks
         self._statuses = statuses
         self._ended = threading.Event()
         self._lock = threading.Lock()
@@ -71,7 +63,7 @@ class _Dashboard:
 
         # The plain table rides along, for whatever cannot show widgets.
         panel.show(Bundle(status.render(statuses).data | {WIDGET_VIEW: box.get_view_spec()}, {}))
-        session.on_close.append(lambda: self.end("The cluster has since been shut down."))
+        cluster.host.on_close(self.end, "The cluster has since been shut down.")
         threading.Thread(target=self._refresh, name="nbdist-dashboard", daemon=True).start()
 
     def end(self, why: str) -> None:
@@ -89,7 +81,7 @@ class _Dashboard:
     def _refresh(self) -> None:
         while not self._ended.wait(_REFRESH_SECONDS):
             try:
-                self._draw(self._session.status(self._stacks))
+                self._draw(self._cluster.status(self._stacks))
             except NbdistError:  # Shut down meanwhile.
                 return
 
@@ -114,7 +106,7 @@ class _Dashboard:
     def _restart(self, button: Any, rank: int) -> None:
         self._problem = ""
         try:
-            self._session.restart(rank)
+            self._cluster.session.restart(rank)
         except NbdistError as error:
             self._problem = str(error)
         finally:

@@ -5,7 +5,7 @@ from html import escape
 
 from nbdist.cluster.status import RankStatus
 from nbdist.output.merge import group_equal, labelled
-from nbdist.output.tables import format_bytes, format_seconds
+from nbdist.wording import brief_size, format_delay
 
 _WIDTHS = {
     "rank": "3em",
@@ -37,7 +37,7 @@ def lines(statuses: Sequence[RankStatus]) -> list[str]:
 def _cells(status: RankStatus) -> dict[str, str]:
     load, used, capacity = status.gpu_percent, status.gpu_memory, status.gpu_capacity
     card = status.device_name.removeprefix("NVIDIA ").removeprefix("GeForce ")
-    gpu_memory = f"{format_bytes(used)} of {format_bytes(capacity)}"
+    gpu_memory = f"{brief_size(used)} of {brief_size(capacity)}"
     dot = f'<span style="color:{_COLOURS.get(status.state, _TROUBLE)}">●</span>'
     cells = (
         str(status.rank),
@@ -45,8 +45,8 @@ def _cells(status: RankStatus) -> dict[str, str]:
         escape(f"{status.device} {card}".strip()),
         "" if load is None else _meter(load / 100, f"{load}%"),
         _meter(used / capacity, gpu_memory) if capacity else "",
-        format_bytes(status.memory) if status.memory else "",
-        "" if status.delay is None else format_seconds(status.delay),
+        brief_size(status.memory) if status.memory else "",
+        "" if status.delay is None else format_delay(status.delay),
         f"{dot} {escape(status.doing or status.state)}",
     )
     return dict(zip(_WIDTHS, cells, strict=True))

@@ -5,8 +5,9 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from nbdist.cluster.session import Session
+from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.errors import NbdistError
+from nbdist.features.journal.on_cluster import draw_apart
 from nbdist.output.merge import Bundle
 
 _REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX")
@@ -54,9 +55,9 @@ def _parse_number(word: str, rank: int) -> float:
 
 
 class Explorer:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._size = size = session.settings.size
+    def __init__(self, host: ClusterHost) -> None:
+        self._host = host
+        self._size = size = host.attendance.size
         narrow = {"layout": {"width": "220px"}}
         self._operation = widgets.Dropdown(description="operation", options=[*OPERATIONS], **narrow)
         self._reduction = widgets.Dropdown(description="reduction", options=_REDUCTIONS, **narrow)
@@ -97,7 +98,7 @@ class Explorer:
         self._code.value = f'<pre style="line-height:1.4;margin:0 8px">{code}</pre>'
         values = parse_values(self._values.value, self._size, self._operation.value)
         source = f"x = torch.tensor({values!r}[rank], device=device)\n{code}"
-        picture = self._session.insight.draw_apart(source)
+        picture = draw_apart(self._host, source)
         self._picture.value = picture.data["image/svg+xml"].encode()
         self._problem.value, self._picture.layout.display = "", None
         return picture

@@ -22,17 +22,3 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]], footer: str = 
 def _html_row(tag: str, cells: Sequence[str]) -> str:
     inner = "".join(f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in cells)
     return f"<tr>{inner}</tr>"
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024 or unit == "GiB":
-            break
-        count /= 1024
-    return f"{count:.0f} {unit}" if count >= 100 or count == int(count) else f"{count:.1f} {unit}"
-
-
-def format_seconds(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:.{1 if seconds < 0.01 else 0}f} ms"
-    return f"{seconds:.{1 if seconds < 10 else 0}f} s"

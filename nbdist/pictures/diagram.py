@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from nbdist.output.merge import Bundle
-from nbdist.output.tables import format_bytes
-from nbdist.pictures.numbers import counted, format_duration
 from nbdist.pictures.scenes import Piece, Scene, scenes_of
 from nbdist.pictures.svg import (
     INK,
@@ -21,6 +19,7 @@ from nbdist.pictures.svg import (
 )
 from nbdist.protocol.reports import Journal
 from nbdist.ranks import name_ranks
+from nbdist.wording import brief_size, counted, format_duration
 
 _MAX_PICTURES = 12
 _MAX_ROWS = 5
@@ -170,7 +169,7 @@ class _Diagram:
             f"group of {name_ranks(scene.ranks)}" if self._in_subgroup else "",
             "async" if scene.asynchronous else "",
             spec if len(self._specs) == 1 else "",
-            "" if scene.is_barrier else format_bytes(scene.nbytes),
+            "" if scene.is_barrier else brief_size(scene.nbytes),
             format_duration(scene.seconds),
         ]
         if scene.repeats > 1:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nbdist.pictures.numbers import format_number
 from nbdist.pictures.svg import Canvas, Point, path_through
+from nbdist.wording import format_number
 
 _LARGEST = 1e300  # Beyond it, the distance between two values may overflow.
 

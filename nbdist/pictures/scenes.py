@@ -5,9 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from nbdist.output.tables import format_bytes
-from nbdist.pictures.numbers import format_duration, format_number
 from nbdist.protocol.reports import Journal, Operation, Sample
+from nbdist.wording import brief_size, format_duration, format_number
 
 _DRAWN_IN_FULL = 3  # A loop with more rounds is drawn once.
 _TO_ROOT = ("reduce", "gather")
@@ -179,7 +178,7 @@ def _parts(samples: Sequence[Sample], members: Sequence[int]) -> list[tuple[int,
 
 
 def _whole(samples: Sequence[Sample], origins: tuple[int, ...], nbytes: int | None) -> list[Piece]:
-    unseen = Piece(("?" if nbytes is None else format_bytes(nbytes),), 1, "", origins)
+    unseen = Piece(("?" if nbytes is None else brief_size(nbytes),), 1, "", origins)
     return [_piece(sample, origins) for sample in samples] or [unseen]
 
 

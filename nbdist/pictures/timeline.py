@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from nbdist.output.merge import Bundle
 from nbdist.output.tables import table
-from nbdist.pictures.numbers import counted, format_duration
 from nbdist.pictures.plot import Axis, Box, draw_x_axis, linear_axis
 from nbdist.pictures.svg import MARGIN, Canvas, path_through, printable, text_width
 from nbdist.pictures.verdict import verdict
 from nbdist.protocol.reports import Journal
+from nbdist.wording import counted, format_duration
 
 COMPUTING, WAITING, TRANSFERRING = "computing", "waiting", "transferring"
 _COLOURS = {COMPUTING: "#3f9d76", WAITING: "#e0912f", TRANSFERRING: "#3667d6"}

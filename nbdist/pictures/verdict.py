@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from statistics import fmean
 
-from nbdist.output.tables import format_bytes
-from nbdist.pictures.numbers import counted, format_duration
 from nbdist.pictures.scenes import join_sides
 from nbdist.pictures.svg import printable
 from nbdist.protocol.reports import Journal
 from nbdist.ranks import name_ranks
+from nbdist.wording import brief_size, counted, format_duration
 
 _NOTABLE_SHARE = 0.15  # Of the cell.
 _NOTABLE_SECONDS = 0.02  # Ranks never start a cell quite together.
@@ -100,6 +99,6 @@ def _blame_link(journals: Mapping[int, Journal], seconds: float, length: float) 
     remedy = "make fewer, larger calls" if typical < _SMALL_BYTES else "send less, or less often"
     return (
         f"The link is the limit: {seconds / length:.0%} of the cell went to "
-        f"{counted(busiest.count, 'operation')} of about {format_bytes(round(typical))}, "
+        f"{counted(busiest.count, 'operation')} of about {brief_size(round(typical))}, "
         f"so {remedy}"
     )

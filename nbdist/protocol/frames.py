@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
-import zmq
 from msgspec import Meta, Struct
 
-from nbdist.net.delivery import Data, Sync
 from nbdist.protocol.reports import Cell
+from nbdist.protocol.text import encode_escaping
 
-PROTOCOL = b"nbdist/1"
+PROTOCOL = b"nbdist/2"
 DEFAULT_PORT = 12356
 MAX_FRAME_BYTES = 32 * 2**20
 MAX_RANKS = 1024
@@ -40,40 +39,51 @@ class Held(Struct, frozen=True):
     unreported: dict[int, Cell]  # By slot: cells still running, or whose end nobody heard.
 
 
-class Hello(Struct, tag=True):
+class Hello(Struct, tag="hello"):
     host: Host
     procs: Annotated[int, Meta(ge=1, le=MAX_RANKS)]
     first_rank: int | None = None
     held: Held | None = None
 
 
-class Queued(Struct, tag=True):
+class Queued(Struct, tag="queued"):
     """There is a seat, but other machines are still to come."""
 
 
-class Welcome(Struct, tag=True):
+class Welcome(Struct, tag="welcome"):
     """Starts the frame's epoch, in which both sides count from zero."""
 
 
-class Refused(Struct, tag=True):
+class Refused(Struct, tag="refused"):
     reason: str
 
 
-class Stranger(Struct, tag=True):
+class Stranger(Struct, tag="stranger"):
     """The notebook does not know the frame's epoch, so the agent must say Hello."""
 
 
-class Ping(Struct, tag=True):
+class Ping(Struct, tag="ping"):
     sent: float
 
 
-class Pong(Struct, tag=True):
+class Pong(Struct, tag="pong"):
     sent: float
     clock: float
 
 
-class Goodbye(Struct, tag=True):
+class Goodbye(Struct, tag="goodbye"):
     pass
+
+
+class Data(Struct, tag="data"):
+    number: int
+    acknowledged: int
+
+
+class Sync(Struct, tag="sync"):
+    sent: int
+    acknowledged: int
+    missing: bool
 
 
 Header = Hello | Queued | Welcome | Refused | Stranger | Ping | Pong | Goodbye | Data | Sync
@@ -90,19 +100,19 @@ class OtherProtocol(Exception):
 
 
 def encode(epoch: int, header: Header, payload: bytes = b"") -> list[bytes]:
-    return [PROTOCOL, msgspec.msgpack.encode((epoch, header)), payload]
+    return [PROTOCOL, encode_escaping((epoch, header)), payload]
 
 
-def decode(parts: Sequence[zmq.Frame]) -> tuple[int, Header, memoryview]:
+def decode(parts: Sequence[memoryview]) -> tuple[int, Header, memoryview]:
     """Raises OtherProtocol, or ValueError for anything malformed."""
-    check_protocol(parts)
+    check_protocol(parts[0])
     _, header, payload = parts
     try:
-        return *_decoder.decode(header.buffer), payload.buffer
+        return *_decoder.decode(header), payload
     except msgspec.DecodeError as error:
         raise ValueError(str(error)) from None
 
 
-def check_protocol(parts: Sequence[zmq.Frame]) -> None:
-    if parts[0].bytes != PROTOCOL:
-        raise OtherProtocol(parts[0].bytes)
+def check_protocol(first_part: memoryview) -> None:
+    if first_part != PROTOCOL:
+        raise OtherProtocol(bytes(first_part))

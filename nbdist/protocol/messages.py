@@ -1,15 +1,16 @@
-"""The messages that start ranks, form their group and run cells."""
+"""The core's messages: those that start ranks, form their group and run cells."""
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from nbdist.protocol.reports import Cell, GroupReport, Outcome, Peer, Transport, Wait
+from nbdist.protocol.encoding import Message, Request
+from nbdist.protocol.reports import Cell, GroupReport, Outcome, Peer, Recovery, Transport, Wait
 
 # The notebook to an agent.
 
 
-class Start(Struct):
+class Start(Request[None], tag="agent.start"):
     """Start whichever kernels are missing, and the `fresh` slots anew. Answered when all are up."""
 
     ranks: tuple[int, ...]
@@ -17,12 +18,8 @@ class Start(Struct):
     fresh: tuple[int, ...] = ()
 
 
-class Shutdown(Struct):
+class Shutdown(Request[None], tag="agent.shut_down"):
     pass
-
-
-class GetLoad(Struct):
-    """Answered with a `Load` for each slot, even when the ranks are too busy to speak."""
 
 
 class Load(Struct):
@@ -34,10 +31,14 @@ class Load(Struct):
     broken_cuda: bool = False
 
 
+class GetLoad(Request[list[Load]], tag="agent.get_load"):
+    """Answered with a `Load` for each slot, even when the ranks are too busy to speak."""
+
+
 # An agent to the notebook.
 
 
-class Died(Struct):
+class Died(Message, tag="rank.died"):
     how: str
     last_output: str
 
@@ -45,45 +46,45 @@ class Died(Struct):
 # An agent to its ranks, and back.
 
 
-class NewNotebook(Struct):
+class NewNotebook(Message, tag="rank.new_notebook"):
     """The notebook restarted, so calls to it will never be answered."""
 
 
-class Ready(Struct):
+class Ready(Message, tag="rank.ready"):
     pid: int
 
 
-class InterruptSeen(Struct):
+class HoldsVariables(Message, tag="rank.holds_variables"):
+    """Although it has run no cell, so it must not be replaced as an unused kernel."""
+
+
+class InterruptSeen(Message, tag="cell.interrupt_seen"):
     pass
 
 
-class Errand(Struct):
+class Errand(Message, tag="rank.errand"):
     """The user's code that the rank has begun to run outside a cell. Empty once it has ended."""
 
     name: str
 
 
-class BrokenCuda(Struct):
+class BrokenCuda(Message, tag="rank.broken_cuda"):
     """Every CUDA call of this process will fail, as after a device-side assert."""
 
 
-class MayPrint(Struct):
+class MayPrint(Request[None], tag="output.may_print"):
     """Answered once the notebook has caught up, or is away."""
 
 
 # The notebook to a rank.
 
 
-class Seat(Struct):
-    """Take this place in the group, keeping the variables. Answered with `Seated`."""
-
-    rank: int
-    size: int
-    host: str
-    address: str
-    device: str
-    env: dict[str, str]
-    reset: bool = False
+class Form(Request[None], tag="group.form"):
+    transport: Transport
+    generation: str
+    plain: bool
+    master_address: str
+    master_port: int
 
 
 class Seated(Struct):
@@ -96,62 +97,67 @@ class Seated(Struct):
     has_nccl: bool
     warning: str
     free_port: int
-    formed: "Form | None"
+    formed: Form | None
 
 
-class Connect(Struct):
+class Seat(Request[Seated], tag="group.seat"):
+    """Take this place in the group, keeping the variables."""
+
+    rank: int
+    size: int
+    host: str
+    address: str
+    device: str
+    env: dict[str, str]
+    reset: bool = False
+
+
+class Connect(Request[list[int]], tag="group.connect"):
     """Answered with the ranks that could not be dialled."""
 
     peers: list[Peer]
     timeout: float
 
 
-class Form(Struct, frozen=True):
-    transport: Transport
-    generation: str
-    plain: bool
-    master_address: str
-    master_port: int
-
-
-class Execute(Struct):
+class Execute(Message, tag="cell.execute"):
     cell: Cell
-    code: str
+    code: str = ""
+    job: bytes = b""  # A packed `Job`, to run in place of code.
 
 
-class Interrupt(Struct):
+class Interrupt(Message, tag="cell.interrupt"):
     cell: int
 
 
-class StopErrand(Struct):
+class StopErrand(Request[str], tag="rank.stop_errand"):
     """Answered with the name of the errand that was running, if one was."""
 
 
-class PeerDied(Struct):
+class PeerDied(Message, tag="group.peer_died"):
     rank: int
     why: str
 
 
-class Recover(Struct):
-    """Bring models back after a fault. Answered with a `Recovery`."""
+class Recover(Request[Recovery], tag="group.recover"):
+    """Bring models back after a fault."""
 
     repairs: dict[str, bool] | None = None  # From `models_to_repair`. None stands for every model.
 
 
-class GetStack(Struct):
+class GetStack(Request[str], tag="rank.get_stack"):
     """Answered with the main thread's stack, as text."""
 
 
 # A rank to the notebook.
 
 
-class Text(Struct, array_like=True):
+class Text(Message, tag="output.text", array_like=True):
     cell: int
     stream: str
     text: str
 
 
-class Display(Struct):
+class Display(Message, tag="output.display"):
     cell: int
     data: dict[str, Any]
     metadata: dict[str, Any]
@@ -159,12 +165,12 @@ class Display(Struct):
     update: bool = False
 
 
-class Clear(Struct):
+class Clear(Message, tag="output.clear"):
     cell: int
     wait: bool
 
 
-class Prompt(Struct):
+class Prompt(Request[str], tag="cell.prompt"):
     """Answered with the line that the user types."""
 
     cell: int
@@ -172,7 +178,7 @@ class Prompt(Struct):
     password: bool
 
 
-class Activity(Struct):
+class Activity(Message, tag="cell.activity"):
     cell: int
     wait: Wait | None
     lost: list[int]
@@ -185,18 +191,19 @@ class Fault(Struct, frozen=True):
     missing: str = ""  # The variable, module or file that was not found.
 
 
-class CellEnd(Struct):
+class CellEnd(Message, tag="cell.end"):
     cell: int
     outcome: Outcome
     fault: Fault | None = None
     group: GroupReport = GroupReport()
-    lost: list[int] = []
+    lost: list[int] = field(default_factory=list)
     lingering: bool = False  # It left threads or tasks that may print later.
     broken_cuda: bool = False
+    result: bytes = b""  # What its job returned, encoded.
 
 
-class StoreCall(Struct):
+class StoreCall(Request[list[bytes] | None], tag="group.store"):
     operation: str
-    keys: list[str] = []
-    values: list[bytes] = []
+    keys: list[str]
+    values: list[bytes]
     timeout: float = 0

@@ -19,6 +19,7 @@ class Peer(Struct, frozen=True):
     port: int
     key: bytes
     store: tuple[str, int] | None = None  # Where its default store is, for a new rank to share.
+    protocol: int = 1  # The mesh's. Release 0.1.0 names none.
 
 
 class Cell(Struct, frozen=True):

@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from nbdist.net.switchboard import Packet, Unreadable, pack
+from nbdist.protocol.encoding import Packet, Unreadable, pack, tag_of
 from nbdist.protocol.messages import CellEnd, Execute, Fault
 
-_FORMS = {form.__name__: form for form in (Execute, CellEnd)}
+_FORMS = {tag_of(form): form for form in (Execute, CellEnd)}
 
 
 class _Numbered(Struct):
@@ -18,7 +18,7 @@ class _AboutCell(Struct):
 
 def end_if_unreadable(packet: Packet, slot: int) -> bytes | None:
     """The failed end of the cell that this packet should have started or ended."""
-    if form := _FORMS.get(packet.kind):
+    if form := _FORMS.get(packet.tag):
         try:
             packet.read(form)
         except Unreadable as error:

@@ -2,16 +2,18 @@
 
 import threading
 from concurrent.futures import Future
-from typing import Any
+from typing import TypeVar
 
 import zmq
-from msgspec import Struct
 
 from nbdist.net.loop import Loop, waiting_messages
 from nbdist.net.sockets import new_socket
-from nbdist.net.switchboard import Caller, Switchboard, pack, unpack
+from nbdist.net.switchboard import Caller, Switchboard
+from nbdist.protocol.encoding import Message, Request, pack, reply_type, unpack
 from nbdist.protocol.launch import Launch
 from nbdist.protocol.messages import NewNotebook
+
+R = TypeVar("R")
 
 
 class Link:
@@ -38,14 +40,14 @@ class Link:
         self.thread = threading.Thread(target=self.loop.run, name="nbdist-link", daemon=True)
         self.thread.start()
 
-    def send(self, message: Struct) -> None:
+    def send(self, message: Message) -> None:
         self._send(pack(message, self._slots))
 
-    def call(self, message: Struct, form: Any = None) -> Future[Any]:
+    def call(self, request: Request[R]) -> Future[R]:
         """Ask the notebook. The answer takes as long as the notebook is away."""
         call = self.board.new_call()
-        payload = pack(message, self._slots, call)
-        answer = self.board.expect(call, None, form)
+        payload = pack(request, self._slots, call)
+        answer = self.board.expect(call, None, reply_type(type(request)))
         self._send(payload)
         return answer
 

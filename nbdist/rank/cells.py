@@ -1,9 +1,7 @@
 """Running a cell, and stopping it."""
 
-import builtins
 import contextlib
 import ctypes
-import getpass
 import os
 import re
 import sys
@@ -13,15 +11,18 @@ import traceback
 from functools import partial
 from types import FrameType
 
+from IPython.core.interactiveshell import ExecutionResult
+
 from nbdist.errors import NbdistError
 from nbdist.group.callsite import thread_frames
-from nbdist.net.switchboard import Caller, result_of, sendable
+from nbdist.net.switchboard import Caller, result_of
 from nbdist.protocol import messages as m
-from nbdist.protocol.reports import Cell, GroupReport, Outcome
+from nbdist.protocol.reports import GroupReport, Outcome
 from nbdist.rank import cuda_context, tracebacks
 from nbdist.rank.agent_link import Link
 from nbdist.rank.children import Children, end_closing_pools, interrupt_programs
 from nbdist.rank.errands import Errands
+from nbdist.rank.jobs import Jobs
 from nbdist.rank.kernel import RankKernel
 from nbdist.rank.main_thread import MainThread
 from nbdist.rank.origins import Origins
@@ -43,6 +44,8 @@ class Cells:
         main: MainThread,
         interrupts: Interrupts,
         errands: Errands,
+        jobs: Jobs,
+        children: Children,
         seating: Seating,
         outlet: Outlet,
         origins: Origins,
@@ -51,7 +54,7 @@ class Cells:
         self._link, self._kernel, self._seating = link, kernel, seating
         self._outlet, self._origins, self._marker = outlet, origins, marker
         self._main, self._interrupts, self._errands = main, interrupts, errands
-        self._children = Children()
+        self._jobs, self._children = jobs, children
         self._lock = threading.Lock()  # So that a Stop meant for one cell never hits the next.
         self._stopped_cell = 0
         self._queued_cell = 0  # It has arrived, and waits for the main thread.
@@ -63,7 +66,6 @@ class Cells:
         self._shell.around_statement = self._interrupts.allowed
         self._shell.skip_traceback = self._reports_without_traceback
         kernel.prompt = self._prompt
-        builtins.input, getpass.getpass = kernel.raw_input, kernel.getpass
 
         link.board.on(m.Execute, self._queue)
         link.board.on(m.Interrupt, self._interrupt)
@@ -94,6 +96,7 @@ class Cells:
         self._interrupts.reset()
         self._started = time.time()
         error: BaseException | None = None
+        end = m.CellEnd(cell.id, "finished")
         try:
             with self._lock:
                 self._queued_cell = 0
@@ -102,14 +105,14 @@ class Cells:
                 self._main.cell = cell
             if self._is_stopping():
                 raise KeyboardInterrupt
-            error = await self._run_in_shell(cell, execute.code)
+            error = await self._run_in_shell(execute, end)
         except BaseException as escaped:
             error = escaped
         self._interrupts.reset()
         outcome: Outcome = "finished" if error is None else "raised"
         if self._is_stopping() and error is not None:
             outcome = "stopped"
-        end = m.CellEnd(cell.id, outcome)
+        end.outcome = outcome
         try:
             if error is not None and cuda_context.is_broken():
                 end.broken_cuda = True
@@ -128,30 +131,42 @@ class Cells:
                 self._children.end_awaited(it for it, _ in traceback.walk_tb(error.__traceback__))
             end.lingering = self._origins.lingers(cell.id, own_tasks=2)
         except Exception:
-            end.group = GroupReport(error=sendable(traceback.format_exc()))
+            end.group = GroupReport(error=traceback.format_exc())
         self._finish(end)
 
-    async def _run_in_shell(self, cell: Cell, code: str) -> BaseException | None:
-        shell = self._shell
-        shell.execution_count = cell.number
+    async def _run_in_shell(self, execute: m.Execute, end: m.CellEnd) -> BaseException | None:
+        shell, result = self._shell, None
+        shell.execution_count = execute.cell.number
         self._kernel.set_parent([], self._kernel.session.msg("execute_request"))
         try:
-            transformed, failure = shell.transform_cell(code), None
-        except Exception:
-            transformed, failure = code, sys.exc_info()
-        result = None
-        try:
-            result = await shell.run_cell_async(
-                code,
-                store_history=True,
-                transformed_cell=transformed,
-                preprocessing_exc_tuple=failure,
-            )
+            if execute.job:
+                result = self._run_job(execute.job, end)
+            else:
+                result = await self._run_code(execute.code)
         finally:
             shell.events.trigger("post_execute")
             shell.events.trigger("post_run_cell", result)
             getattr(shell.history_manager, "outputs", {}).clear()
         return result.error_before_exec or result.error_in_exec
+
+    async def _run_code(self, code: str) -> ExecutionResult:
+        try:
+            transformed, failure = self._shell.transform_cell(code), None
+        except Exception:
+            transformed, failure = code, sys.exc_info()
+        return await self._shell.run_cell_async(
+            code, store_history=True, transformed_cell=transformed, preprocessing_exc_tuple=failure
+        )
+
+    def _run_job(self, job: bytes, end: m.CellEnd) -> ExecutionResult:
+        result = ExecutionResult(None)
+        try:
+            with self._interrupts.allowed():
+                end.result = self._jobs.run(job)
+        except BaseException as error:
+            result.error_in_exec = error
+            self._shell.showtraceback()
+        return result
 
     def _take_traceback(self, error: BaseException | None) -> list[str]:
         """That of `error`. Others, such as a failed `%run`'s or `__repr__`'s, become output."""
@@ -177,7 +192,7 @@ class Cells:
         try:
             self._link.send(end)
         except NbdistError as unsendable:
-            fault = m.Fault("NbdistError", sendable(str(unsendable)), "")
+            fault = m.Fault("NbdistError", str(unsendable), "")
             self._link.send(m.CellEnd(end.cell, "raised", fault))
 
     def _reports_without_traceback(self) -> bool:
@@ -215,9 +230,7 @@ class Cells:
 
     def _prompt(self, text: str, password: bool) -> str:
         self._outlet.flush()
-        return result_of(
-            self._link.call(m.Prompt(self._origins.current(), sendable(text), password), str)
-        )
+        return result_of(self._link.call(m.Prompt(self._origins.current(), text, password)))
 
     def _report_activity(self) -> None:
         cell, world = self._main.cell, self._seating.formed_world()
@@ -231,7 +244,7 @@ class Cells:
     def _stack(self) -> str:
         frames = traceback.extract_stack(_main_frame())
         places = map(tracebacks.place, tracebacks.from_users_code(frames))
-        return sendable("\n".join(places)) or "between statements"
+        return "\n".join(places) or "between statements"
 
 
 def _main_frame() -> FrameType:

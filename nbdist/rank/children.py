@@ -1,7 +1,6 @@
 """Stop's effect on the processes that the user's code is waiting for."""
 
 import contextlib
-import functools
 import signal
 import sys
 import weakref
@@ -22,15 +21,10 @@ class Children:
 
     def __init__(self) -> None:
         self._of_cell: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
-        start = BaseProcess.start
 
-        @functools.wraps(start)
-        def start_and_note(process: BaseProcess) -> None:
-            start(process)
-            if _acts_for_user(sys._getframe(1)):
-                self._of_cell.add(process)
-
-        BaseProcess.start = start_and_note  # type: ignore[method-assign,assignment]
+    def note(self, process: BaseProcess, started_by: FrameType) -> None:
+        if _acts_for_user(started_by):
+            self._of_cell.add(process)
 
     def begin_cell(self) -> None:
         self._of_cell.clear()

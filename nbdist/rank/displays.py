@@ -7,41 +7,38 @@ from typing import Any
 
 from jupyter_client.jsonutil import json_default
 
-from nbdist.net.switchboard import sendable
 from nbdist.protocol.frames import MAX_FRAME_BYTES
 from nbdist.protocol.messages import Clear, Display
 from nbdist.rank.agent_link import Link
+from nbdist.rank.diversions import Diversions
 from nbdist.rank.printing import Outlet
 
 _MAX_DISPLAY_BYTES = MAX_FRAME_BYTES // 2
 
 
 class Displays:
-    def __init__(self, link: Link, outlet: Outlet, origin: Callable[[], int]) -> None:
-        self._link, self._outlet, self._origin = link, outlet, origin
-        # Offered each message first. Returns True if an Output widget has taken it.
-        self.divert: Callable[[dict[str, Any]], bool] = lambda message: False
-        self.handlers: dict[str, Callable[[dict[str, Any]], None]] = {
-            "display_data": self._display,
-            "execute_result": self._display,
-            "update_display_data": self._display,
-            "clear_output": self._clear,
-        }
+    def __init__(
+        self, link: Link, outlet: Outlet, origin: Callable[[], int], diversions: Diversions
+    ) -> None:
+        self._link, self._outlet = link, outlet
+        self._origin, self._diversions = origin, diversions
 
     def publish(self, message: dict[str, Any]) -> None:
-        if self._outlet.forked or self.divert(message):
+        if self._outlet.forked or any(take(message) for take in self._diversions.messages):
             return
-        if handler := self.handlers.get(message["msg_type"]):
-            if not message["msg_type"].startswith("comm_"):  # Those have no place among the text.
-                self._outlet.flush()
-            handler(message)
+        if message["msg_type"] in ("display_data", "execute_result", "update_display_data"):
+            self._outlet.flush()
+            self._display(message)
+        elif message["msg_type"] == "clear_output":
+            self._outlet.flush()
+            self._clear(message)
 
     def _clear(self, message: dict[str, Any]) -> None:
         self._link.send(Clear(self._origin(), bool(message["content"]["wait"])))
 
     def _display(self, message: dict[str, Any]) -> None:
-        text = sendable(json.dumps(message["content"], default=json_default, ensure_ascii=False))
-        if (size := len(text.encode())) > _MAX_DISPLAY_BYTES:
+        text = json.dumps(message["content"], default=json_default)
+        if (size := len(text)) > _MAX_DISPLAY_BYTES:
             print(
                 f"[An output of {size // 2**20} MiB was not shown: the limit is "
                 f"{_MAX_DISPLAY_BYTES // 2**20} MiB. Fetch the value with %dist_pull.]",

@@ -6,17 +6,16 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from msgspec import Struct
-
 from nbdist.errors import NbdistError
 from nbdist.group.alone import alone
 from nbdist.protocol import messages as m
+from nbdist.protocol.encoding import Message
 from nbdist.rank.agent_link import Link
 from nbdist.rank.children import interrupt_programs
 from nbdist.rank.main_thread import MainThread
 from nbdist.rank.stop import INSIST_SECONDS, Interrupts
 
-M = TypeVar("M", bound=Struct)
+M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
 _WATCH_SECONDS = 0.5

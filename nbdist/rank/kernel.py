@@ -16,7 +16,8 @@ from IPython.core.compilerop import CachingCompiler
 from jupyter_client.session import Session
 from traitlets.config import Config
 
-from nbdist.rank.tracebacks import script_traceback
+from nbdist.rank.diversions import Diversions
+from nbdist.rank.tracebacks import job_traceback
 
 Publish = Callable[[dict[str, Any]], None]
 
@@ -46,6 +47,7 @@ class _RelaySession(Session):
 class RankShell(ZMQInteractiveShell):
     """Lets the cell runner watch each statement, and keeps a cell's traceback for its report."""
 
+    diversions: Diversions
     around_statement: Callable[[], Any]
     skip_traceback: Callable[[], bool]
     tracebacks: list[tuple[BaseException, list[str]]]  # Drawn, and not yet shown.
@@ -69,13 +71,14 @@ class RankShell(ZMQInteractiveShell):
         if self.skip_traceback():
             return
         kind, error, whole = sys.exc_info()
-        if kind and error and (part := script_traceback(whole)):
+        if kind and error and (part := job_traceback(whole)):
             super().showtraceback((kind, error, part), tb_offset=0)
         else:
             super().showtraceback(*args, **kwargs)
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
-        self.tracebacks.append((evalue, stb))
+        if not any(take(evalue, stb) for take in self.diversions.tracebacks):
+            self.tracebacks.append((evalue, stb))
 
     def _format_exception_for_storage(self, exception: Any, *_: Any, **__: Any) -> dict[str, Any]:
         return {}  # IPython would format every traceback again, for a history that nobody reads.

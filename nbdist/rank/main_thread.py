@@ -1,4 +1,4 @@
-"""The rank's main thread, which alone touches the user's variables: one job at a time, in order."""
+"""The rank's main thread, which alone touches the user's variables: a step at a time, in order."""
 
 import asyncio
 import contextvars
@@ -9,7 +9,7 @@ from typing import Any
 from nbdist.protocol.reports import Cell
 from nbdist.rank import tracebacks
 
-Job = Callable[[], Coroutine[Any, Any, None] | None]
+Step = Callable[[], Coroutine[Any, Any, None] | None]
 
 _OWN_TASK = "nbdist"
 
@@ -19,11 +19,11 @@ class MainThread:
         self.cell: Cell | None = None  # The one that it is running.
         self.errors: list[BaseException] = []  # The last cell's, kept for `%debug`.
         self._loop = loop
-        self._jobs: asyncio.Queue[Job] = asyncio.Queue()
+        self._steps: asyncio.Queue[Step] = asyncio.Queue()
 
-    def post(self, job: Job) -> None:
+    def post(self, step: Step) -> None:
         """Safe from any thread."""
-        self._loop.call_soon_threadsafe(self._jobs.put_nowait, job)
+        self._loop.call_soon_threadsafe(self._steps.put_nowait, step)
 
     def users_task(self) -> asyncio.Task[object] | None:
         """The task that is running at this instant, if the user's code made it."""
@@ -48,9 +48,9 @@ class MainThread:
     async def _serve(self) -> None:
         context = contextvars.copy_context()  # One for all cells: NumPy keeps its options there.
         while True:
-            job = await self._jobs.get()
+            step = await self._steps.get()
             try:
-                if (work := job()) is not None:
+                if (work := step()) is not None:
                     await self._loop.create_task(work, name=_OWN_TASK, context=context)
             except Exception:
                 traceback.print_exc()

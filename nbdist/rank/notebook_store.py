@@ -55,9 +55,7 @@ class NotebookStore(dist.Store):
     ) -> list[bytes]:
         encoded = [value.encode() if isinstance(value, str) else bytes(value) for value in values]
         seconds = (timeout or _DEFAULT_TIMEOUT).total_seconds()
-        answer = self._link.call(
-            StoreCall(operation, list(keys), encoded, seconds), list[bytes] | None
-        )
+        answer = self._link.call(StoreCall(operation, list(keys), encoded, seconds))
         found = result_of(answer)
         if found is None:
             raise dist.DistStoreError(f"No rank set {keys} in the store within {seconds:g} s.")

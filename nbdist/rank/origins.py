@@ -1,9 +1,8 @@
 """Which cell a piece of output belongs to, when threads and tasks outlive their cell."""
 
 import asyncio
-import functools
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,27 +13,21 @@ class Origins:
         self._latest = 0
         self._of_task: ContextVar[int] = ContextVar("nbdist_cell", default=0)
         self._of_thread: WeakKeyDictionary[threading.Thread, int] = WeakKeyDictionary()
-        start = threading.Thread.start
 
-        @functools.wraps(start)
-        def start_with_origin(thread: threading.Thread) -> None:
-            if not thread.name.startswith("nbdist"):
-                self._of_thread[thread] = self._inherited()
-            start(thread)
+    def note_thread(self, thread: threading.Thread) -> None:
+        """Call on the thread that starts it."""
+        if not thread.name.startswith("nbdist"):
+            self._of_thread[thread] = self._inherited()
 
-        threading.Thread.start = start_with_origin  # type: ignore[method-assign,assignment]
-        submit = ThreadPoolExecutor.submit
+    def carried(self, work: Callable[[], Any]) -> Callable[[], Any]:
+        """For a pool, whose threads serve one cell after another."""
+        cell = self._inherited()
 
-        def submit_with_origin(pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
-            cell = self._inherited()
+        def in_that_cell() -> Any:
+            self._of_thread[threading.current_thread()] = cell
+            return work()
 
-            def job() -> Any:  # A pool's threads serve one cell after another.
-                self._of_thread[threading.current_thread()] = cell
-                return work(*args, **kwargs)
-
-            return submit(pool, job)
-
-        ThreadPoolExecutor.submit = submit_with_origin  # type: ignore[method-assign]
+        return in_that_cell
 
     def enter(self, cell: int) -> None:
         """Call within the task that runs the cell."""

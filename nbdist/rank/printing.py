@@ -11,9 +11,10 @@ from concurrent.futures import Future
 from itertools import groupby
 
 from nbdist.errors import NbdistError
-from nbdist.net.switchboard import result_of, sendable
+from nbdist.net.switchboard import result_of
 from nbdist.protocol.messages import MayPrint, Text
 from nbdist.rank.agent_link import Link
+from nbdist.rank.diversions import Diversions
 
 _BATCH_SECONDS = 0.02
 _BURST = 20  # Messages that may leave at once before batching sets in.
@@ -22,9 +23,9 @@ _PACE_CHARS = 128 * 1024
 
 
 class Outlet:
-    def __init__(self, link: Link, origin: Callable[[], int]) -> None:
+    def __init__(self, link: Link, origin: Callable[[], int], diversions: Diversions) -> None:
         self.forked = False
-        self._link, self._origin = link, origin
+        self._link, self._origin, self._diversions = link, origin, diversions
         self._lock = threading.RLock()
         self._pending: list[tuple[int, str, str]] = []
         self._pending_chars = 0
@@ -36,6 +37,8 @@ class Outlet:
             os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
 
     def write(self, stream: str, text: str) -> None:
+        if any(take(stream, text) for take in self._diversions.text):
+            return
         with self._lock:
             self._pending.append((self._origin(), stream, text))
             self._pending_chars += len(text)
@@ -44,7 +47,7 @@ class Outlet:
             elif text.endswith("\n"):
                 self.offer()
             if self._pending and not self._timer_set:
-                self._link.loop.post(lambda: self._link.loop.after(_BATCH_SECONDS, self._on_timer))
+                self._link.loop.after(_BATCH_SECONDS, self._on_timer)
                 self._timer_set = True
         self.pace(len(text))
 
@@ -67,7 +70,7 @@ class Outlet:
         with self._lock:
             pending, self._pending, self._pending_chars = self._pending, [], 0
             for (cell, stream), writes in groupby(pending, lambda write: write[:2]):
-                text = sendable("".join(write[2] for write in writes))
+                text = "".join(write[2] for write in writes)
                 for start in range(0, len(text), _MAX_BATCH_CHARS):
                     self._link.send(Text(cell, stream, text[start : start + _MAX_BATCH_CHARS]))
             if pending:

@@ -1,24 +1,59 @@
-"""What a rank is made of, for the features that plug into it."""
+"""All that a feature may use of a rank."""
 
-from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+import torch
+
+from nbdist.group.world import World
+from nbdist.patches import Patches
+from nbdist.protocol.reports import Cell
 from nbdist.rank.agent_link import Link
-from nbdist.rank.displays import Displays
+from nbdist.rank.diversions import Diversions
 from nbdist.rank.errands import Errands
+from nbdist.rank.jobs import Jobs
 from nbdist.rank.kernel import RankKernel
 from nbdist.rank.main_thread import MainThread
 from nbdist.rank.origins import Origins
-from nbdist.rank.printing import Outlet
 from nbdist.rank.seating import Seating
 
 
-@dataclass(frozen=True)
-class Parts:
-    link: Link
-    kernel: RankKernel
-    main: MainThread
-    errands: Errands
-    seating: Seating
-    outlet: Outlet
-    origins: Origins
-    displays: Displays
+class RankHost:
+    def __init__(
+        self,
+        link: Link,
+        kernel: RankKernel,
+        main: MainThread,
+        errands: Errands,
+        jobs: Jobs,
+        seating: Seating,
+        origins: Origins,
+        diversions: Diversions,
+    ) -> None:
+        self._main, self._seating = main, seating
+        self.kernel, self.shell = kernel, kernel.shell
+        self.namespace: dict[str, Any] = kernel.shell.user_ns
+        self.folder = Path.cwd()
+        self.patches = Patches()
+        self.diversions = diversions
+        # For any thread.
+        self.send, self.call, self.on_main = link.send, link.call, main.post
+        self.origin, self.enter_origin = origins.current, origins.enter  # Where output belongs.
+        # These call back on the listener's thread, which must never be kept waiting.
+        self.on, self.serve = link.board.on, link.board.serve
+        self.later, self.every = link.loop.after, link.loop.every
+        # The user's code runs on the main thread: as a cell does, or between cells.
+        self.serve_job, self.errands = jobs.serve, errands
+
+    @property
+    def cell(self) -> Cell | None:
+        """The one that is running."""
+        return self._main.cell
+
+    @property
+    def world(self) -> World | None:
+        return self._seating.formed_world()
+
+    @property
+    def device(self) -> torch.device:
+        return self._seating.device

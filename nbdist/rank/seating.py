@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from nbdist.errors import NbdistError
-from nbdist.group.world import World, gloo_problem
+from nbdist.group.movers.gloo import gloo_problem
+from nbdist.group.world import World
 from nbdist.machine.addresses import free_port
 from nbdist.protocol import messages as m
 from nbdist.protocol.launch import Launch
@@ -45,6 +46,10 @@ class Seating:
         if self._world is None:
             raise NbdistError("it has not joined the group yet.")
         return self._world
+
+    @property
+    def device(self) -> torch.device:
+        return self._place[-1] if self._place else torch.device("cpu")
 
     def formed_world(self) -> World | None:
         return self._world if self._formed else None

@@ -9,14 +9,13 @@ from pathlib import Path
 from types import FrameType, TracebackType
 
 from nbdist.errors import CollectiveError, NbdistError
-from nbdist.net.switchboard import sendable
 from nbdist.protocol.messages import Fault
 
 _CELL_FILE = re.compile(r"<ipython-input-([0-9]+)-")
 _MAX_CHARS = 50_000
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_SCRIPT_RUNNER = os.path.join(os.path.dirname(__file__), "scripts.py")
-_RUNNERS = _SCRIPT_RUNNER, os.path.join(os.path.dirname(__file__), "errands.py")
+_JOB_RUNNER = os.path.join(os.path.dirname(__file__), "jobs.py")
+_RUNNERS = _JOB_RUNNER, os.path.join(os.path.dirname(__file__), "errands.py")
 
 
 def cell_number_of(filename: str) -> int | None:
@@ -37,7 +36,7 @@ def fault_of(error: BaseException, shown: list[str]) -> Fault:
     except Exception:
         message = "(its __str__ failed)"
     text = "\n".join(shown) or f"{name}: {message}"
-    return Fault(name, _bounded(message), _bounded(text), sendable(_missing(error)))
+    return Fault(name, _bounded(message), _bounded(text), _missing(error))
 
 
 def stop_of(error: BaseException | None) -> Fault:
@@ -48,7 +47,7 @@ def stop_of(error: BaseException | None) -> Fault:
         for frame in frames
         if frame.filename == frames[0].filename or cell_number_of(frame.filename) is not None
     ]
-    return Fault("KeyboardInterrupt", sendable(place(own[-1])) if own else "", "")
+    return Fault("KeyboardInterrupt", place(own[-1]) if own else "", "")
 
 
 def from_users_code(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
@@ -59,11 +58,13 @@ def from_users_code(frames: list[traceback.FrameSummary]) -> list[traceback.Fram
     return [frame for frame in frames[start:] if not frame.filename.startswith(_PACKAGE)]
 
 
-def script_traceback(whole: TracebackType | None) -> TracebackType | None:
-    """The part inside a script, if one was running."""
-    while whole and whole.tb_frame.f_code.co_filename != _SCRIPT_RUNNER:
+def job_traceback(whole: TracebackType | None) -> TracebackType | None:
+    """The part in the user's code, such as a script, if a job was running."""
+    while whole and whole.tb_frame.f_code.co_filename != _JOB_RUNNER:
         whole = whole.tb_next
-    return whole.tb_next if whole else None
+    while whole and whole.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+        whole = whole.tb_next
+    return whole
 
 
 def place(frame: traceback.FrameSummary) -> str:
@@ -84,7 +85,7 @@ def _bounded(text: str) -> str:
     if len(text) > _MAX_CHARS:
         half = _MAX_CHARS // 2
         text = f"{text[:half]}\n[{len(text) - _MAX_CHARS:,} characters cut]\n{text[-half:]}"
-    return sendable(text)
+    return text
 
 
 def release(error: BaseException) -> None:

@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from nbdist.cluster.shield import stop_deferred
+from nbdist.cluster.stop_deferred import stop_deferred
 from tests.support.notebook import Notebook
 from tests.support.waiting import wait_for
 from tests.support.workers import has_ended, init_line, joined
@@ -64,7 +64,7 @@ def test_stop_again_and_again_leaves_no_file_process_or_port(tmp_path):
             assert kernel.net_connections() == ports
 
         notebook.run(
-            f"{STOP_AT}stop_at(local_agent.LocalAgent, 'end'); stop_at(server.Hub, 'close')"
+            f"{STOP_AT}stop_at(local_agent.LocalAgent, 'end'); stop_at(server.Server, 'close')"
         )
         cell = notebook.begin("%dist_init -n 2 --device cpu")
         wait_for(lambda: list(temporary.rglob("nbdist-crash-*")), "a rank to be starting")
@@ -72,5 +72,5 @@ def test_stop_again_and_again_leaves_no_file_process_or_port(tmp_path):
         check_stopped(cell.stop())
         wait_for(lambda: all(has_ended(it.pid) for it in started), "the processes to end")
 
-        notebook.run("stop_at(server.Hub, 'start')")
+        notebook.run("stop_at(server.Server, 'start')")
         check_stopped(notebook.begin(init).wait())

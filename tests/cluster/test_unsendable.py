@@ -6,14 +6,14 @@ import msgspec
 import pytest
 
 from nbdist import NbdistError
-from nbdist.net.switchboard import Caller, Switchboard, unpack
+from nbdist.net.switchboard import Caller, Switchboard
+from nbdist.protocol.encoding import unpack
 from nbdist.protocol.frames import MAX_FRAME_BYTES
 from tests.support.workers import SUM
 
-CLUSTER = "get_ipython().magics_manager.registry['CellMagics'].notebook.cluster"
+CLUSTER = "get_ipython().magics_manager.registry['RunningMagics'].notebook.api"
 UNSENDABLE = {
     "too large": lambda: bytes(MAX_FRAME_BYTES),
-    "lone surrogate": lambda: ["\ud800"],
     "OverflowError": lambda: 2**70,
     "TypeError": object,
     "RecursionError": lambda: functools.reduce(lambda inner, _: [inner], range(20_000), []),
@@ -43,6 +43,15 @@ def test_a_reply_that_cannot_be_sent_fails_its_call(cause):
 @pytest.mark.parametrize("reply", [7, msgspec.Raw(b"\xa1\xff")])
 def test_a_reply_that_cannot_be_read_fails_its_call(reply):
     assert "could not be read" in str(answered(str, lambda caller: caller.reply(reply)))
+
+
+def test_a_lone_surrogate_in_a_reply_arrives_as_its_escape():
+    board = Switchboard()
+    future = board.expect(1, None, dict[str, list[str]])
+
+    Caller(lambda it: board.dispatch(unpack(it), None, None), (), 1).reply({"\ud800": ["a\udfff"]})
+
+    assert future.result(0) == {"\\ud800": ["a\\udfff"]}
 
 
 def test_a_failure_arrives_whatever_its_reason_holds():

@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from nbdist.net.delivery import Data, Delivery
+from nbdist.net.delivery import Delivery
+from nbdist.protocol.frames import Data
 
 
 class Side:

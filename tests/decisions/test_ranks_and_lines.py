@@ -4,8 +4,8 @@ import pytest
 
 from nbdist import NbdistError
 from nbdist.cluster.settings import Settings
+from nbdist.frontend.arguments import split_line, split_statement
 from nbdist.net.pairing import new_code, normalise_code
-from nbdist.notebook.magics.arguments import split_line, split_statement
 from nbdist.ranks import format_ranks, parse_ranks
 
 

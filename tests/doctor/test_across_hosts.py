@@ -35,9 +35,9 @@ def hosts():
     with network(2) as (laptop, pc):
         command = laptop.command([sys.executable, "-m", "tests.doctor.doors"])
         with subprocess.Popen(command, cwd=CHECKOUT, stdout=subprocess.PIPE) as notebook:
-            assert way_to_notebook.stdout.readline()
+            assert notebook.stdout.readline()
             yield laptop, pc
-            way_to_notebook.kill()
+            notebook.kill()
 
 
 def doctor(host, address):

@@ -18,7 +18,8 @@ import torch
 import torch.distributed as dist
 
 from nbdist.group.callsite import thread_frames
-from nbdist.group.world import World, gloo_problem
+from nbdist.group.movers.gloo import gloo_problem
+from nbdist.group.world import World
 from nbdist.protocol.reports import Cell, Peer
 
 

@@ -10,7 +10,7 @@ from tests.support.waiting import wait_for
 # Rank 1 passes the check, then stalls before it moves any data.
 CUT_SHORT = """
     from unittest import mock
-    from nbdist.group.transport import moving
+    from nbdist.group.movers import moving
     real_move = moving.move
     def stall(*arguments):
         while "go" not in globals():

@@ -10,7 +10,7 @@ from nbdist.group.rules.checks import check_collective, fits
 from nbdist.group.rules.matcher import Matcher
 from nbdist.group.rules.messages import Probe, Record, Signature, Status
 from nbdist.group.rules.watch import Watch
-from nbdist.group.transport.mesh_delivery import Delivery, decode_frame
+from nbdist.group.transport.mesh_delivery import MeshDelivery, decode_frame
 from nbdist.protocol.reports import Cell
 
 BARRIER = Signature("barrier", None, "", ((),), ((),))
@@ -21,7 +21,7 @@ class Network:
 
     def __init__(self, draw, size):
         self._draw = draw
-        self._ends = {(a, b): Delivery() for a in range(size) for b in range(size) if a != b}
+        self._ends = {(a, b): MeshDelivery() for a in range(size) for b in range(size) if a != b}
         self._in_flight = []
 
     def send(self, source, target, message):
@@ -33,7 +33,7 @@ class Network:
     def step(self, deliver):
         if not self._in_flight or self._draw.random() < 0.01:
             for (source, target), end in self._ends.items():
-                frames = [*end.unacknowledged, end.unnumbered()]
+                frames = [*end.backlog, end.unnumbered()]
                 self._in_flight += [(source, target, frame) for frame in frames]
             return
         index = self._draw.randrange(min(len(self._in_flight), 6))

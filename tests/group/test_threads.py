@@ -9,7 +9,7 @@ from tests.support.waiting import wait_for
 
 # Once a peer's record is here, holds all later messages back until `go`, as a slow network would.
 DELAY_NEWS = """
-    hub, held = world._hub, []
+    hub, held = world._coordinator, []
     while not hub.matcher._early_records:
         time.sleep(0.01)
     deliver, tick = hub.deliver, hub.mesh.on_tick

@@ -56,8 +56,10 @@ def test_automatic_mode_leaves_an_editors_own_code_in_the_notebook(automatic):
 
 def test_each_magic_has_help_with_an_example(local):
     names = "rank", "sync", "dist_mode", "dist_reset"
-    local.run(f"from nbdist.notebook.magics.nbdistributed import HabitMagics\nnames = {names}")
+    local.run(
+        f"from nbdist.notebook.magics.nbdistributed import NbdistributedMagics\nnames = {names}"
+    )
 
-    cell = local.run("all('Example::' in getattr(HabitMagics, it).__doc__ for it in names)")
+    cell = local.run("all('Example::' in getattr(NbdistributedMagics, it).__doc__ for it in names)")
 
     assert cell.text == "True"

@@ -1,6 +1,6 @@
 import pytest
 
-from nbdist.notebook.routing import is_plain, rank_code_at
+from nbdist.frontend.routing import is_plain, rank_code_at
 
 
 def found(marked, automatic=False):

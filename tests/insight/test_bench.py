@@ -2,9 +2,9 @@ import re
 
 import pytest
 
+from nbdist.features.bench.messages import PairSpeed, Timing
 from nbdist.features.bench.picture import all_reduce_seconds, draw_bench
 from nbdist.notebook.magics.measuring import parameter_count
-from nbdist.protocol.insight import PairSpeed, Timing
 from tests.insight.reading import HOSTILE, hosts, pictures, words
 from tests.support.workers import SUM
 

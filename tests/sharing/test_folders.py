@@ -11,7 +11,7 @@ from nbdist import NbdistError
 from nbdist.disk import listing, paths
 from nbdist.disk.copying import Inbox, is_current
 from nbdist.features.checkpoints.outbox import Outbox
-from nbdist.protocol.transfers import CHUNK_BYTES, Entry
+from nbdist.protocol.chunks import CHUNK_BYTES, Entry
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot make these")
 

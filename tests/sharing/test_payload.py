@@ -9,7 +9,7 @@ import torch
 
 from nbdist import NbdistError
 from nbdist.features.values.payload import Arriving, Packed
-from nbdist.protocol.transfers import CHUNK_BYTES
+from nbdist.protocol.chunks import CHUNK_BYTES
 
 DTYPES = ["bool", "uint8", "int64", "uint16", "float16", "bfloat16", "float8_e4m3fn", "complex64"]
 GRID = torch.arange(24.0).reshape(2, 3, 4)

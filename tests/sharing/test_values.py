@@ -62,7 +62,9 @@ def test_a_lock_is_refused_by_name_and_the_old_value_stays(remote):
 
 
 def test_another_python_refuses_code_and_takes_data_and_no_rank_changes_alone(remote):
-    remote.on_ranks("from nbdist.disk import payload; real, step = payload.PYTHON, 'old'")
+    remote.on_ranks(
+        "from nbdist.features.values import payload; real, step = payload.PYTHON, 'old'"
+    )
     remote.on_ranks("payload.PYTHON = '3.99'", "--ranks 1")
     try:
         error = remote.fail("def step(): pass\n%dist_push step", "NbdistError")
@@ -113,8 +115,8 @@ def test_stop_cancels_a_push_and_leaves_the_old_value(local):
 
 def test_a_value_crosses_the_link_once_for_each_machine(local):
     sent = local.run(
-        "(member,) = get_ipython().magics_manager.registry['SharingMagics']"
-        ".notebook.session.hub.members\n"
+        "(member,) = get_ipython().magics_manager.registry['TransferMagics']"
+        ".notebook.cluster._server.links.values()\n"
         "before, chunks = member.delivery.sent, bytes(20 * 2**20)\n"
         "%dist_push chunks\n"
         "member.delivery.sent - before"

@@ -8,7 +8,8 @@ from statistics import median
 import torch
 import torch.distributed as dist
 
-from nbdist.protocol.insight import Measured, PairSpeed, Timing
+from nbdist.features.bench.messages import Measure, Measured, PairSpeed, Timing
+from nbdist.rank.rank_host import RankHost
 
 _SIZES = [1 << power for power in range(10, 27, 2)]  # 1 KiB to 64 MiB.
 _PAIR_SIZES = _SIZES[3:-1]
@@ -17,6 +18,10 @@ _LONG_SECONDS, _LONG_PAIR_SECONDS = 0.5, 0.2
 _SECONDS_PER_SIZE = 0.1
 _MAX_REPEATS = 15
 _TAG = 0x6E62_6469  # So that an irecv which the user left pending takes no ping.
+
+
+def install(host: RankHost) -> None:
+    host.serve_job(Measure, lambda job: measure(job.pairs, host.device))
 
 
 def measure(pairs: Sequence[tuple[int, int]], device: torch.device) -> Measured:

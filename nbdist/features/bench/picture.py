@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from nbdist.features.bench.messages import PairSpeed, Timing
 from nbdist.output.merge import Bundle
-from nbdist.output.tables import format_bytes, table
-from nbdist.pictures.numbers import counted, format_duration
+from nbdist.output.tables import table
 from nbdist.pictures.plot import Axis, Box, Line, draw_plot, log_axis
 from nbdist.pictures.svg import Canvas, colour_of, printable
-from nbdist.protocol.insight import PairSpeed, Timing
+from nbdist.wording import brief_size, counted, format_duration
 
 _MAX_PAIRS = 15
 _USUAL_MODELS = (10**6, 25 * 10**6, 125 * 10**6, 10**9)
@@ -53,25 +53,25 @@ def _pairs_table(pairs: Sequence[PairSpeed], hosts: Mapping[int, str]) -> Bundle
 
 
 def _speed(bytes_per_second: float) -> str:
-    return f"{format_bytes(round(bytes_per_second))}/s"
+    return f"{brief_size(round(bytes_per_second))}/s"
 
 
 def _plot(timings: Sequence[Timing], title: str) -> Bundle:
     first, last = timings[0], timings[-1]
     detail = (
-        f"{format_bytes(first.nbytes)} takes {format_duration(first.seconds)}; "
-        f"{format_bytes(last.nbytes)} takes {format_duration(last.seconds)}, "
+        f"{brief_size(first.nbytes)} takes {format_duration(first.seconds)}; "
+        f"{brief_size(last.nbytes)} takes {format_duration(last.seconds)}, "
         f"which is {_speed(last.nbytes / last.seconds)}."
     )
     canvas = Canvas(620)
     top = canvas.heading(title, detail) + 10
     sizes = [timing.nbytes for timing in timings]
-    x = Axis(first.nbytes / 1.5, last.nbytes * 1.5, sizes, format_bytes, logarithmic=True)
+    x = Axis(first.nbytes / 1.5, last.nbytes * 1.5, sizes, brief_size, logarithmic=True)
     y = log_axis([timing.seconds for timing in timings], format_duration)
     line = Line(colour_of(0), [(timing.nbytes, timing.seconds) for timing in timings])
     draw_plot(canvas, Box(62, top, 600, top + 170), x, y, [line])
     rows = [
-        [format_bytes(it.nbytes), format_duration(it.seconds), _speed(it.nbytes / it.seconds)]
+        [brief_size(it.nbytes), format_duration(it.seconds), _speed(it.nbytes / it.seconds)]
         for it in timings
     ]
     return canvas.bundle(top + 198, f"{title}\n{table(('size', 'time', 'speed'), rows).text}")
@@ -81,7 +81,7 @@ def _models_table(timings: Sequence[Timing], models: Sequence[int]) -> Bundle:
     rows = [
         [
             f"{count:,}",
-            format_bytes(4 * count),
+            brief_size(4 * count),
             *(format_duration(all_reduce_seconds(timings, count * size)) for size in (4, 2)),
         ]
         for count in models

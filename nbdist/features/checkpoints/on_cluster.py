@@ -7,20 +7,19 @@ import time
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from nbdist.cluster.member_link import Member
+from nbdist.cluster.attendance import Member, MemberId
+from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.pacing import Window
+from nbdist.cluster.roster_events import Welcome, WelcomeBack
 from nbdist.disk import copying, paths
-from nbdist.net.switchboard import Caller, describe
-from nbdist.protocol import transfers as t
+from nbdist.errors import describe
+from nbdist.features.checkpoints import messages as m
+from nbdist.net.switchboard import Caller
+from nbdist.protocol.chunks import CHUNK_BYTES, Entry
 from nbdist.wording import progress_line
-
-if TYPE_CHECKING:
-    from nbdist.cluster.session import Session
 
 
 @dataclass
@@ -32,20 +31,24 @@ class _Outbox:
     problems: dict[str, str] = field(default_factory=dict)  # By name, until that one arrives.
 
 
-class Collector:
-    def __init__(self, session: "Session", folder: Path) -> None:
-        self._hub, self._runs, self._folder = session.hub, session.runs, folder
-        self._outboxes: dict[Member, _Outbox] = {}
+def install(host: ClusterHost) -> None:
+    _Collector(host, host.folder)
+
+
+class _Collector:
+    def __init__(self, host: ClusterHost, folder: Path) -> None:
+        self._host, self._messenger, self._folder = host, host.messenger, folder
+        self._outboxes: dict[MemberId, _Outbox] = {}
         self._awaited: dict[int, int] = {}  # By rank: its latest announcement.
-        self._senders: dict[str, Member] = {}  # By name: whose checkpoint is here now.
+        self._senders: dict[str, MemberId] = {}  # By name: whose checkpoint is here now.
         self._progress = ""
         self._bell = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="nbdist-checkpoints", daemon=True)
-        self._hub.on_seated.append(self._on_seated)
-        self._hub.on_return.append(lambda _: self._bell.set())
-        self._hub.board.on(t.Saved, self._on_saved)
-        self._hub.board.on(t.AskArrival, self._on_ask)
-        session.on_close.append(self._close)
+        host.listen(Welcome, lambda it: self._on_seated(it.member))
+        host.listen(WelcomeBack, lambda _: self._bell.set())
+        host.on(m.Saved, self._on_saved)
+        host.on(m.AskArrival, self._on_ask)
+        host.on_close(self._close)
 
     # The I/O thread.
 
@@ -54,28 +57,29 @@ class Collector:
         self._awaited.update(dict.fromkeys(member.ranks, 1))
 
     def _announce(self, member: Member) -> None:
-        self._outboxes.setdefault(member, _Outbox()).announced += 1
+        self._outboxes.setdefault(member.id, _Outbox()).announced += 1
         self._bell.set()
         if self._thread.ident is None:
             self._thread.start()
 
-    def _on_saved(self, _: t.Saved, caller: Caller) -> None:
-        member = self._hub.seats[caller.rank]
+    def _on_saved(self, _: m.Saved, caller: Caller) -> None:
+        member = self._host.attendance.member_of(caller.rank)
         self._announce(member)
-        self._awaited[caller.rank] = self._outboxes[member].announced
+        self._awaited[caller.rank] = self._outboxes[member.id].announced
 
-    def _on_ask(self, _: t.AskArrival, caller: Caller) -> None:
-        outbox, run = self._outboxes[self._hub.seats[caller.rank]], self._runs.busy.get(caller.rank)
+    def _on_ask(self, _: m.AskArrival, caller: Caller) -> None:
+        outbox = self._outboxes[self._host.attendance.member_of(caller.rank).id]
+        run = self._host.run_on(caller.rank)
         if outbox.fetched >= self._awaited[caller.rank]:
             problems = list(outbox.problems.values())
             for problem in problems:  # The cell shows them instead.
                 with contextlib.suppress(ValueError):
-                    self._runs.notices.remove(problem)
-            caller.reply(t.Arrival(False, problems=problems))
+                    self._host.notices.remove(problem)
+            caller.reply(m.Arrival(False, problems=problems))
         elif run and run.stopping:
-            caller.reply(t.Arrival(False, problems=["A checkpoint is still on its way."]))
+            caller.reply(m.Arrival(False, problems=["A checkpoint is still on its way."]))
         else:
-            caller.reply(t.Arrival(True, self._progress))
+            caller.reply(m.Arrival(True, self._progress))
 
     def _close(self) -> None:
         self._bell.set()
@@ -85,10 +89,11 @@ class Collector:
     # Its own thread.
 
     def _serve(self) -> None:
-        while not self._hub.closed:
+        while not self._host.closed:
             self._bell.wait()
             self._bell.clear()
-            for member, outbox in list(self._outboxes.items()):
+            for member in self._host.attendance.machines:
+                outbox = self._outboxes.get(member.id, _Outbox())
                 announced = outbox.announced
                 if outbox.fetched < announced and self._is_here(member):
                     if self._visit(member, outbox):
@@ -96,12 +101,13 @@ class Collector:
                     self._progress = ""
 
     def _is_here(self, member: Member) -> bool:
-        return member.reachable and not self._hub.closed
+        now = self._host.attendance.members.get(member.id)
+        return now is not None and now.present and not self._host.closed
 
     def _visit(self, member: Member, outbox: _Outbox) -> bool:
         """False if the machine went out of reach. Its return brings another visit."""
         try:
-            names = self._ask(member, t.ListCheckpoints(), list[str])
+            names = self._messenger.ask_agent(member, m.ListCheckpoints())
         except Exception as error:
             if self._is_here(member):
                 self._report(f"Checkpoints could not be fetched: {describe(error)}")
@@ -122,29 +128,29 @@ class Collector:
         return True
 
     def _report(self, problem: str) -> None:
-        self._runs.notices.append(problem)
+        self._host.notices.append(problem)
 
     def _collect(self, member: Member, name: str) -> None:
         name, as_held = paths.checkpoint_name(name), name
-        checkpoint = self._ask(member, t.OpenCheckpoint(as_held), t.Checkpoint | None)
+        checkpoint = self._messenger.ask_agent(member, m.OpenCheckpoint(as_held))
         if checkpoint is None:
             return
-        saved = min(checkpoint.saved - member.clock_offset, time.time())
+        saved = min(checkpoint.saved - self._host.clock_offset(member), time.time())
         if path := self._path_for(member, name, saved):
             self._fetch(member, replace(checkpoint.entry, path=path, executable=False))
             with contextlib.suppress(OSError):
                 os.utime(self._folder / path, (saved, saved))
             if path == name:
-                self._senders[name] = member
+                self._senders[name] = member.id
             else:
                 self._report(f"{member.host.name} held an older {name}: it is here as {path}.")
-        self._ask(member, t.CloseCheckpoint(delivered=True))
+        self._messenger.ask_agent(member, m.CloseCheckpoint(delivered=True))
 
     def _path_for(self, member: Member, name: str, saved: float) -> str | None:
         """Where a checkpoint goes. Nowhere, if another machine has just sent a newer one."""
         target = paths.inside(self._folder, name)
         sender = self._senders.get(name)
-        if sender is member or not target.is_file() or target.stat().st_mtime <= saved:
+        if sender == member.id or not target.is_file() or target.stat().st_mtime <= saved:
             return name
         if sender:
             return None
@@ -152,7 +158,7 @@ class Collector:
         stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(saved))
         return str(path.with_stem(f"{path.stem}-{stamp}"))
 
-    def _fetch(self, member: Member, entry: t.Entry) -> None:
+    def _fetch(self, member: Member, entry: Entry) -> None:
         done = 0
 
         def advance(size: int) -> None:
@@ -161,11 +167,8 @@ class Collector:
             self._progress = progress_line(f"Sending {entry.path}", done, entry.size)
 
         inbox = copying.Inbox(self._folder, always_flush=True)  # The worker's copy goes next.
-        with contextlib.closing(inbox), Window(self._hub, advance) as window:
+        with contextlib.closing(inbox), Window(self._messenger, advance) as window:
             for offset in copying.offsets(entry.size):
-                chunk = self._hub.call_agent(member, t.ReadCheckpoint(offset), memoryview)
-                size = min(t.CHUNK_BYTES, entry.size - offset)
+                chunk = self._messenger.call_agent(member, m.ReadCheckpoint(offset))
+                size = min(CHUNK_BYTES, entry.size - offset)
                 window.add({member.ranks[0]: chunk}, size, partial(inbox.write, entry, offset))
-
-    def _ask(self, member: Member, message: Struct, form: Any = None) -> Any:
-        return self._hub.result(member.ranks[0], self._hub.call_agent(member, message, form))

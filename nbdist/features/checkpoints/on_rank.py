@@ -16,12 +16,12 @@ import torch
 
 from nbdist.disk import copying, paths, shards
 from nbdist.errors import NbdistError
+from nbdist.features.checkpoints.messages import Arrival, AskArrival, Saved
 from nbdist.features.checkpoints.outbox import Outbox
 from nbdist.net.switchboard import result_of
-from nbdist.protocol.transfers import Arrival, AskArrival, Saved
 
-if TYPE_CHECKING:
-    from nbdist.rank.agent_link import Link
+if TYPE_CHECKING:  # `save` also works outside a rank, where its kernel would be slow to import.
+    from nbdist.rank.rank_host import RankHost
 
 _AWAY_SECONDS = 10  # Silence for so long means that the laptop is away.
 _POLL_SECONDS = 0.01
@@ -29,6 +29,12 @@ _QUIET_SECONDS = 1
 
 _saving: ContextVar[bool] = ContextVar("saving", default=False)
 _saver: "Saver | None" = None
+
+
+def install(host: "RankHost") -> None:
+    global _saver
+    _saver = Saver(host)
+    host.shell.events.register("post_execute", _saver.await_arrival)
 
 
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
@@ -98,21 +104,17 @@ def _register_cpu_tag() -> None:
 class Saver:
     """A rank's side of `save`."""
 
-    def __init__(self, link: "Link", folder: Path) -> None:
+    def __init__(self, host: "RankHost") -> None:
         self.pid = os.getpid()
-        self._link, self._folder = link, folder
-        self._outbox = Outbox.of_rank(folder)
+        self._host, self._folder = host, host.folder
+        self._outbox = Outbox.of_rank(host.folder)
         self._has_saved = False
-
-    def install(self) -> None:
-        global _saver
-        _saver = self
 
     def save(self, path: str | os.PathLike[str], write: Callable[[BinaryIO], None]) -> None:
         name = paths.checkpoint_name(paths.relative(path, self._folder))
         self._outbox.put(name, write)
         self._has_saved = True
-        self._link.send(Saved())
+        self._host.send(Saved())
 
     def await_arrival(self) -> None:
         """At a cell's end, so that the next cell finds the files. The notebook ends it on Stop."""
@@ -139,9 +141,9 @@ class Saver:
                 raise TimeoutError
 
         try:
-            return result_of(self._link.call(AskArrival(), Arrival), check)
+            return result_of(self._host.call(AskArrival()), check)
         except TimeoutError:
             return None
         except NbdistError:  # The notebook restarted, so ask the new one.
-            self._link.send(Saved())
+            self._host.send(Saved())
             return Arrival(pending=True)

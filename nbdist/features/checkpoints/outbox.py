@@ -17,8 +17,7 @@ import msgspec
 import psutil
 
 from nbdist.disk.copying import replace
-
-FOLDER = ".nbdist-outbox"
+from nbdist.disk.paths import OUTBOX_FOLDER
 
 _VERSION = 2
 _VARIABLE = "NBDIST_OUTBOX"
@@ -36,7 +35,7 @@ class Outbox:
     """The checkpoints that one notebook may take from a folder."""
 
     def __init__(self, working_folder: Path, notebook: str = "") -> None:
-        self._folder, self._notebook = working_folder / FOLDER, notebook
+        self._folder, self._notebook = working_folder / OUTBOX_FOLDER, notebook
 
     @classmethod
     def of_worker(cls, notebook_key: bytes, port: int) -> Self:

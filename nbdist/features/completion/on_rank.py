@@ -2,23 +2,22 @@
 
 from typing import Any
 
-from nbdist.net.switchboard import sendable
-from nbdist.protocol.habits import Complete, Inspect, Suggestion
+from nbdist.features.completion.messages import Complete, Inspect, Suggestion
 from nbdist.rank.kernel import RankKernel
-from nbdist.rank.rank_host import Parts
+from nbdist.rank.rank_host import RankHost
 
 
-def install(parts: Parts) -> None:
-    errands, kernel = parts.errands, parts.kernel
-    errands.serve(Complete, "a completion", lambda asked: _complete(parts, asked))
+def install(host: RankHost) -> None:
+    errands, kernel = host.errands, host.kernel
+    errands.serve(Complete, "a completion", lambda asked: _complete(host, asked))
     errands.serve(Inspect, "an inspection", lambda asked: _inspect(kernel, asked))
 
 
-def _complete(parts: Parts, asked: Complete) -> list[Suggestion]:
+def _complete(host: RankHost, asked: Complete) -> list[Suggestion]:
     # Live objects answer at once. Jedi sees further, but takes seconds to read torch.
-    found = _suggest(parts.kernel.shell.Completer, asked, use_jedi=False)
-    if all(it.type == "magic" for it in found) and not parts.errands.was_stopped:
-        found = _suggest(parts.kernel.shell.Completer, asked, use_jedi=True)
+    found = _suggest(host.shell.Completer, asked, use_jedi=False)
+    if all(it.type == "magic" for it in found) and not host.errands.was_stopped:
+        found = _suggest(host.shell.Completer, asked, use_jedi=True)
     return found
 
 
@@ -30,7 +29,7 @@ def _suggest(completer: Any, asked: Complete, use_jedi: bool) -> list[Suggestion
     with provisionalcompleter():
         for it in completer.completions(asked.code, asked.cursor):
             dot = int(it.type == "attribute" and it.text.startswith("."))
-            text = sendable(it.text[dot:])
+            text = it.text[dot:]
             found.append(
                 Suggestion(it.start + dot, it.end, text, it.type or "", it.signature or "")
             )
@@ -39,4 +38,4 @@ def _suggest(completer: Any, asked: Complete, use_jedi: bool) -> list[Suggestion
 
 def _inspect(kernel: RankKernel, asked: Inspect) -> dict[str, str]:
     data = kernel.do_inspect(asked.code, asked.cursor, asked.detail)["data"]
-    return {kind: sendable(text) for kind, text in data.items() if isinstance(text, str)}
+    return {kind: text for kind, text in data.items() if isinstance(text, str)}

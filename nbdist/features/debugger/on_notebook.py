@@ -2,32 +2,28 @@
 
 import sys
 from dataclasses import dataclass, field
-from typing import Any
 
-from nbdist.cluster.session import Session
+from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.errors import RemoteError, Stopped
+from nbdist.features.debugger.messages import ClaimDebugger
+from nbdist.frontend.notebook_host import NotebookHost
 from nbdist.net.switchboard import Caller
-from nbdist.notebook.state import Notebook
-from nbdist.protocol.habits import ClaimDebugger
 
 _GRACE_SECONDS = 0.5  # For a lower rank on its way to the same line, so the choice is steady.
 
 
-def send_post_mortems_to_ranks(notebook: Notebook) -> None:
-    """Make `%debug` after a failed cell open on the rank that failed, not on nbdist's frames."""
-    shell: Any = notebook.shell
-    debug_here = shell.debugger
-
+def install(host: NotebookHost) -> None:
     def debugger(force: bool = False) -> None:
-        error = getattr(sys, "last_value", None)
-        run = notebook.session.runs.latest if notebook.has_cluster else None
-        if not (force and run and isinstance(error, RemoteError | Stopped)):
+        """`%debug` after a failed cell opens on the rank that failed, not on nbdist's frames."""
+        error, cluster = getattr(sys, "last_value", None), host.cluster
+        run = cluster.latest_run if cluster else None
+        if force and cluster and run and isinstance(error, RemoteError | Stopped):
+            cluster.run("%debug", min(getattr(error, "ranks", ()) or run.cell.ranks))
+        else:
             debug_here(force)
-            return
-        ranks = getattr(error, "ranks", ()) or run.cell.ranks
-        notebook.cluster.run("%debug", min(ranks))
 
-    shell.debugger = debugger
+    debug_here = host.patches.set(host.shell, "debugger", debugger)
+    host.on_cluster(_Claims)
 
 
 @dataclass
@@ -42,21 +38,22 @@ class _Claim:
             self.waiting.pop().reply(self.owner)
 
 
-class DebuggerClaims:
+class _Claims:
     """Gives each breakpoint of a cell to the lowest rank that reaches it. On the I/O thread."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, cluster: ClusterHost) -> None:
+        self._cluster = cluster
         self._claims: dict[tuple[int, str], _Claim] = {}
-        session.hub.board.on(ClaimDebugger, self._on_claim)
+        cluster.on(ClaimDebugger, self._on_claim)
 
     def _on_claim(self, asked: ClaimDebugger, caller: Caller) -> None:
-        busy = self._session.runs.busy
-        cell, running = busy[caller.rank].cell, {run.cell.id for run in busy.values()}
+        seats = self._cluster.attendance.seats
+        cell, running = seats[caller.rank].cell, {seat.cell.id for seat in seats if seat.cell}
+        assert cell, "A rank debugs only in a cell."
         self._claims = {key: claim for key, claim in self._claims.items() if key[0] in running}
         claim = self._claims.setdefault((cell.id, asked.place), _Claim())
         claim.waiting.append(caller)
         if claim.owner is not None or caller.rank == min(cell.ranks):
             claim.settle()
         else:
-            self._session.hub.loop.after(_GRACE_SECONDS, claim.settle)
+            self._cluster.later(_GRACE_SECONDS, claim.settle)

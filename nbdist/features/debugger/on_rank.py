@@ -7,9 +7,9 @@ from types import FrameType
 from typing import Any
 
 from nbdist.errors import NbdistError
-from nbdist.net.switchboard import result_of, sendable
-from nbdist.protocol.habits import ClaimDebugger
-from nbdist.rank.rank_host import Parts
+from nbdist.features.debugger.messages import ClaimDebugger
+from nbdist.net.switchboard import result_of
+from nbdist.rank.rank_host import RankHost
 
 _NO_TRACEBACK = (
     "Nothing to debug here: this rank's last cell did not fail. A rank keeps a traceback "
@@ -17,20 +17,24 @@ _NO_TRACEBACK = (
 )
 
 
-class Debugging:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+def install(host: RankHost) -> None:
+    _Debugging(host)
+
+
+class _Debugging:
+    def __init__(self, host: RankHost) -> None:
+        self._host, self._pid = host, os.getpid()
         self._owners: dict[str, int] = {}  # Which rank stops at each place, in this cell.
         self._is_tracing = self._is_post_mortem = False
-        shell = parts.kernel.shell
+        shell = host.shell
         # The default hook calls pdb.set_trace, so PYTHONBREAKPOINT keeps its meaning.
-        pdb.set_trace = self._set_trace
-        shell.debugger = self._post_mortem  # type: ignore[method-assign]
+        host.patches.set(pdb, "set_trace", self._set_trace)
+        host.patches.set(shell, "debugger", self._post_mortem)
         shell.events.register("post_run_cell", self._after_cell)
 
     def _set_trace(self, *, header: str | None = None, **_: object) -> None:
         frame = sys._getframe(1)
-        if self._parts.outlet.forked or self._parts.main.cell is None:
+        if os.getpid() != self._pid or self._host.cell is None:
             print("breakpoint() was skipped: it works only in a running cell.", file=sys.stderr)
         elif self._claim(_place(frame)):
             if header:
@@ -57,10 +61,10 @@ class Debugging:
 
     def _claim(self, place: str) -> bool:
         """Whether this rank is the one to stop here. Several prompts at once would be unusable."""
-        rank, cell = int(os.environ["RANK"]), self._parts.main.cell
+        rank, cell = int(os.environ["RANK"]), self._host.cell
         if place not in self._owners:
             try:
-                owner = result_of(self._parts.link.call(ClaimDebugger(place), int))
+                owner = result_of(self._host.call(ClaimDebugger(place)))
             except NbdistError:  # A Cluster in a script has nobody to choose: ranks take turns.
                 owner = rank
             self._owners[place] = owner
@@ -91,4 +95,4 @@ class Debugging:
 
 def _place(frame: FrameType) -> str:
     # Not the file's path, which differs from machine to machine.
-    return sendable(f"{frame.f_code.co_qualname}:{frame.f_lineno}")
+    return f"{frame.f_code.co_qualname}:{frame.f_lineno}"

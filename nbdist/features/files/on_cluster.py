@@ -11,30 +11,37 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
-from msgspec import Struct
-
-from nbdist.cluster.diagnosis import name_with_hosts
+from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.pacing import Progress, Window
+from nbdist.cluster.roster_events import Welcome
 from nbdist.disk import copying, paths
 from nbdist.errors import NbdistError
-from nbdist.net.switchboard import sendable
+from nbdist.features.files import messages as m
 from nbdist.output.merge import group_equal
-from nbdist.protocol import transfers as t
-from nbdist.ranks import RankSpec, name_ranks
+from nbdist.protocol.chunks import CHUNK_BYTES, Entry, Listing
+from nbdist.protocol.encoding import Request
+from nbdist.protocol.text import escaped
+from nbdist.ranks import RankSpec, name_ranks, name_with_hosts
 from nbdist.wording import name_size
-
-if TYPE_CHECKING:
-    from nbdist.cluster.session import Session
 
 _BATCH = 1000
 _IF_STOPPED = "Each file is whole, either old or new; running it again sends only the rest."
 
 
+R = TypeVar("R")
+
+
+def install(host: ClusterHost) -> "Files":
+    # An earlier notebook may have ended in mid-transfer.
+    host.listen(Welcome, lambda it: host.messenger.send_agent(it.member, m.ResetFiles()))
+    return Files(host)
+
+
 class Files:
-    def __init__(self, session: "Session") -> None:
-        self._session, self._hub = session, session.hub
+    def __init__(self, host: ClusterHost) -> None:
+        self._host, self._messenger = host, host.messenger
         self._transfers = itertools.count(1)
         self._copies: set[tuple[str, bytes]] = set()  # What uploads put in the first folder.
 
@@ -43,8 +50,8 @@ class Files:
 
         if not typed:
             raise NbdistError("Name what to upload, as in `%dist_upload helpers.py data`.")
-        ranks, folder = self._session.select(None, idle=False), Path.cwd()
-        progress = Progress(self._session.screen, "Uploading", _IF_STOPPED)
+        ranks, folder = self._host.select(None, idle=False), Path.cwd()
+        progress = Progress(self._host.screen, "Uploading", _IF_STOPPED)
         machines = self._machines(ranks)
         with progress, self._transfer(list(machines)) as transfer:
             listing = list_files(folder, typed, progress.advance)
@@ -67,12 +74,12 @@ class Files:
         progress.finish("\n".join(lines + _left_out(listing.ignored)))
 
     def download(self, typed: str | Path, spec: RankSpec, to: str | Path) -> None:
-        machines = self._machines(self._session.select(spec, idle=False))
-        path, target = sendable(os.fspath(typed)), Path(os.fspath(to).replace("\\", "/"))
-        progress = Progress(self._session.screen, f"Downloading {path}", _IF_STOPPED)
+        machines = self._machines(self._host.select(spec, idle=False))
+        path, target = os.fspath(typed), Path(os.fspath(to).replace("\\", "/"))
+        progress = Progress(self._host.screen, f"Downloading {path}", _IF_STOPPED)
         with progress, self._transfer(list(machines)) as transfer:
-            request = t.ListFiles(transfer, path)
-            listings = self._hub.gather({r: self._ask(r, request, t.Listing) for r in machines})
+            request = m.ListFiles(transfer, path)
+            listings = self._messenger.gather({r: self._ask(r, request) for r in machines})
             plans, lines = [], []
             for rank, listing in listings.items():
                 self._check_listing(rank, path, listing)
@@ -96,12 +103,12 @@ class Files:
         """The ranks that share each working folder, by the first of them."""
         by_folder: dict[object, list[int]] = {}
         for rank in ranks:
-            host = self._hub.seats[rank].host
+            host = self._host.attendance.member_of(rank).host
             by_folder.setdefault((host.name, host.address, host.folder), []).append(rank)
         return {there[0]: there for there in by_folder.values()}
 
-    def _ask(self, rank: int, message: Struct, form: Any = None) -> Future[Any]:
-        return self._hub.call_agent(self._hub.seats[rank], message, form)
+    def _ask(self, rank: int, request: Request[R]) -> Future[R]:
+        return self._messenger.call_agent(self._host.attendance.member_of(rank), request)
 
     @contextlib.contextmanager
     def _transfer(self, ranks: list[int]) -> Iterator[int]:
@@ -110,32 +117,31 @@ class Files:
             yield transfer
         finally:
             for rank in ranks:
-                self._ask(rank, t.DropFiles(transfer)).cancel()
+                self._messenger.send_agent(
+                    self._host.attendance.member_of(rank), m.DropFiles(transfer)
+                )
 
-    def _wanted(
-        self, rank: int, transfer: int, folder: Path, entries: list[t.Entry]
-    ) -> list[t.Entry]:
-        member = self._hub.seats[rank]
+    def _wanted(self, rank: int, transfer: int, folder: Path, entries: list[Entry]) -> list[Entry]:
+        member = self._host.attendance.member_of(rank)
         if member.local and Path(member.host.folder) == folder:
             return []
         wanted = []
         for start in range(0, len(entries), _BATCH):
             batch = entries[start : start + _BATCH]
-            answer = self._ask(rank, t.CompareFiles(transfer, batch), set[t.Entry])
-            differing = self._hub.result(rank, answer)
+            differing = set(self._messenger.ask_agent(member, m.CompareFiles(transfer, batch)))
             # Only ever our own entries, whatever the other side asks for.
             wanted += [entry for entry in batch if entry in differing]
         return wanted
 
     def _works_in_first_folder(self, rank: int) -> bool:
         """Whether its files are the laptop's own, in the folder where `%dist_init` ran."""
-        member = self._hub.seats[rank]
-        here = map(sendable, (socket.gethostname(), str(self._session.folder)))
+        member = self._host.attendance.member_of(rank)
+        here = map(escaped, (socket.gethostname(), str(self._host.folder)))
         return member.local or (member.host.name, member.host.folder) == tuple(here)
 
-    def _spare_originals(self, source: Path, entries: list[t.Entry], progress: Progress) -> None:
+    def _spare_originals(self, source: Path, entries: list[Entry], progress: Progress) -> None:
         """After `%cd`, an upload may replace only the copies that earlier ones made."""
-        first = self._session.folder
+        first = self._host.folder
         for path in (paths.portable(entry.path) for entry in entries):
             if os.path.isfile(first / path):
                 digest = copying.describe_file(first, path, progress.advance).digest
@@ -148,27 +154,27 @@ class Files:
         self._copies.update((paths.portable(entry.path), entry.digest) for entry in entries)
 
     def _send(
-        self, rank: int, transfer: int, folder: Path, entries: list[t.Entry], progress: Progress
+        self, rank: int, transfer: int, folder: Path, entries: list[Entry], progress: Progress
     ) -> None:
-        with Window(self._hub, progress.advance) as window:
+        with Window(self._messenger, progress.advance) as window:
             for entry in entries:
                 for offset in copying.offsets(entry.size):
                     data = copying.read_chunk(folder, entry, offset)
-                    chunk = t.WriteFile(transfer, entry, offset, data)
+                    chunk = m.WriteFile(transfer, entry, offset, data)
                     window.add({rank: self._ask(rank, chunk)}, len(data))
 
-    def _fetch(self, rank: int, folder: Path, entries: list[t.Entry], progress: Progress) -> None:
+    def _fetch(self, rank: int, folder: Path, entries: list[Entry], progress: Progress) -> None:
         inbox = copying.Inbox(folder)
-        with contextlib.closing(inbox), Window(self._hub, progress.advance) as window:
+        with contextlib.closing(inbox), Window(self._messenger, progress.advance) as window:
             for entry in entries:
                 for offset in copying.offsets(entry.size):
-                    chunk = self._ask(rank, t.ReadFile(entry, offset), memoryview)
-                    size = min(t.CHUNK_BYTES, entry.size - offset)
+                    chunk = self._ask(rank, m.ReadFile(entry, offset))
+                    size = min(CHUNK_BYTES, entry.size - offset)
                     window.add({rank: chunk}, size, partial(inbox.write, entry, offset))
 
-    def _check_listing(self, rank: int, typed: str, listing: t.Listing) -> None:
+    def _check_listing(self, rank: int, typed: str, listing: Listing) -> None:
         """A machine may send only what was asked for."""
-        host = self._hub.seats[rank].host
+        host = self._host.attendance.member_of(rank).host
         asked = posixpath.normpath(unicodedata.normalize("NFC", typed).replace("\\", "/")).lower()
         stem = re.split(r"[*?\[]", f"{asked}/")[0]  # Up to its first wildcard.
         root = host.folder.replace("\\", "/").lower()
@@ -177,19 +183,21 @@ class Files:
             spellings = f"{path}/", posixpath.join(root, path, "")
             if asked != "." and not any(each.startswith(stem) for each in spellings):
                 raise NbdistError(
-                    f"{name_with_hosts([rank], self._hub.hosts)} offered {entry.path} for {typed}, "
+                    f"rank {rank} ({host.name}) offered {entry.path} for {typed}, "
                     f"so nothing was copied: give the path from {host.folder}."
                 )
 
-    def _reload(self, ranks: list[int], entries: list[t.Entry]) -> list[str]:
+    def _reload(self, ranks: list[int], entries: list[Entry]) -> list[str]:
         sources = [paths.portable(it.path) for it in entries if it.path.endswith(".py")]
         if not sources:
             return []
-        answers = self._hub.call(ranks, t.ReloadModules(sources), list[str])
-        busy = [rank for rank in ranks if rank in self._session.runs.busy]
+        answers = self._messenger.call(ranks, m.ReloadModules(sources))
+        busy = [rank for rank in ranks if self._host.run_on(rank)]
         for rank in busy:
             answers.pop(rank).add_done_callback(partial(self._note_late_reload, rank))
-        reloaded = {rank: ", ".join(names) for rank, names in self._hub.gather(answers).items()}
+        reloaded = {
+            rank: ", ".join(names) for rank, names in self._messenger.gather(answers).items()
+        }
         lines = [f"[{name_ranks(who)}] Reloaded {it}." for who, it in group_equal(reloaded) if it]
         if busy:
             lines.append(f"[{name_ranks(busy)}] Changed modules reload when the running cell ends.")
@@ -197,11 +205,11 @@ class Files:
 
     def _note_late_reload(self, rank: int, answer: Future[Any]) -> None:
         if error := answer.exception():
-            who = name_with_hosts([rank], self._hub.hosts)
-            self._session.runs.notices.append(f"{who}: {error}")
+            who = name_with_hosts([rank], self._host.attendance.host_names)
+            self._host.notices.append(f"{who}: {error}")
 
 
-def _summary(verb: str, sent: list[t.Entry], listed: list[t.Entry], place: str = "") -> str:
+def _summary(verb: str, sent: list[Entry], listed: list[Entry], place: str = "") -> str:
     if not listed:
         return "There were no files to copy."
     if not sent:
@@ -210,7 +218,7 @@ def _summary(verb: str, sent: list[t.Entry], listed: list[t.Entry], place: str =
     return f"{verb} {_name_files(sent)} ({size}){place}{f'; {same:,} unchanged' if same else ''}."
 
 
-def _name_files(entries: list[t.Entry]) -> str:
+def _name_files(entries: list[Entry]) -> str:
     return entries[0].path if len(entries) == 1 else f"{len(entries):,} files"
 
 

@@ -3,26 +3,29 @@
 from functools import cache
 from weakref import WeakKeyDictionary
 
-from nbdist.cluster.runs import Run, Runs
-from nbdist.cluster.server import Hub
+from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.cluster.runs import Run
+from nbdist.features.metrics.messages import Curve, Logged
 from nbdist.net.switchboard import Caller
 from nbdist.output.merge import Bundle
-from nbdist.protocol.insight import Curve, Logged
 
 _MAX_PLOTS = 24  # Each rank may log under names of its own.
 
 Curves = dict[str, dict[int, Curve]]  # By name, then by rank.
 
 
-class Metrics:
-    def __init__(self, hub: Hub, runs: Runs) -> None:
-        self._runs = runs
-        self._curves: WeakKeyDictionary[Run, Curves] = WeakKeyDictionary()
-        hub.board.on(Logged, self._on_logged)
+def install(host: ClusterHost) -> None:
+    host.on(Logged, _Plots(host).on_logged)
 
-    def _on_logged(self, logged: Logged, caller: Caller) -> None:
+
+class _Plots:
+    def __init__(self, host: ClusterHost) -> None:
+        self._host = host
+        self._curves: WeakKeyDictionary[Run, Curves] = WeakKeyDictionary()
+
+    def on_logged(self, logged: Logged, caller: Caller) -> None:
         caller.reply()
-        if (run := self._runs.run_for(logged.cell, caller.rank)) is None:
+        if (run := self._host.run_for(logged.cell, caller.rank)) is None:
             return
         # A copy, since another thread may be drawing the last one.
         curves = dict(self._curves.get(run, {}))

@@ -14,11 +14,10 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from nbdist.errors import NbdistError
-from nbdist.net.switchboard import sendable
-from nbdist.protocol.insight import Curve, Logged, Span
+from nbdist.features.metrics.messages import Curve, Logged, Span
 
-if TYPE_CHECKING:
-    from nbdist.rank.agent_link import Link
+if TYPE_CHECKING:  # `log` also works outside a rank, where its kernel would be slow to import.
+    from nbdist.rank.rank_host import RankHost
 
 MAX_SPANS = 200
 MAX_NAMES = 12
@@ -27,6 +26,14 @@ _CELLS_KEPT = 4  # A thread may go on logging for an earlier cell.
 _SEND_SECONDS = 0.25
 
 _logbook: "Logbook | None" = None
+
+
+def install(host: "RankHost") -> None:
+    global _logbook
+    _logbook = Logbook(host, host.origin)
+    host.every(_SEND_SECONDS, _logbook.offer)
+    # This comes before the cell's end is reported, so the saved picture is complete.
+    host.shell.events.register("post_execute", _logbook.flush)
 
 
 def log(*, step: Any = None, **values: Any) -> None:
@@ -88,20 +95,14 @@ class Series:
 
 
 class Logbook:
-    def __init__(self, link: "Link", current_cell: Callable[[], int]) -> None:
+    def __init__(self, host: "RankHost", current_cell: Callable[[], int]) -> None:
         self.pid = os.getpid()  # A forked loader's worker may not touch its parent's link.
-        self._link, self._current_cell = link, current_cell
+        self._host, self._current_cell = host, current_cell
         self._lock = threading.RLock()
         self._cells: dict[int, dict[str, Series]] = {}
         self._changed: set[int] = set()
         self._warned_in = 0
         self._answer: Future[None] | None = None
-
-    def open(self) -> None:
-        """Make this the one that `log` writes to."""
-        global _logbook
-        _logbook = self
-        self._link.loop.every(_SEND_SECONDS, self.offer)
 
     def add(self, values: dict[str, float], step: float | None) -> None:
         cell, refused = self._current_cell(), ""
@@ -111,7 +112,7 @@ class Logbook:
                 del self._cells[next(iter(self._cells))]
             self._changed.add(cell)
             for name, value in values.items():
-                name = sendable(name[:_MAX_NAME_CHARS])
+                name = name[:_MAX_NAME_CHARS]
                 if name not in by_name and len(by_name) < MAX_NAMES:
                     by_name[name] = Series()
                 if name in by_name:
@@ -133,4 +134,4 @@ class Logbook:
             for cell, by_name in self._cells.items():
                 if cell in changed and by_name:
                     curves = {name: series.curve for name, series in by_name.items()}
-                    self._answer = self._link.call(Logged(cell, curves))
+                    self._answer = self._host.call(Logged(cell, curves))

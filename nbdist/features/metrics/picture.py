@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping
 
+from nbdist.features.metrics.messages import Curve, Span
 from nbdist.output.merge import Bundle, group_equal
-from nbdist.pictures.numbers import counted, format_number
 from nbdist.pictures.plot import Box, Line, draw_plot, linear_axis, log_axis
 from nbdist.pictures.svg import MARGIN, Canvas, colour_of, printable
-from nbdist.protocol.insight import Curve, Span
 from nbdist.ranks import name_ranks
+from nbdist.wording import counted, format_number
 
 _WIDTH, _PLOT_HEIGHT = 760, 200
 _LOG_RATIO = 1000  # Values that differ this much get a logarithmic axis.

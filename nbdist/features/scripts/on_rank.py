@@ -1,16 +1,20 @@
-"""What `%dist_run` and `%dist_resync` do on a rank."""
+"""What `%dist_run` does on a rank."""
 
 import builtins
 import linecache
 import os
 import sys
 import types
-from typing import Any
 
 from nbdist.errors import NbdistError
-from nbdist.features.resync.copying_state import resync
+from nbdist.features.scripts.messages import RunScript
+from nbdist.features.scripts.script_imports import importing_from
 from nbdist.rank.printing import flush_streams
-from nbdist.rank.script_imports import importing_from
+from nbdist.rank.rank_host import RankHost
+
+
+def install(host: RankHost) -> None:
+    host.serve_job(RunScript, lambda job: run_script(job.name, job.source, job.arguments))
 
 
 def run_script(name: str, source: str, arguments: list[str]) -> None:
@@ -34,10 +38,3 @@ def run_script(name: str, source: str, arguments: list[str]) -> None:
         sys.stdout, sys.stderr, builtins.print = printing
         sys.argv, sys.modules["__main__"] = argv, namespace
         os.chdir(working_folder)
-
-
-def resync_variables(namespace: dict[str, Any], names: list[str], source: int) -> None:
-    if missing := [name for name in names if name not in namespace]:
-        raise NbdistError(f"There is no `{missing[0]}` here: create it on every rank, then resync.")
-    for name in names:
-        resync(namespace[name], source)

@@ -10,25 +10,26 @@ from collections import ChainMap
 from collections.abc import Callable
 from multiprocessing import reduction, spawn
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import cloudpickle
 
-_PACKAGE_ROOT = str(Path(__file__).resolve().parents[2])
+if TYPE_CHECKING:
+    from nbdist.rank.rank_host import RankHost
+
+_PACKAGE_ROOT = str(Path(__file__).resolve().parents[3])
 
 
-def install() -> None:
-    prepare = spawn.get_preparation_data
-
+def install(host: "RankHost") -> None:
     def prepare_without_main(name: str) -> dict[str, Any]:
         data = prepare(name)
         data.pop("init_main_from_path", None)  # %dist_run's script: absent here, or a stale copy.
         data["sys_path"].append(_PACKAGE_ROOT)
         return data
 
-    spawn.get_preparation_data = prepare_without_main
+    prepare = host.patches.set(spawn, "get_preparation_data", prepare_without_main)
     # Only a child's start goes through `dump`, so queues and forked children are untouched.
-    reduction.dump = _dump
+    host.patches.set(reduction, "dump", _dump)
 
 
 def _dump(obj: Any, file: Any, protocol: int | None = None) -> None:

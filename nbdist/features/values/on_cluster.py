@@ -3,32 +3,39 @@
 import contextlib
 import keyword
 import secrets
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.cluster.messenger import Messenger
 from nbdist.cluster.pacing import Progress, Window
-from nbdist.cluster.server import Hub
+from nbdist.cluster.roster_events import Welcome
 from nbdist.errors import NbdistError
+from nbdist.features.values import messages as m
 from nbdist.features.values.payload import Arriving, Packed, check_room
-from nbdist.protocol import transfers as t
+from nbdist.protocol.chunks import CHUNK_BYTES
 from nbdist.ranks import RankSpec, name_ranks
 from nbdist.wording import name_size
 
-if TYPE_CHECKING:
-    from nbdist.cluster.session import Session
+
+def install(host: ClusterHost) -> None:
+    def drop_leftovers(welcome: Welcome) -> None:
+        if welcome.member.hello.held:  # An earlier notebook may have ended in mid-transfer.
+            host.messenger.send(welcome.member.ranks, m.DropValue(None))
+
+    host.listen(Welcome, drop_leftovers)
 
 
-def push(session: "Session", values: Mapping[str, Any], spec: RankSpec, scatter: bool) -> None:
+def push(host: ClusterHost, values: Mapping[str, Any], spec: RankSpec, scatter: bool) -> None:
     if not isinstance(values, Mapping) or not values:
         raise NbdistError('Give the variables by name, as in `cluster.push({"x": x})`.')
     for name in values:
         if not _is_name(name):
             raise NbdistError(f"{name!r} cannot be a variable's name: use one like `batch`.")
-    hub, ranks, names = session.hub, session.select(spec), ", ".join(values)
-    progress = Progress(session.screen, f"Pushing {names}", "The ranks keep what they had.")
-    with progress, _transfer(hub, ranks) as transfer:
+    messenger, ranks, names = host.messenger, host.select(spec), ", ".join(values)
+    progress = Progress(host.screen, f"Pushing {names}", "The ranks keep what they had.")
+    with progress, _transfer(messenger, ranks) as transfer:
         if scatter:
             shares = [
                 ([rank], Packed(_share(values, place, len(ranks))))
@@ -37,39 +44,39 @@ def push(session: "Session", values: Mapping[str, Any], spec: RankSpec, scatter:
         else:
             shares = [(ranks, Packed(values))]
         progress.total = sum(packed.layout.size for _, packed in shares)
-        with Window(hub, progress.advance) as window:
+        with Window(messenger, progress.advance) as window:
             for receivers, packed in shares:
-                _send(hub, window, transfer, receivers, packed)
-            window.add(hub.call(ranks, t.UnpackValue(transfer)))
+                _send(host, window, transfer, receivers, packed)
+            window.add(messenger.call(ranks, m.UnpackValue(transfer)))
         progress.if_stopped = f"{names} had already arrived."
-        hub.gather(hub.call(ranks, t.AssignValue(transfer)))
+        messenger.gather(messenger.call(ranks, m.AssignValue(transfer)))
     verb = "Scattered" if scatter else "Pushed"
     progress.finish(f"{verb} {names} ({name_size(progress.total)}) to {name_ranks(ranks)}.")
 
 
-def pull(session: "Session", name: str, spec: RankSpec) -> Any:
+def pull(host: ClusterHost, name: str, spec: RankSpec) -> Any:
     if not isinstance(name, str) or not all(map(_is_name, name.split("."))):
         raise NbdistError(
             f"{name!r} is not a variable's name: assign it to one in a %%distributed cell, "
             "and pull that."
         )
-    hub, ranks = session.hub, session.select(spec)
+    messenger, ranks = host.messenger, host.select(spec)
     what = f"{name} from {name_ranks(ranks)}"
-    progress = Progress(session.screen, f"Pulling {what}", "The notebook keeps what it had.")
-    with progress, _transfer(hub, ranks) as transfer:
-        layouts = hub.gather(hub.call(ranks, t.PackValue(transfer, name), t.Layout))
+    progress = Progress(host.screen, f"Pulling {what}", "The notebook keeps what it had.")
+    with progress, _transfer(messenger, ranks) as transfer:
+        layouts = messenger.gather(messenger.call(ranks, m.PackValue(transfer, name)))
         progress.total = sum(layout.size for layout in layouts.values())
         with _in_notebook(what):
             check_room(progress.total)
         values = []
         for rank, layout in layouts.items():
-            source = f"{name} from rank {rank} ({hub.hosts[rank].name})"
+            source = f"{name} from rank {rank} ({host.attendance.host_names[rank]})"
             with _in_notebook(source):
                 arriving = Arriving(layout)
-            with Window(hub, progress.advance) as window:
-                for offset in range(0, total := layout.size, t.CHUNK_BYTES):
-                    chunk = hub.call([rank], t.ReadValue(transfer, offset), memoryview)
-                    size = min(t.CHUNK_BYTES, total - offset)
+            with Window(messenger, progress.advance) as window:
+                for offset in range(0, total := layout.size, CHUNK_BYTES):
+                    chunk = messenger.call([rank], m.ReadValue(transfer, offset))
+                    size = min(CHUNK_BYTES, total - offset)
                     window.add(chunk, size, partial(arriving.write, offset))
             with _in_notebook(source):
                 values.append(arriving.unpack()[name])
@@ -78,23 +85,25 @@ def pull(session: "Session", name: str, spec: RankSpec) -> Any:
     return values if len(ranks) > 1 else values[0]
 
 
-def _send(hub: Hub, window: Window, transfer: int, ranks: list[int], packed: Packed) -> None:
-    neighbours = Counter(hub.seats[rank] for rank in ranks)
-    for member, copies in neighbours.items():
-        there = [rank for rank in member.ranks if rank in ranks]
-        window.add(hub.call(there, t.ExpectValue(transfer, packed.layout, copies)))
-    for offset in range(0, packed.layout.size, t.CHUNK_BYTES):
+def _send(
+    host: ClusterHost, window: Window, transfer: int, ranks: list[int], packed: Packed
+) -> None:
+    messenger = host.messenger
+    for member in host.attendance.machines:
+        if there := [rank for rank in member.ranks if rank in ranks]:
+            window.add(messenger.call(there, m.ExpectValue(transfer, packed.layout, len(there))))
+    for offset in range(0, packed.layout.size, CHUNK_BYTES):
         data = packed.read(offset)
-        window.add(hub.call(ranks, t.WriteValue(transfer, offset, data)), len(data))
+        window.add(messenger.call(ranks, m.WriteValue(transfer, offset, data)), len(data))
 
 
 @contextlib.contextmanager
-def _transfer(hub: Hub, ranks: list[int]) -> Iterator[int]:
+def _transfer(messenger: Messenger, ranks: list[int]) -> Iterator[int]:
     transfer = secrets.randbits(60)
     try:
         yield transfer
     finally:
-        hub.send(ranks, t.DropValue(transfer))
+        messenger.send(ranks, m.DropValue(transfer))
 
 
 @contextlib.contextmanager

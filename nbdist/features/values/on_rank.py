@@ -1,63 +1,55 @@
-"""A rank's part in pushes, pulls, uploads and checkpoints.
+"""A rank's part in pushes and pulls.
 
 Chunks move on the listener's thread. Only the main thread touches variables.
 """
 
-from pathlib import Path
 from typing import Any, TypeVar
 
 from nbdist.errors import NbdistError
-from nbdist.features.checkpoints.on_rank import Saver
-from nbdist.features.files.reloading import Reloader
+from nbdist.features.values import messages as m
 from nbdist.features.values.payload import Arriving, Packed
-from nbdist.protocol import transfers as t
-from nbdist.rank.main_thread import Job
-from nbdist.rank.rank_host import Parts
+from nbdist.protocol.messages import HoldsVariables
+from nbdist.rank.main_thread import Step
+from nbdist.rank.rank_host import RankHost
 
 T = TypeVar("T")
 
 
-def install(parts: Parts) -> None:
-    folder, shell = Path.cwd(), parts.kernel.shell
-    _Values(parts)
-    reloader = Reloader(folder, shell.user_ns)
-    parts.errands.serve(t.ReloadModules, "a module's reload", lambda it: reloader.reload(it.paths))
-    saver = Saver(parts.link, folder)
-    saver.install()
-    shell.events.register("post_execute", saver.await_arrival)
+def install(host: RankHost) -> None:
+    _Values(host)
 
 
 class _Values:
-    def __init__(self, parts: Parts) -> None:
-        self._namespace: dict[str, Any] = parts.kernel.shell.user_ns
+    def __init__(self, host: RankHost) -> None:
+        self._host, self._namespace = host, host.namespace
         self._transfers: dict[int, Arriving | Packed | dict[str, Any]] = {}
-        board, on_main = parts.link.board, parts.main.post
-        board.serve(t.ExpectValue, self._expect)
-        board.serve(t.WriteValue, self._write)
-        parts.errands.serve(t.UnpackValue, "the unpickling of a push", self._unpack)
-        board.serve(t.AssignValue, self._assign, on_main)
-        parts.errands.serve(t.PackValue, "the pickling of a pull", self._pack)
-        board.serve(t.ReadValue, lambda it: self._at(it.transfer, Packed).read(it.offset))
-        board.on(t.DropValue, lambda it, _: on_main(self._dropper(it.transfer)))
+        host.serve(m.ExpectValue, self._expect)
+        host.serve(m.WriteValue, self._write)
+        host.errands.serve(m.UnpackValue, "the unpickling of a push", self._unpack)
+        host.serve(m.AssignValue, self._assign, host.on_main)
+        host.errands.serve(m.PackValue, "the pickling of a pull", self._pack)
+        host.serve(m.ReadValue, lambda it: self._at(it.transfer, Packed).read(it.offset))
+        host.on(m.DropValue, lambda it, _: host.on_main(self._dropper(it.transfer)))
 
     def _at(self, transfer: int, stage: type[T]) -> T:
         if not isinstance(found := self._transfers.get(transfer), stage):
             raise NbdistError("it was restarted during the transfer: run that again.")
         return found
 
-    def _expect(self, request: t.ExpectValue) -> None:
+    def _expect(self, request: m.ExpectValue) -> None:
         self._transfers[request.transfer] = Arriving(request.layout, request.copies)
 
-    def _write(self, chunk: t.WriteValue) -> None:
+    def _write(self, chunk: m.WriteValue) -> None:
         self._at(chunk.transfer, Arriving).write(chunk.offset, chunk.data)
 
-    def _unpack(self, request: t.UnpackValue) -> None:
+    def _unpack(self, request: m.UnpackValue) -> None:
         self._transfers[request.transfer] = self._at(request.transfer, Arriving).unpack()
 
-    def _assign(self, request: t.AssignValue) -> None:
+    def _assign(self, request: m.AssignValue) -> None:
         self._namespace.update(self._at(request.transfer, dict))
+        self._host.send(HoldsVariables())
 
-    def _pack(self, request: t.PackValue) -> t.Layout:
+    def _pack(self, request: m.PackValue) -> m.Layout:
         name, *attributes = request.name.split(".")
         if name not in self._namespace:
             raise NbdistError(
@@ -70,7 +62,7 @@ class _Values:
         packed = self._transfers[request.transfer] = Packed({request.name: value})
         return packed.layout
 
-    def _dropper(self, transfer: int | None) -> Job:
+    def _dropper(self, transfer: int | None) -> Step:
         # Chosen now, but done in turn: the main thread may still be working on the transfer.
         ended = list(self._transfers) if transfer is None else [transfer]
 

@@ -18,9 +18,9 @@ import cloudpickle
 import psutil
 
 from nbdist.disk import shards
-from nbdist.errors import NbdistError
-from nbdist.net.switchboard import describe
-from nbdist.protocol.transfers import CHUNK_BYTES, Layout
+from nbdist.errors import NbdistError, describe
+from nbdist.features.values.messages import Layout
+from nbdist.protocol.chunks import CHUNK_BYTES
 from nbdist.wording import name_size
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

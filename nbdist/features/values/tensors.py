@@ -3,12 +3,13 @@
 Tensors that overlap in memory still do on arrival. A lone slice travels without the rest.
 """
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
 from msgspec import Struct, msgpack
+
+from nbdist.group.transport.staging import dtype_name, memory_of
 
 
 class _View(Struct, array_like=True):
@@ -32,15 +33,6 @@ def new_storage(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
-def memory_of(storage: torch.Tensor) -> memoryview:
-    if not storage.numel():
-        return memoryview(bytearray())
-    # Not `numpy()`, which would forbid resizing the user's tensor ever after.
-    memory = (ctypes.c_ubyte * storage.numel()).from_address(storage.data_ptr())
-    memory.owner = storage  # type: ignore[attr-defined]
-    return memoryview(memory).cast("B")
-
-
 def flatten(tensors: Sequence[torch.Tensor]) -> tuple[bytes, list[memoryview]]:
     """The table, and the memory. Contiguous CPU tensors are not copied."""
     tensors = [tensor.detach().resolve_conj().resolve_neg() for tensor in tensors]
@@ -54,7 +46,7 @@ def flatten(tensors: Sequence[torch.Tensor]) -> tuple[bytes, list[memoryview]]:
         start -= start % max(tensor.itemsize for tensor in group)
         size = max(_span(tensor).stop for tensor in group) - start
         for index, tensor in zip(indices, group, strict=True):
-            dtype = str(tensor.dtype).removeprefix("torch.")
+            dtype = dtype_name(tensor.dtype)
             offset = (_span(tensor).start - start) // tensor.itemsize
             views[index] = _View(len(storages), dtype, offset, tuple(tensor.shape), tensor.stride())
         raw = torch.empty(0, dtype=torch.uint8, device=group[0].device)

@@ -8,9 +8,9 @@ from typing import Any
 
 from jupyter_client.jsonutil import json_default
 
+from nbdist.features.widgets.messages import CommMessage
 from nbdist.protocol.frames import MAX_FRAME_BYTES
-from nbdist.protocol.habits import CommMessage
-from nbdist.rank.agent_link import Link
+from nbdist.rank.rank_host import RankHost
 
 Message = dict[str, Any]
 
@@ -44,8 +44,8 @@ class CommOutbox:
     So a tight loop cannot flood Jupyter, and nothing piles up while the laptop sleeps.
     """
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, host: RankHost) -> None:
+        self._host = host
         self._lock = threading.RLock()
         self._updates: dict[str, Message] = {}
         self._last_sent: Future[None] | None = None
@@ -71,14 +71,13 @@ class CommOutbox:
 
     def _set_timer(self) -> None:
         if not self._timer_set:
-            loop = self._link.loop
-            loop.post(lambda: loop.after(_FRAME_SECONDS, self._on_timer))
+            self._host.later(_FRAME_SECONDS, self._on_timer)
             self._timer_set = True
 
     def _on_timer(self) -> None:
         with self._lock:
             if self._last_sent and not self._last_sent.done():
-                self._last_sent.add_done_callback(lambda _: self._link.loop.post(self._on_timer))
+                self._last_sent.add_done_callback(lambda _: self._host.later(0, self._on_timer))
             else:
                 self._timer_set = False
                 self.flush()
@@ -99,4 +98,4 @@ class CommOutbox:
             )
             return
         relayed = CommMessage(message["msg_type"], text, message["buffers"])
-        self._last_sent = self._link.call(relayed)
+        self._last_sent = self._host.call(relayed)

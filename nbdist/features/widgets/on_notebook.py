@@ -9,11 +9,13 @@ import comm
 from comm.base_comm import BaseComm
 from jupyter_client.jsonutil import json_default
 
-from nbdist.cluster.session import Session
+from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.cluster.roster_events import Mourn
 from nbdist.errors import NbdistError
+from nbdist.features.widgets.messages import CommMessage
+from nbdist.frontend.jupyter_screen import NotebookScreen
+from nbdist.frontend.notebook_host import NotebookHost
 from nbdist.net.switchboard import Caller
-from nbdist.notebook.jupyter_screen import NotebookScreen
-from nbdist.protocol.habits import CommMessage
 
 Kind = Literal["comm_msg", "comm_close"]
 
@@ -35,15 +37,28 @@ class _StandIn(BaseComm):
         self._relay(self, "comm_close", msg)
 
 
-class WidgetRelay:
-    def __init__(self, session: Session, screen: NotebookScreen) -> None:
-        self._session, self._hub, self._screen = session, session.hub, screen
+def install(host: NotebookHost) -> None:
+    if isinstance(screen := host.screen, NotebookScreen):
+        host.on_cluster(lambda cluster: _Relay(cluster, screen))
+        host.on_event("post_run_cell", _prepare_for_reload)
+
+
+def _prepare_for_reload(_: object = None) -> None:
+    # A reloaded page asks ipywidgets for all widgets at once, and would miss the ranks'.
+    # When that is refused, it asks each comm. Importing ipywidgets undoes this, hence again.
+    manager = comm.get_comm_manager()
+    if any(isinstance(it, _StandIn) for it in reversed(list(manager.comms.values()))):
+        manager.register_target("jupyter.widget.control", lambda it, _: it.close())
+
+
+class _Relay:
+    def __init__(self, cluster: ClusterHost, screen: NotebookScreen) -> None:
+        self._cluster, self._screen = cluster, screen
         self._manager = comm.get_comm_manager()
         self._stand_ins: dict[str, _StandIn] = {}
-        self._hub.board.on(CommMessage, self._from_rank)
-        self._hub.on_death.append(lambda rank, _: self._close(rank))
-        session.on_close.append(self._end)
-        screen.shell.events.register("post_run_cell", self._prepare_for_reload)
+        cluster.on(CommMessage, self._from_rank)
+        cluster.listen(Mourn, lambda loss: self._close(loss.rank))
+        cluster.on_close(self._close, None)
 
     def _from_rank(self, relayed: CommMessage, caller: Caller) -> None:
         body = json.loads(relayed.json)
@@ -52,7 +67,7 @@ class WidgetRelay:
             stand_in = _StandIn(caller.rank, content, self._from_browser)
             self._stand_ins[stand_in.comm_id] = stand_in
             self._manager.register_comm(stand_in)
-            self._prepare_for_reload()
+            _prepare_for_reload()
         # A widget from before the notebook's restart has no stand-in, and no view either.
         if content["comm_id"] in self._stand_ins:
             self._screen.send(
@@ -69,18 +84,12 @@ class WidgetRelay:
         if kind == "comm_close":
             self._forget(stand_in.comm_id)
         try:
-            self._hub.send([stand_in.rank], relayed)
+            self._cluster.messenger.send([stand_in.rank], relayed)
         except NbdistError:
             print(
                 f"That is too large for a widget on rank {stand_in.rank}: use %dist_upload.",
                 file=sys.stderr,
             )
-
-    def _prepare_for_reload(self, _: object = None) -> None:
-        # A reloaded page asks ipywidgets for all widgets at once, and would miss the ranks'.
-        # When that is refused, it asks each comm. Importing ipywidgets undoes this, hence again.
-        if self._stand_ins:
-            self._manager.register_target("jupyter.widget.control", lambda it, _: it.close())
 
     def _close(self, rank: int | None) -> None:
         for comm_id, stand_in in reversed(list(self._stand_ins.items())):
@@ -91,7 +100,3 @@ class WidgetRelay:
     def _forget(self, comm_id: str) -> None:
         self._stand_ins.pop(comm_id, None)
         self._manager.comms.pop(comm_id, None)
-
-    def _end(self) -> None:
-        self._close(None)
-        self._screen.shell.events.unregister("post_run_cell", self._prepare_for_reload)

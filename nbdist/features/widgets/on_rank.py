@@ -4,51 +4,52 @@ import json
 import sys
 import threading
 from collections import deque
-from typing import Any
 
 from nbdist.errors import NbdistError
 from nbdist.features.widgets.comm_outbox import CommOutbox, Message, is_update, merge_updates
+from nbdist.features.widgets.messages import CommMessage
 from nbdist.features.widgets.output_widget import Capture
 from nbdist.net.switchboard import Caller
-from nbdist.protocol.habits import CommMessage
-from nbdist.rank.rank_host import Parts
+from nbdist.rank.rank_host import RankHost
 
 
-class Widgets:
-    def __init__(self, parts: Parts) -> None:
-        self._parts, self._shell = parts, parts.kernel.shell
-        self._outbox = CommOutbox(parts.link)
+def install(host: RankHost) -> None:
+    _Widgets(host)
+
+
+class _Widgets:
+    def __init__(self, host: RankHost) -> None:
+        self._host, self._shell = host, host.shell
+        self._outbox = CommOutbox(host)
         self._capture: Capture | None = None
         self._made_in: dict[str, int] = {}  # Each comm's cell, where its callbacks print.
         self._inbox: deque[Message] = deque()
         self._lock = threading.Lock()
         self._in_callback = False
 
-        parts.displays.handlers.update(
-            comm_open=self._on_open, comm_msg=self._outbox.put, comm_close=self._on_close
-        )
-        parts.link.board.on(CommMessage, self._receive)
+        host.diversions.messages.append(self._take_comm_message)
+        host.diversions.tracebacks.append(self._take_traceback)
+        host.on(CommMessage, self._receive)
         self._shell.events.register("post_run_cell", lambda _: self._outbox.flush())
-        self._keep_traceback = self._shell._showtraceback
-        self._shell._showtraceback = self._show_traceback  # type: ignore[method-assign]
 
-    def _on_open(self, message: Message) -> None:
-        self._made_in[message["content"]["comm_id"]] = self._parts.origins.current()
-        if self._capture is None and "ipywidgets" in sys.modules:
-            self._capture = Capture(self._parts)
+    def _take_comm_message(self, message: Message) -> bool:
+        if message["msg_type"] == "comm_open":
+            self._made_in[message["content"]["comm_id"]] = self._host.origin()
+            if self._capture is None and "ipywidgets" in sys.modules:
+                self._capture = Capture(self._host)
+        elif message["msg_type"] == "comm_close":
+            self._made_in.pop(message["content"]["comm_id"], None)
+        elif message["msg_type"] != "comm_msg":
+            return False
         self._outbox.put(message)
+        return True
 
-    def _on_close(self, message: Message) -> None:
-        self._made_in.pop(message["content"]["comm_id"], None)
-        self._outbox.put(message)
-
-    def _show_traceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
-        if self._capture and self._capture.take_traceback(evalue, stb):
-            return
+    def _take_traceback(self, error: BaseException, lines: list[str]) -> bool:
+        if self._capture and self._capture.take_traceback(error, lines):
+            return True
         if self._in_callback:  # No cell's end will report it.
-            print("\n".join(stb), file=sys.stderr)
-        else:
-            self._keep_traceback(etype, evalue, stb)
+            print("\n".join(lines), file=sys.stderr)
+        return self._in_callback
 
     def _receive(self, relayed: CommMessage, _: Caller) -> None:
         message = json.loads(relayed.json)
@@ -59,15 +60,15 @@ class Widgets:
                 self._inbox.append(merge_updates(self._inbox.pop(), message))
                 return
             self._inbox.append(message)
-        self._parts.main.post(self._handle_next)
+        self._host.on_main(self._handle_next)
 
     async def _handle_next(self) -> None:
         with self._lock:
             message = self._inbox.popleft()
-        kernel, comm_id = self._parts.kernel, message["content"]["comm_id"]
+        kernel, comm_id = self._host.kernel, message["content"]["comm_id"]
         try:
             if comm_id in self._made_in:
-                self._parts.origins.enter(self._made_in[comm_id])
+                self._host.enter_origin(self._made_in[comm_id])
                 kernel.set_parent([], message)
                 self._call_back(message)
         except NbdistError as error:
@@ -78,10 +79,10 @@ class Widgets:
             self._outbox.flush()
 
     def _call_back(self, message: Message) -> None:
-        handle = self._parts.kernel.shell_handlers[message["msg_type"]]
+        handle = self._host.kernel.shell_handlers[message["msg_type"]]
         try:
             self._in_callback = True
-            self._parts.errands.run("a widget's callback", lambda: handle(None, None, message))
+            self._host.errands.run("a widget's callback", lambda: handle(None, None, message))
         finally:
             self._in_callback = False
 

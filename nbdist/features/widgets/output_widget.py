@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from nbdist.rank.rank_host import Parts
+from nbdist.rank.rank_host import RankHost
 
 _MAX_OUTPUTS = 500
 _MAX_STREAM_CHARS = 100_000
@@ -19,18 +19,17 @@ _CUT = "[earlier output was cut]\n"
 class Capture:
     """Made when the first Output widget is, so that other ranks pay nothing."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, host: RankHost) -> None:
         from ipywidgets import Output
 
-        self._shell = parts.kernel.shell
+        self._shell = host.shell
         self._entered: ContextVar[tuple[Any, ...]] = ContextVar("nbdist_outputs", default=())
         self._to_clear: WeakSet[Any] = WeakSet()
         self._named: WeakKeyDictionary[Any, dict[str, dict[str, Any]]] = WeakKeyDictionary()
-        Output.__enter__ = lambda widget: self._enter(widget)
-        Output.__exit__ = lambda _, kind, error, trace: self._exit(error, trace)
-        parts.displays.divert = self._take_display
-        self._write_to_cell = parts.outlet.write
-        parts.outlet.write = self._write  # type: ignore[method-assign]
+        host.patches.set(Output, "__enter__", lambda widget: self._enter(widget))
+        host.patches.set(Output, "__exit__", lambda _, kind, error, trace: self._exit(error, trace))
+        host.diversions.text.append(self._take_text)
+        host.diversions.messages.append(self._take_display)
 
     @property
     def _widget(self) -> Any:
@@ -56,11 +55,10 @@ class Capture:
         finally:
             self._entered.set(self._entered.get()[:-1])
 
-    def _write(self, stream: str, text: str) -> None:
-        if self._widget is None:
-            self._write_to_cell(stream, text)
-        else:
+    def _take_text(self, stream: str, text: str) -> bool:
+        if self._widget is not None:
             self._add({"output_type": "stream", "name": stream, "text": text})
+        return self._widget is not None
 
     def _take_display(self, message: dict[str, Any]) -> bool:
         kind, content, widget = message["msg_type"], message["content"], self._widget

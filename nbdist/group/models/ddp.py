@@ -18,9 +18,10 @@ from torch.nn.parallel import DistributedDataParallel, distributed
 from nbdist.errors import CollectiveMismatch, NbdistError
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.models import reducer
-from nbdist.group.models.watch import Cells, Watch, describe
+from nbdist.group.models.watched_model import Cells, Watch, describe
 from nbdist.group.torch_autograd import after_backward
-from nbdist.group.torch_internals import Patches, hidden_from_dynamo, relying_on_torch
+from nbdist.group.torch_internals import hidden_from_dynamo, relying_on_torch
+from nbdist.patches import Patches
 from nbdist.protocol.reports import ModelState, ModelUse
 
 

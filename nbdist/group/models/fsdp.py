@@ -12,8 +12,9 @@ from torch.distributed import _composable_state
 
 from nbdist.errors import NbdistError
 from nbdist.group.held_interrupts import held_interrupts
-from nbdist.group.models.watch import Cells, Event, Watch, describe
-from nbdist.group.torch_internals import Patches, hidden_from_dynamo, relying_on_torch
+from nbdist.group.models.watched_model import Cells, Event, Watch, describe
+from nbdist.group.torch_internals import hidden_from_dynamo, relying_on_torch
+from nbdist.patches import Patches
 from nbdist.protocol.reports import ModelState
 
 _PURPOSE = "recover an FSDP2 model"

@@ -12,10 +12,10 @@ import torch
 from nbdist.errors import NbdistError
 from nbdist.group.models.ddp import DdpWatch, watch_ddp
 from nbdist.group.models.fsdp import watch_fsdp
-from nbdist.group.models.watch import Watch, describe
+from nbdist.group.models.watched_model import Watch, describe
 from nbdist.group.rules.calls import CellRun
-from nbdist.group.torch_internals import Patches
 from nbdist.group.transport.staging import HostBuffers, Staging
+from nbdist.patches import Patches
 from nbdist.protocol.reports import ModelUse, Recovery
 
 

@@ -34,9 +34,9 @@ from nbdist.group.rules.messages import (
     StoreValue,
     Verdict,
 )
-from nbdist.group.rules.phrases import INTACT, name_with_hosts
+from nbdist.group.rules.phrases import INTACT
 from nbdist.protocol.reports import Outcome
-from nbdist.ranks import name_ranks
+from nbdist.ranks import name_ranks, name_with_hosts
 
 _REMEMBERED_CELLS = 64
 _FAREWELLS: dict[Outcome, tuple[str, str]] = {

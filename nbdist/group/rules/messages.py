@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+MESH_PROTOCOL = 2  # Raised by any change to these messages.
+
 # Names one operation on all of its ranks: (lane, cell id, position in that lane and cell).
 Key = tuple[str, int, int]
 NO_CELL = -1  # Stands for the cell id in calls from the user's own threads.
@@ -43,11 +45,11 @@ class Need(Struct, frozen=True, array_like=True):
     where: str
 
 
-class _Message(Struct, array_like=True, tag=True, gc=False):
+class _Message(Struct, array_like=True, gc=False):
     pass
 
 
-class Record(_Message):
+class Record(_Message, tag="record"):
     """A rank has reached a collective."""
 
     key: Key
@@ -57,7 +59,7 @@ class Record(_Message):
     payload: list[bytearray] | None  # The addressee's share, if it is small.
 
 
-class Offer(_Message):
+class Offer(_Message, tag="offer"):
     """A rank has reached a send."""
 
     key: Key
@@ -69,21 +71,21 @@ class Offer(_Message):
     payload: bytearray | None
 
 
-class Accept(_Message):
+class Accept(_Message, tag="accept"):
     """A recv has matched the offer."""
 
     key: Key
     wants_data: bool
 
 
-class Chunk(_Message):
+class Chunk(_Message, tag="chunk"):
     """The next piece of a large transfer."""
 
     key: Key
     data: bytearray
 
 
-class StoreValue(_Message):
+class StoreValue(_Message, tag="store_value"):
     """A rendezvous entry of the Gloo group that this operation is building."""
 
     key: Key
@@ -91,7 +93,7 @@ class StoreValue(_Message):
     value: bytes
 
 
-class Failed(_Message):
+class Failed(_Message, tag="failed"):
     """The sender has given the operation up."""
 
     key: Key
@@ -99,34 +101,34 @@ class Failed(_Message):
     skip: bool = False  # Its position is void: the others' calls move on to the next.
 
 
-class Confirm(_Message):
+class Confirm(_Message, tag="confirm"):
     """The sender has every record of this call from threads, and still stands by its own."""
 
     key: Key
 
 
-class Stopped(_Message):
+class Stopped(_Message, tag="stopped"):
     """That cell was stopped, which ends the communication of the threads that it started."""
 
     cell: int
     fault: Fault
 
 
-class Left(_Message):
+class Left(_Message, tag="left"):
     """The sender will start nothing more in that cell."""
 
     cell: int
     fault: Fault
 
 
-class Probe(_Message):
+class Probe(_Message, tag="probe"):
     """The sender has been blocked for a while, and asks for a `Status`."""
 
     cell: int
     wait: int
 
 
-class Status(_Message):
+class Status(_Message, tag="status"):
     """What the sender is doing in the probed cell."""
 
     wait: int
@@ -136,20 +138,20 @@ class Status(_Message):
     seen: tuple[int, ...]
 
 
-class Verdict(_Message):
+class Verdict(_Message, tag="verdict"):
     """These operations of the addressee are part of a deadlock."""
 
     keys: tuple[Key, ...]
     fault: Fault
 
 
-class Hello(_Message):
+class Hello(_Message, tag="hello"):
     """Opens a connection: send everything that is unacknowledged again, this way."""
 
     key: bytes
 
 
-class Bye(_Message):
+class Bye(_Message, tag="bye"):
     """The sender is closing, with all of its operations finished."""
 
 

@@ -1,23 +1,17 @@
 """How ranks and tensors are named in errors."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from nbdist.group.rules.messages import Spec
-from nbdist.ranks import name_ranks
+from nbdist.ranks import name_with_hosts
+from nbdist.wording import first_few
 
 INTACT = "Your variables are intact."
 
 
-def name_with_hosts(ranks: Iterable[int], hosts: Mapping[int, str]) -> str:
-    """For example "rank 1 (lab-pc)"."""
-    ordered = sorted(ranks)
-    names = list(dict.fromkeys(hosts[rank] for rank in ordered if rank in hosts))
-    return name_ranks(ordered) + (f" ({_first_few(names)})" if names else "")
-
-
 def name_tensors(specs: Sequence[Spec]) -> str:
     """For example "float32[2, 3]"."""
-    return _first_few([f"{dtype}{list(shape)}" for dtype, shape in specs]) or "nothing"
+    return first_few([f"{dtype}{list(shape)}" for dtype, shape in specs]) or "nothing"
 
 
 def rank_table(rows: Mapping[int, tuple[str, str]], hosts: Mapping[int, str]) -> str:
@@ -28,7 +22,3 @@ def rank_table(rows: Mapping[int, tuple[str, str]], hosts: Mapping[int, str]) ->
     lines = [(name_with_hosts(ranks, hosts), *row) for row, ranks in sharing.items()]
     first, second = (max(len(line[column]) for line in lines) for column in (0, 1))
     return "\n".join(f"  {who:{first}}  {what:{second}}  {where}" for who, what, where in lines)
-
-
-def _first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -1,1 +1,1 @@
-"""Moving tensors between the ranks."""
+"""The encrypted mesh between the ranks, and tensors as host memory that it can carry."""

@@ -21,9 +21,10 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from nbdist.errors import CollectiveError
-from nbdist.group.rules.messages import Bye, Hello, Message
-from nbdist.group.transport.gate import Gate
-from nbdist.group.transport.mesh_delivery import Delivery, decode_frame
+from nbdist.group.rules.messages import MESH_PROTOCOL, Bye, Hello, Message
+from nbdist.group.transport.mesh_delivery import MeshDelivery, decode_frame
+from nbdist.net.bell import Bell
+from nbdist.net.gate import Gate
 from nbdist.protocol.reports import Peer
 
 WINDOW = 4 << 20  # Large transfers keep at most this many unacknowledged bytes per peer.
@@ -40,7 +41,7 @@ _poll: Any = zmq.zmq_poll  # It takes descriptors too, whatever its annotation s
 class _Link:
     peer: Peer
     dialled: bytes  # The route of the connection that this rank makes.
-    delivery: Delivery = field(default_factory=Delivery)
+    delivery: MeshDelivery = field(default_factory=MeshDelivery)
     accepted: bytes | None = None  # The route of the one that the peer made.
     route: bytes | None = None  # The one in use.
     dial_is_up: bool = False
@@ -50,28 +51,6 @@ class _Link:
     @property
     def endpoint(self) -> str:
         return _endpoint(self.peer.address, self.peer.port)
-
-
-class _Bell:
-    """Wakes one thread out of `zmq_poll`, which on Windows can wait only for sockets."""
-
-    def __init__(self) -> None:
-        self.reader, self._writer = socket.socketpair()
-        self.rung = False
-
-    def ring(self) -> None:
-        if not self.rung:
-            self.rung = True
-            self._writer.send(b"!")
-
-    def reset(self) -> None:
-        if self.rung:
-            self.rung = False
-            self.reader.recv(1)
-
-    def close(self) -> None:
-        self.reader.close()
-        self._writer.close()
 
 
 class Mesh:
@@ -87,8 +66,8 @@ class Mesh:
         self._links: dict[int, _Link] = {}
         self._by_route: dict[bytes, _Link] = {}
         self._route_numbers = itertools.count()
-        self._sleepers: list[_Bell] = []
-        self._spare_bells: list[_Bell] = []
+        self._sleepers: list[Bell] = []
+        self._spare_bells: list[Bell] = []
         self._touched = False
         self._recently_read = False
         self._closed = False
@@ -109,9 +88,9 @@ class Mesh:
                 f"Rank {rank} ({host}) cannot listen on {address}: {error.strerror}. "
                 "Choose one of that machine's own addresses."
             ) from None
-        self.peer = Peer(rank, host, address, port, public)
+        self.peer = Peer(rank, host, address, port, public, protocol=MESH_PROTOCOL)
         self._signal = self._socket.getsockopt(zmq.FD)
-        self._own_bell = _Bell()
+        self._own_bell = Bell()
         self._thread = threading.Thread(target=self._serve, name="nbdist-mesh", daemon=True)
 
     def start(self) -> None:
@@ -169,7 +148,7 @@ class Mesh:
 
     def _hang_up(self, link: _Link) -> None:
         if not link.closed:
-            link.closed, link.route, link.delivery = True, None, Delivery()
+            link.closed, link.route, link.delivery = True, None, MeshDelivery()
             with contextlib.suppress(zmq.ZMQError):
                 self._socket.disconnect(link.endpoint)
             self._touched = True
@@ -185,10 +164,12 @@ class Mesh:
         return sorted(rank for rank, link in self._links.copy().items() if link.lost)
 
     def has_room(self, rank: int) -> bool:
-        return rank not in self._links or self._links[rank].delivery.backlog < WINDOW
+        return rank not in self._links or self._links[rank].delivery.backlog_bytes < WINDOW
 
     def is_flushed(self, ignored: Container[int]) -> bool:
-        return all(rank in ignored or not to.delivery.backlog for rank, to in self._links.items())
+        return all(
+            rank in ignored or not to.delivery.backlog_bytes for rank, to in self._links.items()
+        )
 
     def send(self, rank: int, message: Message) -> None:
         """Never blocks. The message arrives once and in order, unless the peer is gone."""
@@ -219,7 +200,7 @@ class Mesh:
     def _use(self, link: _Link, route: bytes | None, greet: bool) -> None:
         link.route = route
         greeting = [link.delivery.unnumbered(Hello(self.peer.key))] if greet else []
-        for frame in [*greeting, *link.delivery.unacknowledged]:
+        for frame in [*greeting, *link.delivery.backlog]:
             if not self._write(link, frame):
                 break
 
@@ -246,7 +227,7 @@ class Mesh:
             self.on_message(link.peer.rank, message)
             if type(message) is Bye:
                 self._write(link, delivery.unnumbered())
-                link.closed, link.delivery = True, Delivery()
+                link.closed, link.delivery = True, MeshDelivery()
         if delivery.owed > WINDOW // 4:
             self._write(link, delivery.unnumbered())
 
@@ -264,16 +245,17 @@ class Mesh:
         self._recently_read = True
         if self._touched and self.drain():
             return
-        bell = self._spare_bells.pop() if self._spare_bells else _Bell()
+        bell = self._spare_bells.pop() if self._spare_bells else Bell()
         self._sleepers.append(bell)
-        watched = [(bell.reader.fileno(), _POLLIN), (self._signal, _POLLIN)]
+        watched = [(bell.descriptor, _POLLIN), (self._signal, _POLLIN)]
         self._lock.release()
         try:
             _poll(watched, int(seconds * 1000))
         finally:
             self._lock.acquire()
             self._sleepers.remove(bell)
-            bell.reset()
+            if bell.was_rung:
+                bell.silence()
             self._spare_bells.append(bell)
         self.drain()
 
@@ -284,7 +266,7 @@ class Mesh:
     def _serve(self) -> None:
         always: list[tuple[Any, int]] = [
             (source, _POLLIN)
-            for source in (self._gate.socket, self._monitor, self._own_bell.reader.fileno())
+            for source in (self._gate.socket, self._monitor, self._own_bell.descriptor)
         ]
         while not self._closed:
             others_read = self._recently_read or self._sleepers
@@ -299,11 +281,12 @@ class Mesh:
                 traceback.print_exc()
 
     def _attend(self, ready: list[object]) -> None:
-        self._own_bell.reset()
+        self._own_bell.silence()
         if self._gate.socket in ready:
             self._gate.take_request()
         if ready:
-            self._gate.admit({link.peer.key for link in self._links.values()})
+            # A peer may hear of this rank before this rank hears of it, so nobody is refused.
+            self._gate.admit({link.peer.key for link in self._links.values()}.__contains__)
         if self._monitor in ready:
             self._note_event()
         self.drain()

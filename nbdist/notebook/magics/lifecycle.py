@@ -6,8 +6,8 @@ from IPython.core.magic import line_magic, magics_class
 
 from nbdist.cluster import status
 from nbdist.cluster.settings import Settings
+from nbdist.frontend.arguments import magic_parser, parse_line, split_line
 from nbdist.net import keys
-from nbdist.notebook.magics.arguments import magic_parser, parse_line, split_line
 from nbdist.notebook.state import NotebookMagics
 from nbdist.options import BACKENDS, DEVICES, gpu_list, port_number, seconds
 from nbdist.protocol.frames import DEFAULT_PORT
@@ -21,7 +21,7 @@ def _variable(text: str) -> tuple[str, str]:
 
 
 @magics_class
-class ClusterMagics(NotebookMagics):
+class LifecycleMagics(NotebookMagics):
     @line_magic
     def dist_init(self, line: str) -> None:
         """Start the cluster. Run again unchanged, it keeps it or re-attaches to its workers.
@@ -83,8 +83,8 @@ class ClusterMagics(NotebookMagics):
 
             dashboard.show(self.notebook, flags.stacks)
             return
-        statuses = self.notebook.cluster.status(flags.stacks)
-        self.notebook.session.say_notices()
+        statuses = self.notebook.api.status(flags.stacks)
+        self.notebook.api.host.say_notices()
         self.notebook.screen.panel().show(status.render(statuses))
 
     @line_magic
@@ -98,7 +98,7 @@ class ClusterMagics(NotebookMagics):
         parser = magic_parser("%dist_restart")
         parser.add_argument("--ranks")
         flags = parse_line(parser, line)
-        self.notebook.cluster.restart(flags.ranks)
+        self.notebook.api.restart(flags.ranks)
 
     @line_magic
     def dist_shutdown(self, line: str) -> None:
@@ -109,8 +109,8 @@ class ClusterMagics(NotebookMagics):
             %dist_shutdown
         """
         parse_line(magic_parser("%dist_shutdown"), line)
-        if self.notebook.has_cluster:
-            self.notebook.cluster.shutdown()
+        if self.notebook.cluster:
+            self.notebook.api.shutdown()
             self.notebook.screen.say("The cluster is shut down.")
         else:
             self.notebook.screen.say("There is no cluster to shut down; %dist_init starts one.")

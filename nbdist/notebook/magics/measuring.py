@@ -5,7 +5,7 @@ import re
 
 from IPython.core.magic import line_magic, magics_class
 
-from nbdist.notebook.magics.arguments import magic_parser, parse_line
+from nbdist.frontend.arguments import magic_parser, parse_line
 from nbdist.notebook.state import NotebookMagics
 
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
@@ -21,7 +21,7 @@ def parameter_count(text: str) -> int:
 
 
 @magics_class
-class InsightMagics(NotebookMagics):
+class MeasuringMagics(NotebookMagics):
     @line_magic
     def dist_timeline(self, line: str) -> None:
         """Show where the last cell's time went on each rank, and what held it up.
@@ -35,7 +35,7 @@ class InsightMagics(NotebookMagics):
         parser = magic_parser("%dist_timeline")
         parser.add_argument("--save")
         flags = parse_line(parser, line)
-        self.notebook.cluster.timeline(flags.save)
+        self.notebook.api.timeline(flags.save)
 
     @line_magic
     def dist_bench(self, line: str) -> None:
@@ -50,7 +50,7 @@ class InsightMagics(NotebookMagics):
         parser = magic_parser("%dist_bench")
         parser.add_argument("--params", type=parameter_count)
         flags = parse_line(parser, line)
-        self.notebook.cluster.bench(flags.params)
+        self.notebook.api.bench(flags.params)
 
     @line_magic
     def dist_explore(self, line: str) -> None:
@@ -65,5 +65,5 @@ class InsightMagics(NotebookMagics):
         from nbdist.notebook.explorer import Explorer  # ipywidgets is slow to import.
 
         parse_line(magic_parser("%dist_explore"), line)
-        data = Explorer(self.notebook.session).display_data()
+        data = Explorer(self.notebook.api.host).display_data()
         self.notebook.shell.display_pub.publish(data)

@@ -3,13 +3,13 @@
 from IPython.core.magic import line_cell_magic, line_magic, magics_class, no_var_expand
 
 from nbdist.errors import NbdistError
-from nbdist.notebook.magics.arguments import magic_parser, parse_line, split_statement, split_words
+from nbdist.frontend.arguments import magic_parser, parse_line, split_statement, split_words
 from nbdist.notebook.state import NotebookMagics
 from nbdist.options import seconds
 
 
 @magics_class
-class CellMagics(NotebookMagics):
+class RunningMagics(NotebookMagics):
     @no_var_expand  # Braces and dollars in a statement belong to the ranks.
     @line_cell_magic
     def distributed(self, line: str, cell: str | None = None) -> None:
@@ -39,7 +39,7 @@ class CellMagics(NotebookMagics):
             if not cell:
                 raise NbdistError("Give a statement to run, as in `%distributed print(rank)`.")
         flags = parse_line(parser, self.notebook.shell.var_expand(line))
-        self.notebook.cluster.run(cell, **vars(flags))
+        self.notebook.api.run(cell, **vars(flags))
 
     @line_magic
     def dist_run(self, line: str) -> None:
@@ -53,7 +53,7 @@ class CellMagics(NotebookMagics):
         """
         if not (words := split_words(line)):
             raise NbdistError("Name the script to run, as in `%dist_run train.py --epochs 3`.")
-        self.notebook.cluster.run_script(words[0].replace("\\", "/"), words[1:])
+        self.notebook.api.run_script(words[0].replace("\\", "/"), words[1:])
 
     @line_magic
     def dist_wait(self, line: str) -> None:
@@ -64,7 +64,7 @@ class CellMagics(NotebookMagics):
             %dist_wait
         """
         parse_line(magic_parser("%dist_wait"), line)
-        self.notebook.cluster.wait()
+        self.notebook.api.wait()
 
     @line_magic
     def dist_interrupt(self, line: str) -> None:
@@ -75,7 +75,7 @@ class CellMagics(NotebookMagics):
             %dist_interrupt
         """
         parse_line(magic_parser("%dist_interrupt"), line)
-        self.notebook.cluster.interrupt()
+        self.notebook.api.interrupt()
 
     @line_magic
     def dist_resync(self, line: str) -> None:
@@ -89,4 +89,4 @@ class CellMagics(NotebookMagics):
         parser.add_argument("names", nargs="+", metavar="NAME")
         parser.add_argument("--from", dest="source", type=int, default=0)
         flags = parse_line(parser, line)
-        self.notebook.cluster.resync(*flags.names, source=flags.source)
+        self.notebook.api.resync(*flags.names, source=flags.source)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from IPython.core.magic import line_magic, magics_class
 
 from nbdist.errors import NbdistError
+from nbdist.frontend.arguments import magic_parser, parse_line
 from nbdist.machine.addresses import interface_address
-from nbdist.notebook.magics.arguments import magic_parser, parse_line
 from nbdist.notebook.state import NotebookMagics
 from nbdist.options import Parser, port_number
 from nbdist.output.merge import Bundle
@@ -22,7 +22,7 @@ _MOST_NODES = 256
 
 
 @magics_class
-class MeetingMagics(NotebookMagics):
+class ServingMagics(NotebookMagics):
     _store: "OpenStore | None" = None
     _etcd: "Etcd | None" = None
 

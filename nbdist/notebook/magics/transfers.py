@@ -5,12 +5,12 @@ import keyword
 from IPython.core.magic import line_magic, magics_class
 
 from nbdist.errors import NbdistError
-from nbdist.notebook.magics.arguments import magic_parser, parse_line, split_line
+from nbdist.frontend.arguments import magic_parser, parse_line, split_line
 from nbdist.notebook.state import NotebookMagics
 
 
 @magics_class
-class SharingMagics(NotebookMagics):
+class TransferMagics(NotebookMagics):
     @line_magic
     def dist_push(self, line: str) -> None:
         """Copy the notebook's variables to the ranks. Tensors arrive on the CPU.
@@ -28,7 +28,7 @@ class SharingMagics(NotebookMagics):
         parser.add_argument("--ranks")
         parser.add_argument("--scatter", action="store_true")
         flags = parser.parse_intermixed_args(split_line(line))
-        cluster, variables = self.notebook.cluster, self.notebook.shell.user_ns
+        cluster, variables = self.notebook.api, self.notebook.shell.user_ns
         names = " ".join(flags.names).replace(",", " ").split()
         if missing := [name for name in names if name not in variables]:
             raise NbdistError(
@@ -61,7 +61,7 @@ class SharingMagics(NotebookMagics):
                 f"{target!r} cannot be a variable's name: write `%dist_pull losses`, or "
                 "`%dist_pull ddp.module --as model`."
             )
-        self.notebook.shell.user_ns[target] = self.notebook.cluster.pull(flags.name, flags.ranks)
+        self.notebook.shell.user_ns[target] = self.notebook.api.pull(flags.name, flags.ranks)
 
     @line_magic
     def dist_upload(self, line: str) -> None:
@@ -76,7 +76,7 @@ class SharingMagics(NotebookMagics):
         parser = magic_parser("%dist_upload")
         parser.add_argument("paths", nargs="+", metavar="PATH")
         paths = parse_line(parser, line).paths
-        self.notebook.cluster.upload(*paths)
+        self.notebook.api.upload(*paths)
 
     @line_magic
     def dist_download(self, line: str) -> None:
@@ -95,4 +95,4 @@ class SharingMagics(NotebookMagics):
         parser.add_argument("--ranks", default="0")
         parser.add_argument("--to", default=".", metavar="FOLDER")
         flags = parse_line(parser, line)
-        self.notebook.cluster.download(flags.path, flags.ranks, to=flags.to)
+        self.notebook.api.download(flags.path, flags.ranks, to=flags.to)

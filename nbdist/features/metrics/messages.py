@@ -1,19 +1,10 @@
-"""The messages behind `--show`, `%dist_timeline`, `%dist_bench` and `nbdist.log`."""
+"""From a rank to the notebook."""
 
 from collections.abc import Sequence
 
 from msgspec import Struct
 
-# The notebook to a rank.
-
-
-class GetJournal(Struct):
-    """Answered with that cell's `Journal`, or None if the rank no longer has it."""
-
-    cell: int
-
-
-# A rank to the notebook.
+from nbdist.protocol.encoding import Request
 
 
 class Span(Struct, frozen=True, array_like=True):
@@ -49,26 +40,8 @@ class Curve(Struct):
     broke_at: float | None = None  # The step of the first value that was not finite.
 
 
-class Logged(Struct):
+class Logged(Request[None], tag="metrics.logged"):
     """These curves replace the earlier ones. The answer lets the rank send the next."""
 
     cell: int
     curves: dict[str, Curve]
-
-
-class PairSpeed(Struct, frozen=True):
-    ranks: tuple[int, int]
-    round_trip: float
-    bytes_per_second: float
-
-
-class Timing(Struct, frozen=True):
-    nbytes: int
-    seconds: float
-
-
-class Measured(Struct):
-    """What a rank found in `%dist_bench`."""
-
-    pairs: list[PairSpeed]
-    all_reduce: list[Timing]

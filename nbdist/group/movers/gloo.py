@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 
 from nbdist.group import torch_internals
-from nbdist.group.coordinator import SLICE, GivenUp, Hub
+from nbdist.group.coordinator import SLICE, Coordinator, GivenUp
+from nbdist.group.movers.moving import pack, unpack
 from nbdist.group.rules.calls import Call
 from nbdist.group.rules.messages import StoreValue
-from nbdist.group.transport.moving import pack, unpack
 from nbdist.group.transport.reductions import as_tensor
 from nbdist.group.transport.staging import Staging
 from nbdist.machine.torch_versions import TorchChanged
@@ -57,22 +57,22 @@ def _first_line(error: Exception) -> str:
 class _MeshStore(dist.Store):
     """The little of a store that Gloo's rendezvous uses, among one call's ranks."""
 
-    def __init__(self, hub: Hub, call: Call) -> None:
+    def __init__(self, coordinator: Coordinator, call: Call) -> None:
         super().__init__()
-        self._hub = hub
+        self._coordinator = coordinator
         self.call = call
 
     def set(self, key: str, value: Any) -> None:
         message = StoreValue(self.call.key, key, bytes(value))
-        with self._hub.mesh:
-            self._hub.matcher.receive(self._hub.rank, message)
+        with self._coordinator.lock:
+            self._coordinator.deliver(self._coordinator.rank, message)
             for rank in self.call.ranks:
-                self._hub.send(rank, message)
+                self._coordinator.send(rank, message)
 
     def get(self, key: str) -> bytes:
-        with self._hub.mesh:
+        with self._coordinator.lock:
             while key not in (self.call.entries or {}):
-                self._hub.pause(self.call)
+                self._coordinator.pause(self.call)
             return (self.call.entries or {})[key]
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
@@ -83,14 +83,14 @@ class _MeshStore(dist.Store):
 class GlooGroup:
     """A native group, with what tells whether all members have used it equally."""
 
-    def __init__(self, hub: Hub, call: Call) -> None:
+    def __init__(self, coordinator: Coordinator, call: Call) -> None:
         self._name = "{}/{}/{}".format(*call.key)
-        self._store = _MeshStore(hub, call)  # Gloo holds only its C++ half.
-        self.rank, self.size = call.ranks.index(hub.rank), len(call.ranks)
+        self._store = _MeshStore(coordinator, call)  # Gloo holds only its C++ half.
+        self.rank, self.size = call.ranks.index(coordinator.rank), len(call.ranks)
         self.operations = 0
         self.is_broken = False
         self.native = torch_internals.gloo_group(
-            self._store, self.rank, self.size, hub.mesh.peer.address, _FOREVER
+            self._store, self.rank, self.size, coordinator.address, _FOREVER
         )
         del self._store.call  # It holds the user's tensors.
 
@@ -121,36 +121,40 @@ def _free_unstuck() -> None:
             ctypes.pythonapi.Py_DecRef(ctypes.py_object(entry[0]))
 
 
-def build_group(hub: Hub, call: Call) -> GlooGroup:
+def build_group(coordinator: Coordinator, call: Call) -> GlooGroup:
     """All of the call's ranks call this. It runs on a thread, since Gloo may block for ever."""
     _free_unstuck()
     outcome: list[GlooGroup | str] = []
 
     def build() -> None:
         try:
-            outcome.append(GlooGroup(hub, call))
+            outcome.append(GlooGroup(coordinator, call))
         except Exception as error:
             outcome.append(_first_line(error))
-        with hub.mesh:
-            hub.mesh.notify()
+        with coordinator.lock:
+            coordinator.notify()
 
-    hub.workers.submit(build)
+    coordinator.submit(build)
     deadline = time.monotonic() + _CONNECT_SECONDS
-    with hub.mesh:
+    with coordinator.lock:
         while not outcome and time.monotonic() < deadline:
-            hub.pause(call)
+            coordinator.pause(call)
         result = outcome[0] if outcome else f"no connection within {_CONNECT_SECONDS} s"
         if isinstance(result, GlooGroup):
             return result
         advice = "Let Python through each machine's firewall, or use %dist_init --backend zmq."
-        fault = hub.matcher.blame(hub.rank, f"could not form a Gloo group ({result})", advice)
-        hub.matcher.fail(call, fault)
+        fault = coordinator.blame(
+            coordinator.rank, f"could not form a Gloo group ({result})", advice
+        )
+        coordinator.fail(call, fault)
         raise GivenUp
 
 
 class GlooMover:
-    def __init__(self, hub: Hub, call: Call, group: GlooGroup, staging: Staging) -> None:
-        self._hub = hub
+    def __init__(
+        self, coordinator: Coordinator, call: Call, group: GlooGroup, staging: Staging
+    ) -> None:
+        self._coordinator = coordinator
         self._call = call
         self._group = group
         self._staging = staging
@@ -209,8 +213,8 @@ class GlooMover:
                 with contextlib.suppress(RuntimeError):  # The slice is over, or see below.
                     work.wait(timedelta(seconds=SLICE))
                     return
-                with self._hub.mesh:
-                    self._hub.raise_if_failed(self._call)
+                with self._coordinator.lock:
+                    self._coordinator.raise_if_failed(self._call)
             work.wait()
         except GivenUp:
             self._group.abandon(work)
@@ -221,11 +225,13 @@ class GlooMover:
 
     def _explain(self, symptom: str) -> None:
         """Gloo saw a connection close. The reason, a Stop or a death, is probably on its way."""
-        hub, deadline = self._hub, time.monotonic() + 2
-        with hub.mesh:
+        coordinator, deadline = self._coordinator, time.monotonic() + 2
+        with coordinator.lock:
             while time.monotonic() < deadline:
-                hub.pause(self._call)
+                coordinator.pause(self._call)
             advice = "Check the network and run the cell again; the group mends itself."
-            fault = hub.matcher.blame(hub.rank, f"lost a Gloo connection ({symptom})", advice)
-            hub.matcher.fail(self._call, fault)
+            fault = coordinator.blame(
+                coordinator.rank, f"lost a Gloo connection ({symptom})", advice
+            )
+            coordinator.fail(self._call, fault)
         raise GivenUp

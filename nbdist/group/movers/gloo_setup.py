@@ -10,72 +10,74 @@ import torch.distributed as dist
 
 from nbdist.errors import CollectiveError, NbdistError
 from nbdist.group import torch_internals
-from nbdist.group.coordinator import GivenUp, Hub
+from nbdist.group.coordinator import Coordinator, GivenUp
+from nbdist.group.movers.gloo import GlooGroup, build_group
 from nbdist.group.rules.calls import Call, Stage
 from nbdist.group.rules.messages import Fault, Record, Signature
 from nbdist.group.rules.phrases import rank_table
-from nbdist.group.transport.gloo import GlooGroup, build_group
 
 _ARRIVAL_SECONDS = 10
 _SYSTEMS = {"linux": "Linux", "win32": "Windows", "darwin": "macOS"}
 
 
-def form_gloo(hub: Hub, generation: str, size: int) -> GlooGroup:
+def form_gloo(coordinator: Coordinator, generation: str, size: int) -> GlooGroup:
     """All ranks call this together. It succeeds on all of them, or raises on all."""
     call = Call("form", tuple(range(size)), "", None, time.time())
     call.deadline = time.monotonic() + _ARRIVAL_SECONDS
     confirmation = Call("form", call.ranks, "", None, time.time())
-    with hub.mesh:
-        hub.matcher.open(call, f"form {generation}")
-        hub.matcher.open(confirmation, f"form {generation}")
+    with coordinator.lock:
+        coordinator.open(call, f"form {generation}")
+        coordinator.open(confirmation, f"form {generation}")
     try:
-        _meet(hub, call)
-        group = build_group(hub, call)
+        _meet(coordinator, call)
+        group = build_group(coordinator, call)
         confirmation.deadline = time.monotonic() + _ARRIVAL_SECONDS
-        _meet(hub, confirmation)
+        _meet(coordinator, confirmation)
         return group
     except GivenUp:
         fault = call.fault or confirmation.fault
         assert fault
-        with hub.mesh:
-            hub.matcher.fail(confirmation, fault)
+        with coordinator.lock:
+            coordinator.fail(confirmation, fault)
         raise CollectiveError(f"Gloo cannot join these ranks: {fault.text}") from None
     finally:
-        with hub.mesh:
-            hub.finish(call)
-            hub.finish(confirmation)
+        with coordinator.lock:
+            coordinator.finish(call)
+            coordinator.finish(confirmation)
 
 
-def _meet(hub: Hub, call: Call) -> None:
+def _meet(coordinator: Coordinator, call: Call) -> None:
     # Gloo negotiates nothing: it would misread another transport's addresses, and may crash.
     system = _SYSTEMS.get(sys.platform, sys.platform)
     record = Record(call.key, Signature(system, None, "", (), ()), str(torch.__version__), "", None)
-    with hub.mesh:
+    with coordinator.lock:
         for rank in call.ranks:
-            hub.send(rank, record)
-        call.records[hub.rank], call.stage = record, Stage.WAITING
+            coordinator.send(rank, record)
+        call.records[coordinator.rank], call.stage = record, Stage.WAITING
         while call.missing():
-            hub.pause(call)
+            coordinator.pause(call)
         call.stage = Stage.MOVING
         rows = {rank: (at.signature.kind, f"torch {at.where}") for rank, at in call.records.items()}
         if len({(system, version.partition("+")[0]) for system, version in rows.values()}) > 1:
-            table = rank_table(rows, hub.matcher.hosts)
+            table = rank_table(rows, coordinator.hosts)
             call.fault = Fault(
                 "mismatch", f"they run different systems or versions of torch.\n{table}"
             )
             raise GivenUp
 
 
-def plain_gloo_factory(hub: Hub, generation: str, size: int) -> torch_internals.GroupFactory:
+def plain_gloo_factory(
+    coordinator: Coordinator, generation: str, size: int
+) -> torch_internals.GroupFactory:
     """Makes torch's own Gloo groups, pinned to this rank's address."""
     if size > 1:
-        form_gloo(hub, generation, size)  # Fails in seconds where torch's way would hang.
+        form_gloo(coordinator, generation, size)  # Fails in seconds where torch's way would hang.
     default: list[Any] = []  # Kept, so that restoring it after a destroy needs no other rank.
 
     def make(store: dist.Store, ranks: tuple[int, ...], rank: int, size: int) -> Any:
         if default and not ranks:
             return default[0]
-        address = hub.mesh.peer.address
+        address = coordinator.address
         try:
             group = torch_internals.gloo_group(store, rank, size, address, timedelta(minutes=30))
         except RuntimeError as error:

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from nbdist.notebook.magics.arguments import split_statement
+from nbdist.frontend.arguments import split_statement
 
 _HEADER = re.compile(r"\s*%%(distributed|rank)\b(.*)\n")
 _LINE_MAGIC = re.compile(r"\s*%(distributed|dist_pull|dist_resync)[ \t]+")

@@ -13,8 +13,14 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from nbdist.errors import NbdistError
-from nbdist.net.switchboard import describe
+from nbdist.errors import NbdistError, describe
+from nbdist.features.files.messages import ReloadModules
+from nbdist.rank.rank_host import RankHost
+
+
+def install(host: RankHost) -> None:
+    reloader = Reloader(host.folder, host.namespace)
+    host.errands.serve(ReloadModules, "a module's reload", lambda it: reloader.reload(it.paths))
 
 
 class Reloader:

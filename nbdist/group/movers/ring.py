@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 
 import torch
 
-from nbdist.group.coordinator import Hub
+from nbdist.group.coordinator import Coordinator
 from nbdist.group.rules.calls import Call
 from nbdist.group.rules.messages import Chunk
 from nbdist.group.transport.reductions import combine
@@ -28,11 +28,11 @@ def _chunks(data: memoryview) -> Iterator[memoryview]:
 
 
 class MeshMover:
-    def __init__(self, hub: Hub, call: Call, members: Sequence[int]) -> None:
-        self._hub = hub
+    def __init__(self, coordinator: Coordinator, call: Call, members: Sequence[int]) -> None:
+        self._coordinator = coordinator
         self._call = call
         self._members = members
-        self._me = members.index(hub.rank)
+        self._me = members.index(coordinator.rank)
         self._right = members[(self._me + 1) % len(members)]
         self._left = members[self._me - 1]
         self._outgoing: dict[int, deque[memoryview]] = {rank: deque() for rank in members}
@@ -81,14 +81,14 @@ class MeshMover:
         self._run()
 
     def _run(self) -> None:
-        hub, call = self._hub, self._call
+        coordinator, call = self._coordinator, self._call
         while any(self._outgoing.values()) or any(self._incoming.values()):
-            with hub.mesh:
-                hub.raise_if_failed(call)
+            with coordinator.lock:
+                coordinator.raise_if_failed(call)
                 sent = self._send_some()
                 arrived = self._take_arrived()
                 if not sent and not arrived:
-                    hub.pause(call)
+                    coordinator.pause(call)
             for (target, fold, forward_to), chunk in arrived:
                 if fold:
                     fold(target, chunk)
@@ -101,10 +101,10 @@ class MeshMover:
         ready = [
             (rank, queue.popleft())
             for rank, queue in self._outgoing.items()
-            if queue and self._hub.mesh.has_room(rank)
+            if queue and self._coordinator.has_room(rank)
         ]
         for rank, data in ready:
-            self._hub.send(rank, Chunk(self._call.key, cast(bytearray, data)))
+            self._coordinator.send(rank, Chunk(self._call.key, cast(bytearray, data)))
         return bool(ready)
 
     def _take_arrived(self) -> list[tuple[_Arrival, bytearray]]:

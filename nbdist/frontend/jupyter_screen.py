@@ -4,6 +4,7 @@ import re
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
@@ -30,7 +31,10 @@ class ShellScreen(Screen):
         super().__init__()
         self.shell = shell
         self._number = shell.execution_count
-        shell.events.register("post_run_cell", self._note_number)
+
+    def listeners(self) -> dict[str, Callable[..., None]]:
+        """For IPython's events."""
+        return {"post_run_cell": self._note_number}
 
     def _note_number(self, _: object = None) -> None:
         # Between cells is the one time at which every IPython release agrees on the count.
@@ -51,7 +55,9 @@ class NotebookScreen(ShellScreen):
         self._drawn_late: WeakSet[_Viewer] = WeakSet()
         self._viewers: list[_Viewer] = []  # Those of the running cell.
         self._shows_only_viewers = False
-        shell.events.register("pre_run_cell", self._on_cell)
+
+    def listeners(self) -> dict[str, Callable[..., None]]:
+        return super().listeners() | {"pre_run_cell": self._on_cell}
 
     def panel(self) -> Panel:
         return _Panel(self)

@@ -1,0 +1,27 @@
+"""All that a feature may use of an agent."""
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from queue import SimpleQueue
+
+from nbdist.net.loop import Task
+from nbdist.net.switchboard import Switchboard
+
+
+class AgentHost:
+    def __init__(self, board: Switchboard) -> None:
+        self.on, self.serve = board.on, board.serve  # The notebook's messages, on the I/O thread.
+        self.folder = Path.cwd()
+        self.rank_environment: dict[str, str] = {}  # Added to that of each new rank.
+
+    def own_thread(self, name: str) -> Callable[[Task], None]:
+        """Runs tasks in order, off the I/O thread. Unlike an executor, it never delays Ctrl-C."""
+        tasks: SimpleQueue[Task] = SimpleQueue()
+
+        def serve() -> None:
+            while True:
+                tasks.get()()
+
+        threading.Thread(target=serve, name=f"nbdist-{name}", daemon=True).start()
+        return tasks.put

@@ -1,0 +1,138 @@
+"""All that a feature may use of a cluster, in the notebook's process."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from nbdist.cluster.attendance import Attendance, Member
+from nbdist.cluster.diagnosis import describe_gone, why_not_idle
+from nbdist.cluster.following import Follower
+from nbdist.cluster.formation import Formation
+from nbdist.cluster.messenger import Messenger
+from nbdist.cluster.roster_events import GroupWanted
+from nbdist.cluster.runs import Run, Runs, Work
+from nbdist.cluster.server import Server
+from nbdist.cluster.settings import Settings
+from nbdist.errors import NbdistError, Stopped
+from nbdist.output.screen import Screen
+from nbdist.protocol.messages import Seated
+from nbdist.protocol.reports import Transport
+from nbdist.ranks import RankSpec, parse_ranks
+
+_POLL_SECONDS = 0.01
+_RETURN_SECONDS = 6  # Long enough for a worker to dial again after the laptop wakes.
+
+
+class ClusterHost:
+    def __init__(
+        self,
+        settings: Settings,
+        screen: Screen,
+        server: Server,
+        messenger: Messenger,
+        formation: Formation,
+        runs: Runs,
+        closing: ExitStack,
+    ) -> None:
+        self.settings, self.screen, self.messenger = settings, screen, messenger
+        self.folder = Path.cwd()  # The local ranks', wherever the notebook goes with %cd.
+        self._server, self._formation, self._runs = server, formation, runs
+        # These three call back on the I/O thread, which must never be kept waiting.
+        self.on = server.board.on  # A message from a rank or an agent.
+        self.listen = server.listen  # One of the roster's actions.
+        self.later = server.loop.after
+        self.on_close = closing.callback
+        self.check_open = server.check_open
+        self.run_on, self.run_for = runs.run_on, runs.run_for
+        self.notices = runs.notices  # Said before the user's next command.
+
+    @property
+    def closed(self) -> bool:
+        return self._server.closed
+
+    @property
+    def attendance(self) -> Attendance:
+        return self._server.attendance
+
+    @property
+    def facts(self) -> Mapping[int, Seated]:
+        """What each rank said of itself when it last joined the group."""
+        return self._formation.seated
+
+    @property
+    def transport(self) -> Transport | None:
+        return form.transport if (form := self._formation.form) else None
+
+    @property
+    def latest_run(self) -> Run | None:
+        return self._runs.latest
+
+    def delay(self, member: Member) -> float | None:
+        link = self._server.links.get(member.id)
+        return link.delay if link and member.present else None
+
+    def clock_offset(self, member: Member) -> float:
+        return link.clock_offset if (link := self._server.links.get(member.id)) else 0.0
+
+    def select(self, spec: RankSpec, idle: bool = True) -> list[int]:
+        """The ranks that `spec` names, once they are all in the group and, if asked, idle."""
+        self.check_open()
+        ranks = parse_ranks(spec, self.attendance.size)
+        try:
+            self.await_machines(ranks)
+            if not self.attendance.in_group.issuperset(ranks):
+                self.await_group()
+            elif len(ranks) > 1:
+                with suppress(NbdistError):  # That concerns other ranks.
+                    self._await_forming()
+        except KeyboardInterrupt:
+            raise Stopped("KeyboardInterrupt: stopped before anything ran.") from None
+        finally:
+            self.say_notices()
+        if idle and (obstacle := why_not_idle(ranks, self.attendance)):
+            raise NbdistError(obstacle)
+        return ranks
+
+    def await_machines(self, ranks: Sequence[int]) -> None:
+        deadline = time.monotonic() + _RETURN_SECONDS
+        while away := (attendance := self.attendance).ranks_in("gone", among=ranks):
+            hopeless = any(it.left and not it.local for it in map(attendance.member_of, away))
+            if hopeless or time.monotonic() > deadline:
+                raise NbdistError(describe_gone(away, attendance.hosts))
+            time.sleep(_POLL_SECONDS)
+
+    def await_group(self) -> None:
+        """Bring every rank in reach into the group, or raise the reason why not."""
+        if not self.attendance.forming:
+            self._server.do(lambda: self._server.tell(GroupWanted()))
+        self._await_forming()
+
+    def _await_forming(self) -> None:
+        while (attendance := self.attendance).forming:
+            self.check_open()
+            time.sleep(_POLL_SECONDS)
+        if attendance.failure:
+            raise NbdistError(attendance.failure)
+
+    def run(
+        self,
+        work: Work,
+        ranks: RankSpec = None,
+        *,
+        timeout: float | None = None,
+        capture: bool = False,
+        silent: bool = False,
+    ) -> Run:
+        """Run code or a job as a cell, to its end. `silent` shows none of its output."""
+        run = self._runs.prepare(self.screen.cell_number(), self.select(ranks), capture)
+        Follower(self._server, self._runs, self.screen, run, silent).follow(work, timeout)
+        return run
+
+    def say_notices(self) -> None:
+        while self.notices:
+            self.screen.say(self.notices.popleft())
+        for run in self._runs.awaiting_wait():
+            if run.done and run.execution.failed and not run.announced:
+                run.announced = True
+                self.screen.say(f"Background cell {run.cell.number} failed: %dist_wait shows how.")

@@ -1,0 +1,97 @@
+"""Sending to ranks and agents, and waiting for their answers. For any thread."""
+
+import math
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from typing import TypeVar
+
+from nbdist.cluster.attendance import Member, MemberId, Seat
+from nbdist.cluster.diagnosis import describe_gone
+from nbdist.cluster.server import Server
+from nbdist.errors import NbdistError
+from nbdist.net.switchboard import is_settled
+from nbdist.protocol.encoding import Message, Request, pack, reply_type
+from nbdist.protocol.messages import StopErrand
+
+R = TypeVar("R")
+
+_GIVE_UP_TICKS = 10
+
+
+class Messenger:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+
+    def send(self, ranks: Iterable[int], message: Message) -> None:
+        """Crosses the link once for each machine."""
+        seats = self._server.attendance.seats
+        self._server.send(_packed([seats[rank] for rank in ranks], message, 0))
+
+    def call(self, ranks: Iterable[int], request: Request[R]) -> dict[int, Future[R]]:
+        """Like `send`, with each rank's answer to come."""
+        board, seats = self._server.board, self._server.attendance.seats
+        call, chosen = board.new_call(), {rank: seats[rank] for rank in ranks}
+        payloads = _packed(chosen.values(), request, call)
+        answers = {
+            rank: board.expect(call, (seat.member, seat.slot), reply_type(type(request)))
+            for rank, seat in chosen.items()
+        }
+        self._server.send(payloads)
+        return answers
+
+    def send_agent(self, member: Member, message: Message) -> None:
+        self._server.send({member.id: pack(message)})
+
+    def call_agent(self, member: Member, request: Request[R]) -> Future[R]:
+        call = self._server.board.new_call()
+        payload = pack(request, (), call, exact=True)
+        answer = self._server.board.expect(call, (member.id, None), reply_type(type(request)))
+        self._server.send({member.id: payload})
+        return answer
+
+    def gather(self, answers: Mapping[int, Future[R]], timeout: float = math.inf) -> dict[int, R]:
+        """Wait for the answers, which are by rank. Errors name the rank and its host."""
+        deadline, before = time.monotonic() + timeout, self._server.attendance
+        try:
+            return {
+                rank: self._result(rank, before.member_of(rank), answer, deadline)
+                for rank, answer in answers.items()
+            }
+        except KeyboardInterrupt:  # The user's code may be what keeps them from answering.
+            self.send([rank for rank, it in answers.items() if not it.done()], StopErrand())
+            raise
+        finally:
+            for answer in answers.values():
+                answer.cancel()
+
+    def ask_agent(self, member: Member, request: Request[R]) -> R:
+        rank = member.ranks[0]
+        answer = self.call_agent(member, request)
+        try:
+            return self._result(rank, member, answer, math.inf)
+        finally:
+            answer.cancel()
+
+    def _result(self, rank: int, member: Member, answer: Future[R], deadline: float) -> R:
+        who = f"rank {rank} ({member.host.name})"
+        while not is_settled(answer):
+            self._server.check_open()
+            now = self._server.attendance.members.get(member.id)
+            if now is None or now.left or (now.away_ticks or 0) >= _GIVE_UP_TICKS:
+                raise NbdistError(describe_gone([rank], {rank: member.host}))
+            if time.monotonic() > deadline:
+                raise NbdistError(
+                    f"{who}: no answer. `%dist_restart --ranks {rank}` restarts it alone."
+                )
+        try:
+            return answer.result()
+        except NbdistError as error:
+            raise NbdistError(f"{who}: {error}") from None
+
+
+def _packed(seats: Iterable[Seat], message: Message, call: int) -> dict[MemberId, bytes]:
+    slots: dict[MemberId, list[int]] = {}
+    for seat in seats:
+        slots.setdefault(seat.member or b"", []).append(seat.slot)
+    return {member: pack(message, chosen, call, exact=True) for member, chosen in slots.items()}

@@ -1,0 +1,45 @@
+"""The notebook fetches checkpoints from an agent. A rank says `Saved`, and asks after it."""
+
+from msgspec import Struct
+
+from nbdist.protocol.chunks import Entry
+from nbdist.protocol.encoding import Message, Request
+
+
+class ListCheckpoints(Request[list[str]], tag="checkpoints.list"):
+    """Answered with the names that wait in the outbox."""
+
+
+class Checkpoint(Struct):
+    entry: Entry
+    saved: float  # By the worker's clock.
+
+
+class OpenCheckpoint(Request[Checkpoint | None], tag="checkpoints.open"):
+    """Answered with the newest `Checkpoint` of that name, or None."""
+
+    name: str
+
+
+class ReadCheckpoint(Request[memoryview], tag="checkpoints.read"):
+    """Answered with the open checkpoint's chunk at that offset."""
+
+    offset: int
+
+
+class CloseCheckpoint(Request[None], tag="checkpoints.close"):
+    delivered: bool
+
+
+class Saved(Message, tag="checkpoints.saved"):
+    """There is something new in this machine's outbox."""
+
+
+class Arrival(Struct):
+    pending: bool  # Some of this rank's checkpoints are still on their way.
+    progress: str = ""
+    problems: list[str] = []
+
+
+class AskArrival(Request[Arrival], tag="checkpoints.ask_arrival"):
+    """Answered with an `Arrival`."""

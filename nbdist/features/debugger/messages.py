@@ -1,0 +1,9 @@
+"""From a rank to the notebook."""
+
+from nbdist.protocol.encoding import Request
+
+
+class ClaimDebugger(Request[int], tag="debugger.claim"):
+    """Answered with the one rank that stops at `place` in this cell."""
+
+    place: str

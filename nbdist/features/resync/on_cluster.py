@@ -1,0 +1,18 @@
+"""Asking the ranks to copy state from one of them to the others."""
+
+from collections.abc import Sequence
+
+from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.errors import NbdistError
+from nbdist.features.resync.messages import Resync
+from nbdist.ranks import parse_ranks
+
+
+def resync(host: ClusterHost, names: Sequence[str], source: int) -> None:
+    parse_ranks(source, host.attendance.size)
+    if not names or not all(name.isidentifier() for name in names):
+        raise NbdistError(
+            "Name the ranks' variables to copy, as in `%dist_resync model optimizer`."
+        )
+    host.run(Resync(list(names), source))
+    host.screen.say(f"All ranks now have rank {source}'s {', '.join(names)}.")

@@ -1,0 +1,60 @@
+"""From the notebook to a rank."""
+
+from msgspec import Struct
+
+from nbdist.protocol.encoding import Message, Request
+
+
+class Layout(Struct):
+    """How a packed value's bytes divide: its pickle, its tensor table, then these."""
+
+    pickle: int
+    table: int
+    buffers: list[int]
+    storages: list[int]
+    code: str  # A function that travels as bytecode, if there is one.
+    python: str
+
+    @property
+    def size(self) -> int:
+        return self.pickle + self.table + sum(self.buffers) + sum(self.storages)
+
+
+class ExpectValue(Request[None], tag="values.expect"):
+    transfer: int
+    layout: Layout
+    copies: int  # How many of this machine's ranks receive as much.
+
+
+class WriteValue(Request[None], tag="values.write"):
+    transfer: int
+    offset: int
+    data: memoryview
+
+
+class UnpackValue(Request[None], tag="values.unpack"):
+    transfer: int
+
+
+class AssignValue(Request[None], tag="values.assign"):
+    """Sent once every rank has unpacked, so that all of them change or none does."""
+
+    transfer: int
+
+
+class PackValue(Request[Layout], tag="values.pack"):
+    """Answered with a `Layout`."""
+
+    transfer: int
+    name: str
+
+
+class ReadValue(Request[memoryview], tag="values.read"):
+    """Answered with the chunk at that offset."""
+
+    transfer: int
+    offset: int
+
+
+class DropValue(Message, tag="values.drop"):
+    transfer: int | None  # None drops all that an earlier notebook left.

@@ -1,0 +1,13 @@
+"""Between the notebook and a rank."""
+
+from typing import Literal
+
+from nbdist.protocol.encoding import Request
+
+
+class CommMessage(Request[None], tag="widgets.comm"):
+    """One of Jupyter's comm messages, in either direction. A rank's is answered once handled."""
+
+    kind: Literal["comm_open", "comm_msg", "comm_close"]
+    json: bytes  # Its content, metadata, and the header of the browser's message behind it.
+    buffers: list[bytes]

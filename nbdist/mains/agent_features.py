@@ -1,0 +1,12 @@
+"""The features of an agent, whether a worker's or the notebook's own."""
+
+from nbdist.agent.agent import Agent
+from nbdist.features.checkpoints import on_agent as checkpoints
+from nbdist.features.checkpoints.outbox import Outbox
+from nbdist.features.files import on_agent as files
+
+
+def run_with_features(agent: Agent, outbox: Outbox) -> None:
+    files.install(agent.host)
+    checkpoints.install(agent.host, outbox)
+    agent.run()

@@ -1,0 +1,38 @@
+"""The core's changes to Python on a rank. Those to torch are made by the group, as it forms."""
+
+import builtins
+import functools
+import getpass
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from nbdist.patches import Patches
+from nbdist.rank.children import Children
+from nbdist.rank.kernel import RankKernel
+from nbdist.rank.origins import Origins
+
+
+def patch_python(
+    patches: Patches, kernel: RankKernel, origins: Origins, children: Children
+) -> None:
+    @functools.wraps(threading.Thread.start)
+    def start_thread(thread: threading.Thread) -> None:
+        origins.note_thread(thread)
+        plain_start_thread(thread)
+
+    def submit(pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return plain_submit(pool, origins.carried(functools.partial(work, *args, **kwargs)))
+
+    @functools.wraps(BaseProcess.start)
+    def start_process(process: BaseProcess) -> None:
+        plain_start_process(process)
+        children.note(process, started_by=sys._getframe(1))
+
+    plain_start_thread = patches.set(threading.Thread, "start", start_thread)
+    plain_submit = patches.set(ThreadPoolExecutor, "submit", submit)
+    plain_start_process = patches.set(BaseProcess, "start", start_process)
+    patches.set(builtins, "input", kernel.raw_input)
+    patches.set(getpass, "getpass", kernel.getpass)

@@ -1,0 +1,239 @@
+import itertools
+import random
+from collections import Counter
+
+import pytest
+
+from nbdist.cluster import roster_events as e
+from nbdist.cluster.attendance import Member
+from nbdist.cluster.roster import RETRY_TICKS, Roster
+from nbdist.protocol.frames import Held, Hello, Host
+from nbdist.protocol.messages import Died
+from nbdist.protocol.reports import Cell
+
+DEATH = Died("exit status 1", "")
+_names = itertools.count()
+
+
+def agent(host, procs=1, local=False, held=None):
+    """A new process on that host, so a new name with the host's lasting key."""
+    hello = Hello(Host(host, "Windows", "", "", "", ""), procs, None, held)
+    return Member(b"%d" % next(_names), host.encode(), hello, local)
+
+
+def formed(*hosts):
+    roster, members = Roster(0, len(hosts)), [agent(host) for host in hosts]
+    for member in members:
+        roster.handle(e.Applied(member, invited=True))
+    roster.handle(e.GroupWanted())
+    roster.handle(e.FormingEnded())
+    return roster, members
+
+
+def states(roster):
+    return [roster.attendance.state(rank) for rank in range(roster.attendance.size)]
+
+
+def ticks_until_it_forms(roster, limit=1000):
+    return next((tick for tick in range(1, limit) if roster.handle(e.Tick())), None)
+
+
+def test_a_death_frees_the_cell_tells_the_survivors_and_heals():
+    roster, _ = formed("a", "b", "c")
+    roster.handle(e.CellBegan(cell := Cell(1, 7, (0, 1))))
+
+    loss, form = roster.handle(e.KernelDied(1, DEATH))
+
+    assert (loss.rank, loss.cell, loss.survivors, loss.is_news) == (1, cell, {0, 2}, True)
+    assert form == e.FormGroup((0, 1, 2), frozenset())
+    assert states(roster) == ["busy", "starting", "idle"]
+
+
+def test_a_failed_heal_is_tried_again_less_and_less_often_and_then_on_request():
+    roster, _ = formed("a", "b")
+    roster.handle(e.RestartAsked((1,)))
+
+    pauses = []
+    for _ in range(len(RETRY_TICKS) + 1):
+        roster.handle(e.FormingEnded("no answer"))
+        pauses.append(ticks_until_it_forms(roster))
+
+    assert pauses == [*RETRY_TICKS, None]
+    assert states(roster) == ["idle", "dead"]
+    assert roster.handle(e.GroupWanted()) == [e.FormGroup((0, 1), frozenset({1}))]
+
+
+def test_a_pc_that_drops_out_again_while_the_group_heals_still_meets_the_replaced_rank():
+    roster, (_, _, flaky) = formed("a", "b", "c")
+    roster.handle(e.WentQuiet(flaky.id, 4))
+    roster.handle(e.KernelDied(1, DEATH))
+    roster.handle(e.FormingEnded())
+    roster.handle(e.Returned(flaky.id))
+    roster.handle(e.WentQuiet(flaky.id, 4))
+    roster.handle(e.FormingEnded("rank 2 is gone"))
+    ticks_until_it_forms(roster)
+    roster.handle(e.FormingEnded())
+
+    assert roster.handle(e.Returned(flaky.id))[-1] == e.FormGroup((0, 1, 2), frozenset())
+
+
+def test_a_cut_that_heals_disturbs_nothing():
+    roster, (first, _) = formed("a", "b")
+
+    assert roster.handle(e.WentQuiet(first.id, 4)) == []
+    assert states(roster) == ["gone", "idle"]
+    assert [type(action) for action in roster.handle(e.Returned(first.id))] == [e.WelcomeBack]
+    assert states(roster) == ["idle", "idle"]
+
+
+def test_a_restarted_worker_takes_its_old_rank_and_a_stranger_does_not():
+    roster, (first, _) = formed("a", "b")
+    roster.handle(e.WentQuiet(first.id, 4))
+
+    (refusal,) = roster.handle(e.Applied(agent("stranger"), invited=False))
+    actions = roster.handle(e.Applied(again := agent("a"), invited=False))
+
+    assert "full" in refusal.reason
+    assert list(map(type, actions)) == [e.HangUp, e.Mourn, e.Welcome, e.FormGroup]
+    assert roster.attendance.member_of(0).id == again.id
+
+
+def test_a_cell_that_a_restarted_notebook_finds_keeps_its_rank_busy():
+    roster, held = Roster(0, 1), Held((0,), (0,), 5, {0: Cell(5, 3, (0,))})
+
+    roster.handle(e.Applied(agent("a", held=held), invited=True))
+    assert states(roster) == ["busy"]
+    roster.handle(e.CellEnded(0, 4))
+    assert states(roster) == ["busy"]
+    roster.handle(e.CellEnded(0, 5))
+    assert states(roster) == ["starting"]
+
+
+class World:
+    """The machines around a roster. It knows which kernels have really met each other."""
+
+    def __init__(self, dice):
+        self.dice = dice
+        self.procs = {f"pc{number}": dice.randint(1, 2) for number in range(3)}
+        self.roster = Roster(1, sum(self.procs.values()))
+        self.links = {}  # The members that were welcomed, and not hung up on.
+        self.kernels = {}  # By rank: a number for each process.
+        self.met = {}  # By kernel: those that it last formed a group with.
+        self.attempt = None
+        self.cells = {}
+        self.history = []
+        self.apply(agent("laptop", local=True))
+        for host, procs in self.procs.items():
+            self.apply(agent(host, procs))
+        self.tell(e.GroupWanted())
+        self.end_attempt(succeed=True)
+
+    @property
+    def attendance(self):
+        return self.roster.attendance
+
+    def apply(self, member, invited=True):
+        self.tell(e.Applied(member, invited))
+
+    def tell(self, event):
+        self.history.append(event)
+        for action in self.roster.handle(event):
+            self.obey(action)
+        self.check()
+
+    def obey(self, action):
+        match action:
+            case e.Welcome(member):
+                assert member.id not in self.links
+                self.links[member.id] = member
+            case e.HangUp(name):
+                del self.links[name]
+            case e.Mourn(rank):
+                assert action.cell == self.cells.pop(rank, None)
+                self.kernels.pop(rank, None)
+            case e.FormGroup(ranks, fresh):
+                assert self.attempt is None, "Two attempts at once."
+                assert not self.attendance.ranks_in("gone", among=ranks)
+                for rank in ranks:
+                    if rank in fresh or rank not in self.kernels:
+                        assert rank not in self.attendance.in_group, "That would cost variables."
+                        self.kernels[rank] = next(_names)
+                self.attempt = {self.kernels[rank] for rank in ranks}
+
+    def end_attempt(self, succeed):
+        attempt, self.attempt = self.attempt, None
+        # A failure may come after the ranks have given up on the others, or before they have met.
+        self.met |= dict.fromkeys(attempt, attempt if succeed else frozenset())
+        self.tell(e.FormingEnded("" if succeed else "it failed"))
+
+    def check(self):
+        attendance = self.attendance
+        places = [(seat.member, seat.slot) for seat in attendance.seats if seat.member]
+        assert max(Counter(places).values()) == 1
+        assert {name for name, _ in places} == attendance.members.keys()
+        assert {it.id for it in attendance.machines if not it.left} == self.links.keys()
+        for name in self.links:
+            ranks = attendance.members[name].ranks
+            seats = [attendance.seats[rank] for rank in ranks]
+            assert [(it.member, it.slot) for it in seats] == [
+                (name, at) for at in range(len(ranks))
+            ]
+        assert all(self.kernels.get(rank) in self.met for rank in attendance.in_group)
+        assert {at: it.cell for at, it in enumerate(attendance.seats) if it.cell} == self.cells
+        assert attendance.forming == (self.attempt is not None)
+        if self.met and not attendance.forming and not attendance.failure:
+            assert not attendance.ranks_in("starting", "dead")
+            present = {self.kernels[rank] for rank in attendance.ranks_in("idle", "busy")}
+            assert all(present <= self.met[kernel] for kernel in present)
+
+    def something_happens(self):
+        dice, attendance = self.dice, self.attendance
+        rank = dice.randrange(attendance.size)
+        member = attendance.member_of(rank)
+        host, procs = member.host.name, len(member.ranks)
+        match dice.choice(["tick", "form", "form", "cut", "end", "die", "restart", "cell", "join"]):
+            case "tick":
+                self.tell(e.Tick())
+            case "form" if self.attempt:
+                self.end_attempt(succeed=dice.random() < 0.6)
+            case "cut" if not member.left:
+                self.tell(e.WentQuiet(member.id, 4) if member.present else e.Returned(member.id))
+            case "end":
+                self.tell(e.Left(member.id, "ended"))
+            case "die" if member.present and rank in self.kernels:
+                self.tell(e.KernelDied(rank, DEATH))
+            case "restart" if member.present:
+                self.tell(e.RestartAsked((rank,)))
+            case "cell" if rank in self.cells:
+                self.tell(e.CellEnded(rank, self.cells.pop(rank).id))
+            case "cell" if idle := attendance.ranks_in("idle"):
+                cell = Cell(next(_names), 1, tuple(idle))
+                self.cells |= dict.fromkeys(idle, cell)
+                self.tell(e.CellBegan(cell))
+            case "join":
+                self.apply(agent(host, procs, member.local), invited=dice.random() < 0.3)
+
+    def calm_down(self):
+        for member in self.attendance.machines:
+            if member.left:
+                self.apply(agent(member.host.name, len(member.ranks), member.local), invited=False)
+            elif not member.present:
+                self.tell(e.Returned(member.id))
+        for _ in range(max(RETRY_TICKS) + 1):
+            while self.attempt:
+                self.end_attempt(succeed=True)
+            self.tell(e.Tick())
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_invariants_hold_on_any_schedule_and_the_cluster_heals_by_itself(seed):
+    world = World(random.Random(seed))
+    try:
+        for _ in range(150):
+            world.something_happens()
+        world.calm_down()
+    finally:
+        print(*world.history, sep="\n")  # Shown if the test fails.
+
+    assert set(states(world.roster)) <= {"idle", "busy"}
+    assert not world.attendance.failure
