@@ -6,8 +6,8 @@ import nbformat
 import pytest
 
 from notebooks.refresh import FOLDER, WIDGET, check_anonymous, execute
-from tests.insight.reading import SVG, drawn_values
 from tests.support import simulated_cuda
+from tests.support.pictures import SVG, drawn_values
 
 NAMES = ["Ops", "Training", "Debugging"]
 

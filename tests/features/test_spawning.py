@@ -1,6 +1,6 @@
 import pytest
 
-from tests.habits.loaders import BATCHES, load_from_a_script, load_from_cells
+from tests.support.loaders import BATCHES, load_from_a_script, load_from_cells
 
 
 def test_spawned_workers_load_what_cells_define(local):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from nbdist.pictures.timeline import draw_timeline, stretches, totals
 from nbdist.pictures.trace import chrome_trace
 from nbdist.pictures.verdict import verdict
-from tests.insight.reading import (
+from tests.support.pictures import (
     HOSTILE,
     SVG,
     hosts,

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.habits.lab import opened_lab, output_of
+from tests.support.lab import opened_lab, output_of
 from tests.support.workers import JOIN_LINE, SUM, Worker, init_line
 
 pytestmark = pytest.mark.slow

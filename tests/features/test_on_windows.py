@@ -1,7 +1,7 @@
 import pytest
 
-from tests.habits.frontend import widgets_in
-from tests.habits.loaders import BATCHES, load_from_a_script, load_from_cells
+from tests.support.frontend import widgets_in
+from tests.support.loaders import BATCHES, load_from_a_script, load_from_cells
 from tests.support.notebook import Notebook
 from tests.support.windows import windows_python
 from tests.support.workers import init_line, joined

@@ -1,4 +1,4 @@
-from tests.habits.frontend import ask, complete
+from tests.support.frontend import ask, complete
 
 
 def test_tab_offers_the_names_of_the_cells_ranks(local):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.habits.frontend import ask
+from tests.support.frontend import ask
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
 from nbdist.features.widgets.comm_outbox import merge_updates
-from tests.habits.frontend import ask, widgets_in
+from tests.support.frontend import ask, widgets_in
 from tests.support.workers import SUM
 
 

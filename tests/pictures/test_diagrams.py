@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from nbdist.pictures.diagram import draw_cell
 from nbdist.pictures.scenes import scenes_of
-from tests.insight.reading import (
+from tests.support.pictures import (
     HOSTILE,
     SVG,
     drawn_values,

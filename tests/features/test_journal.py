@@ -5,7 +5,7 @@ import json
 import pytest
 
 from nbdist.pictures.svg import colour_of
-from tests.insight.reading import drawn_values, elements, pictures, words
+from tests.support.pictures import drawn_values, elements, pictures, words
 
 # Each case sets what a rank gives and takes, and calls one operation. The values are random, so
 # only the real tensors can match the picture.

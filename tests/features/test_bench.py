@@ -5,7 +5,7 @@ import pytest
 from nbdist.features.bench.messages import PairSpeed, Timing
 from nbdist.features.bench.picture import all_reduce_seconds, draw_bench
 from nbdist.notebook.magics.measuring import parameter_count
-from tests.insight.reading import HOSTILE, hosts, pictures, words
+from tests.support.pictures import HOSTILE, hosts, pictures, words
 from tests.support.workers import SUM
 
 TIMINGS = [Timing(1000, 0.002), Timing(1_001_000, 0.102)]

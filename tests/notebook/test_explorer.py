@@ -4,7 +4,7 @@ import pytest
 
 from nbdist.errors import NbdistError
 from nbdist.notebook.explorer import OPERATIONS, parse_values
-from tests.insight.reading import drawn_values, pictures
+from tests.support.pictures import drawn_values, pictures
 
 AFTER = {  # With root 1 and MAX, for the lines "1 20" and "3 4".
     "reduce": ([], ["3", "20"]),

@@ -6,7 +6,7 @@ import pytest
 
 from nbdist.cluster.status import RankStatus
 from nbdist.notebook import dashboard_rows
-from tests.habits.frontend import VIEW, widgets_in
+from tests.support.frontend import VIEW, widgets_in
 
 GIB = 2**30
 ON_A_CARD = RankStatus(

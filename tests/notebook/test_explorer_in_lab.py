@@ -3,8 +3,8 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.habits.lab import opened_lab, output_of
-from tests.insight.reading import drawn_values
+from tests.support.lab import opened_lab, output_of
+from tests.support.pictures import drawn_values
 from tests.support.waiting import wait_for
 
 _SOURCE = "async image => image.naturalWidth ? (await fetch(image.src)).text() : ''"

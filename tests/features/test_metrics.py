@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from nbdist.features.metrics.on_rank import MAX_NAMES, MAX_SPANS, Logbook, Series
 from nbdist.features.metrics.picture import draw_metrics
 from nbdist.pictures.svg import colour_of
-from tests.insight.reading import HOSTILE, SVG, elements, pictures, words
+from tests.support.pictures import HOSTILE, SVG, elements, pictures, words
 
 
 def curve_of(values, steps=None):
