@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nbdist import NbdistError
-from nbdist.features.checkpoints.outbox import FOLDER
+from nbdist.features.checkpoints.outbox import OUTBOX_FOLDER
 from nbdist.net import keys
 from tests.support.waiting import wait_for
 from tests.support.workers import JOIN_LINE, Worker, init_line
@@ -28,7 +28,7 @@ def use_home(tmp_path, monkeypatch):
 
 def test_a_held_checkpoint_is_delivered_whole(remote):
     outbox = shutil.copytree(
-        RELEASED / "outbox", remote.workers[0].folder / FOLDER, dirs_exist_ok=True
+        RELEASED / "outbox", remote.workers[0].folder / OUTBOX_FOLDER, dirs_exist_ok=True
     )
     (held,) = (RELEASED / "outbox").glob("*.pt")
     arrived = remote.folder / "runs/é 1.pt"
@@ -54,7 +54,7 @@ def test_the_two_sides_of_a_pairing_know_each_other(use_home):
 def test_a_paired_worker_joins_without_a_code_and_brings_what_it_held(notebook, tmp_path):
     shutil.copytree(RELEASED / "laptop", notebook.folder / ".nbdist", dirs_exist_ok=True)
     shutil.copytree(RELEASED / "pc", tmp_path / "pc-home")
-    shutil.copytree(RELEASED / "outbox", tmp_path / "pc" / FOLDER)
+    shutil.copytree(RELEASED / "outbox", tmp_path / "pc" / OUTBOX_FOLDER)
     cell = notebook.begin(init_line(1, "--device cpu"))
 
     with Worker(tmp_path / "pc", cell.wait_for_text(JOIN_LINE)[1], "--procs", "1"):
