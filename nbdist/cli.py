@@ -1,6 +1,7 @@
 """The `nbdist` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from nbdist.options import DEVICES, Parser, gpu_list, port_number
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Redirected on Windows, it is not UTF-8.
     try:
         arguments = _parser().parse_args(argv)
     except NbdistError as error:
@@ -52,16 +55,23 @@ def _parser() -> Parser:
     return parser
 
 
-def _worker(arguments: argparse.Namespace) -> int:
-    from nbdist.agent.offer import Offer, assign_gpus
-    from nbdist.machine.addresses import interface_address, parse_endpoint
-    from nbdist.mains.worker_main import serve
-    from nbdist.net.pairing import normalise_code
+def _notebook_endpoint(text: str) -> tuple[str, int]:
+    from nbdist.machine.addresses import parse_endpoint
     from nbdist.protocol.frames import DEFAULT_PORT
 
-    address, port = parse_endpoint(arguments.address, DEFAULT_PORT)
+    address, port = parse_endpoint(text, DEFAULT_PORT)
     if port == 65535:
         raise NbdistError("A notebook cannot use port 65535: copy the line that %dist_init shows.")
+    return address, port
+
+
+def _worker(arguments: argparse.Namespace) -> int:
+    from nbdist.agent.offer import Offer, assign_gpus
+    from nbdist.machine.addresses import interface_address
+    from nbdist.mains.worker_main import serve
+    from nbdist.net.pairing import normalise_code
+
+    address, port = _notebook_endpoint(arguments.address)
     code = normalise_code(arguments.code) if arguments.code else None
     offer = Offer(
         assign_gpus(arguments.procs, arguments.gpus, arguments.device),
@@ -74,9 +84,10 @@ def _worker(arguments: argparse.Namespace) -> int:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from nbdist.doctor import run_doctor
+    from nbdist.doctor.report import run_doctor
 
-    return run_doctor(arguments.address, arguments.code)
+    endpoint = _notebook_endpoint(arguments.address) if arguments.address else None
+    return run_doctor(endpoint, arguments.code)
 
 
 def _store(arguments: argparse.Namespace) -> int:

@@ -14,7 +14,7 @@ import zmq
 
 from nbdist.agent.agent_host import AgentHost
 from nbdist.agent.offer import Offer, rank_environment
-from nbdist.agent.rank_process import Kernel
+from nbdist.agent.rank_process import RankProcess
 from nbdist.agent.uplink import Uplink
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import address_towards
@@ -60,10 +60,11 @@ class Agent:
         say: Callable[[str], None],
     ) -> None:
         self.loop = Loop()
+        self.loop.on_bug = self._report_bug
         self.board = Switchboard()
         self._offer, self._notebook_address, self._say = offer, address, say
         self.host = AgentHost(self.board)
-        self._kernels: dict[int, Kernel] = {}
+        self._kernels: dict[int, RankProcess] = {}
         self._ranks: tuple[int, ...] = ()
         self._starting: list[Caller] = []
         self._dropped: Counter[int] = Counter()
@@ -179,7 +180,9 @@ class Agent:
                 launch = Launch(
                     self._endpoint, token, slot, self._offer.procs, self._offer.device, gpu
                 )
-                self._kernels[slot] = Kernel(self.loop, launch, env, self._on_text, self._on_death)
+                self._kernels[slot] = RankProcess(
+                    self.loop, launch, env, self._on_text, self._on_death
+                )
         self._starting.append(caller)
         self._report_if_started()
 
@@ -189,7 +192,7 @@ class Agent:
             while self._starting:
                 self._starting.pop().reply()
 
-    def _on_death(self, kernel: Kernel, death: m.Died) -> None:
+    def _on_death(self, kernel: RankProcess, death: m.Died) -> None:
         slot = kernel.launch.slot
         if self._kernels.get(slot) is not kernel:  # We ended it.
             return
@@ -235,10 +238,10 @@ class Agent:
 
     # Relaying.
 
-    def _to_rank(self, kernel: Kernel, payload: bytes | memoryview) -> None:
+    def _to_rank(self, kernel: RankProcess, payload: bytes | memoryview) -> None:
         self._rank_socket.send_multipart([kernel.launch.inbound, payload], copy=False)
 
-    def _note_request(self, kernel: Kernel, packet: Packet) -> None:
+    def _note_request(self, kernel: RankProcess, packet: Packet) -> None:
         if packet.tag == _EXECUTE:
             kernel.begin(packet.read(m.Execute).cell)
         elif packet.tag in _STOPS:
@@ -251,7 +254,7 @@ class Agent:
             if kernel := by_name.get(sender.bytes):
                 self._from_rank(kernel, parts[0].bytes)
 
-    def _from_rank(self, kernel: Kernel, payload: bytes) -> None:
+    def _from_rank(self, kernel: RankProcess, payload: bytes) -> None:
         packet = unpack(payload)
         if form := _FOR_THE_AGENT.get(packet.tag):
             caller = Caller(partial(self._to_rank, kernel), (), packet.call)
@@ -263,7 +266,7 @@ class Agent:
         elif packet.tag != _ACTIVITY or self._has_room():
             self._uplink.send(payload)
 
-    def _hear(self, kernel: Kernel, message: Message, caller: Caller) -> None:
+    def _hear(self, kernel: RankProcess, message: Message, caller: Caller) -> None:
         match message:
             case m.Ready(pid):
                 kernel.pid = pid
@@ -279,7 +282,7 @@ class Agent:
             case m.BrokenCuda():
                 kernel.broken_cuda = True
 
-    def _on_text(self, kernel: Kernel, stream: str, text: str, resume: Task) -> None:
+    def _on_text(self, kernel: RankProcess, stream: str, text: str, resume: Task) -> None:
         if self._kernels.get(kernel.launch.slot) is kernel:
             self._send_output(kernel, _text_from(kernel, stream, text))
         self._uplink.when_caught_up(resume)
@@ -287,24 +290,29 @@ class Agent:
     def _has_room(self) -> bool:
         return self._uplink.delivery.backlog_bytes < _OUTPUT_BACKLOG_BYTES
 
-    def _send_output(self, kernel: Kernel, payload: bytes) -> None:
+    def _send_output(self, kernel: RankProcess, payload: bytes) -> None:
         if self._has_room():
             self._state_gap(kernel)
             self._uplink.send(payload)
         else:
             self._dropped[kernel.launch.slot] += len(payload)
 
-    def _state_gap(self, kernel: Kernel) -> None:
+    def _report_bug(self, report: str) -> None:
+        """As a rank's output, since a local agent has no terminal."""
+        if kernel := max(self._kernels.values(), key=lambda it: it.running, default=None):
+            self._send_output(kernel, _text_from(kernel, "stderr", report))
+
+    def _state_gap(self, kernel: RankProcess) -> None:
         if size := self._dropped.pop(kernel.launch.slot, 0):
             gap = f"\n[{size:,} bytes of output were lost: the notebook was away or behind]\n"
             self._uplink.send(_text_from(kernel, "stderr", gap))
 
-    def _send_end(self, kernel: Kernel, payload: bytes) -> None:
+    def _send_end(self, kernel: RankProcess, payload: bytes) -> None:
         if self._kernels.get(kernel.launch.slot) is kernel:
             self._state_gap(kernel)
             self._uplink.send(payload)
             kernel.running, kernel.end_number = False, self._uplink.delivery.sent
 
 
-def _text_from(kernel: Kernel, stream: str, text: str) -> bytes:
+def _text_from(kernel: RankProcess, stream: str, text: str) -> bytes:
     return pack(m.Text(kernel.cell.id if kernel.cell else 0, stream, text), (kernel.launch.slot,))

@@ -42,7 +42,7 @@ def split_markers(data: bytes, marker: bytes) -> tuple[bytes, int, bytes]:
     return data, count, b""
 
 
-class Kernel:
+class RankProcess:
     """Its callbacks run on the loop. Native output is read here, where a crash cannot lose it."""
 
     def __init__(
@@ -50,8 +50,8 @@ class Kernel:
         loop: Loop,
         launch: Launch,
         env: dict[str, str],
-        on_text: Callable[["Kernel", str, str, Task], None],
-        on_death: Callable[["Kernel", Died], None],
+        on_text: Callable[["RankProcess", str, str, Task], None],
+        on_death: Callable[["RankProcess", Died], None],
     ) -> None:
         self.launch, self.env = launch, env
         self.pid = 0  # Known once it is ready. On Windows the process we start is only a launcher.

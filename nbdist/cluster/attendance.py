@@ -34,7 +34,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankSeat:
     """One rank. Its number is its position among the seats."""
 
     member: MemberId | None = None
@@ -46,7 +46,7 @@ class Seat:
 
 @dataclass(frozen=True)
 class Attendance:
-    seats: tuple[Seat, ...]
+    seats: tuple[RankSeat, ...]
     members: Mapping[MemberId, Member] = field(default_factory=dict)
     applicants: tuple[Hello, ...] = ()  # Admitted, and waiting for the other machines.
     forming: bool = False

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import TypeVar
 
-from nbdist.cluster.attendance import Member, MemberId, Seat
+from nbdist.cluster.attendance import Member, MemberId, RankSeat
 from nbdist.cluster.diagnosis import describe_gone
 from nbdist.cluster.server import Server
 from nbdist.errors import NbdistError
@@ -90,7 +90,7 @@ class Messenger:
             raise NbdistError(f"{who}: {error}") from None
 
 
-def _packed(seats: Iterable[Seat], message: Message, call: int) -> dict[MemberId, bytes]:
+def _packed(seats: Iterable[RankSeat], message: Message, call: int) -> dict[MemberId, bytes]:
     slots: dict[MemberId, list[int]] = {}
     for seat in seats:
         slots.setdefault(seat.member or b"", []).append(seat.slot)

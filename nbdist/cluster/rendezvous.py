@@ -5,7 +5,7 @@ from nbdist.net.switchboard import Caller
 from nbdist.protocol.messages import StoreCall
 
 
-class Store:
+class RendezvousStore:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._values: dict[str, bytes] = {}

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from nbdist.cluster import admission
 from nbdist.cluster import roster_events as e
-from nbdist.cluster.attendance import Attendance, Member, MemberId, Seat
+from nbdist.cluster.attendance import Attendance, Member, MemberId, RankSeat
 from nbdist.protocol.messages import Died
 
 # Few, because a kernel that dies as it starts would otherwise be restarted for ever.
@@ -27,7 +27,7 @@ _REPLACED = "A fresh, empty kernel takes its place; the other ranks keep their v
 class Roster:
     def __init__(self, local: int, remote: int) -> None:
         self._local = local
-        self._seats = [Seat()] * (local + remote)
+        self._seats = [RankSeat()] * (local + remote)
         self._members: dict[MemberId, Member] = {}
         self._applicants: dict[MemberId, tuple[Member, int]] = {}  # With when it last spoke.
         self._now = 0
@@ -131,10 +131,10 @@ class Roster:
         for rank in ranks:
             actions += self._retire(self._seats[rank].member, f"lost its worker. {_REPLACED}")
         # An agent that was given up for lost may come back under its old name, for other ranks.
-        self._seats = [Seat() if seat.member == member.id else seat for seat in self._seats]
+        self._seats = [RankSeat() if seat.member == member.id else seat for seat in self._seats]
         cells = member.hello.held.unreported if member.hello.held else {}
         for slot, rank in enumerate(ranks):
-            self._seats[rank] = Seat(member.id, slot, cell=cells.get(slot))
+            self._seats[rank] = RankSeat(member.id, slot, cell=cells.get(slot))
         seated = {seat.member for seat in self._seats}
         self._members = {name: it for name, it in self._members.items() if name in seated}
         member = self._members[member.id] = replace(member, ranks=ranks)
@@ -151,7 +151,7 @@ class Roster:
     def _mourn(self, rank: int, death: Died, asked: bool = False) -> e.Mourn:
         seat = self._seats[rank]
         assert seat.member is not None
-        self._seats[rank] = Seat(seat.member, seat.slot, fresh=asked or seat.fresh)
+        self._seats[rank] = RankSeat(seat.member, seat.slot, fresh=asked or seat.fresh)
         if self._joining:
             self._joining.discard(rank)
         survivors = [at for at, other in enumerate(self._seats) if seat.formed and other.formed]

@@ -15,7 +15,7 @@ from nbdist.cluster.following import Follower
 from nbdist.cluster.formation import Formation
 from nbdist.cluster.local_agent import LocalAgent
 from nbdist.cluster.messenger import Messenger
-from nbdist.cluster.rendezvous import Store
+from nbdist.cluster.rendezvous import RendezvousStore
 from nbdist.cluster.roster_events import RestartAsked
 from nbdist.cluster.runs import Run, Runs
 from nbdist.cluster.server import Server
@@ -42,10 +42,11 @@ class Session:
         self._messenger = Messenger(server)
         self._formation = Formation(server, self._messenger, settings)
         self._runs = Runs(server, self._messenger)
+        server.loop.on_bug = self._runs.notices.append
         self._closing = ExitStack()
         self._local: LocalAgent | None = None
         self._pid = os.getpid()
-        server.board.on(StoreCall, Store(server.loop).handle)
+        server.board.on(StoreCall, RendezvousStore(server.loop).handle)
         self.host = ClusterHost(
             settings, screen, server, self._messenger, self._formation, self._runs, self._closing
         )

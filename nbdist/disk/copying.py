@@ -38,12 +38,17 @@ def offsets(size: int) -> range:
     return range(0, max(size, 1), CHUNK_BYTES)
 
 
+def chunk_at(file: BinaryIO, offset: int, size: int) -> memoryview:
+    """Nothing beyond `size` is read, so that a log that is still growing can be copied."""
+    file.seek(offset)
+    return memoryview(file.read(min(CHUNK_BYTES, size - offset)))
+
+
 def hash_stream(file: BinaryIO, size: int, pulse: Pulse = lambda: None) -> bytes:
-    """Of the first `size` bytes, so that a log that is still growing can be copied."""
     digest = hashlib.sha256()
     for offset in offsets(size):
         pulse()
-        digest.update(file.read(min(CHUNK_BYTES, size - offset)))
+        digest.update(chunk_at(file, offset, size))
     return digest.digest()
 
 
@@ -77,8 +82,7 @@ def is_current(folder: Path, entry: Entry, pulse: Pulse) -> bool:
 def read_chunk(folder: Path, entry: Entry, offset: int) -> memoryview:
     # Opened each time: on Windows, an open file could not be replaced by the code that writes it.
     with explained("read", entry.path), open(inside(folder, entry.path), "rb") as file:
-        file.seek(offset)
-        return memoryview(file.read(min(CHUNK_BYTES, entry.size - offset)))
+        return chunk_at(file, offset, entry.size)
 
 
 def replace(source: Path, target: Path) -> None:

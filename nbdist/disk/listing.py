@@ -104,11 +104,8 @@ class _Walk:
         file = self._folder / prefix / ".gitignore"
         if not file.is_file():
             return []
-        try:
-            text = file.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            text = "\0"
-        if "\0" in text:
+        text = file.read_text(encoding="utf-8-sig", errors="replace")
+        if "\N{REPLACEMENT CHARACTER}" in text or "\0" in text:  # UTF-16 is full of NULs.
             raise NbdistError(f"{prefix}.gitignore is not UTF-8 text: save it as UTF-8.")
         lines = unicodedata.normalize("NFC", text).split("\n")
         return [(prefix, GitIgnoreSpec.from_lines(_valid(lines)))]

@@ -1,33 +1,27 @@
 """Runs the checks, printing each finding as it comes."""
 
-import sys
 from collections.abc import Iterator
 
 from nbdist.doctor import network, software, way_to_notebook
 from nbdist.doctor.findings import Finding, Status
 from nbdist.doctor.self_test import check_two_ranks
-from nbdist.errors import NbdistError
-from nbdist.machine.addresses import parse_endpoint
 from nbdist.net.pairing import normalise_code
 from nbdist.protocol.frames import DEFAULT_PORT
 
 
-def run_doctor(address: str | None, code: str | None) -> int:
+def run_doctor(endpoint: tuple[str, int] | None, code: str | None) -> int:
     """Returns the exit status: 1 if any check failed."""
-    endpoint = parse_endpoint(address, DEFAULT_PORT) if address else None
-    if endpoint and endpoint[1] == 65535:
-        raise NbdistError("A notebook cannot use port 65535: copy the line that %dist_init shows.")
     code = normalise_code(code) if code else None
     failed = []
     try:
         for finding in _findings(endpoint, code):
-            _print(str(finding))
+            print(finding, flush=True)
             if finding.status is Status.FAILED:
                 failed.append(finding.subject)
     except KeyboardInterrupt:
-        _print("\nStopped before the last check.")
+        print("\nStopped before the last check.")
         return 1
-    _print(f"\nFailed: {', '.join(failed)}." if failed else "\nNo check failed.")
+    print(f"\nFailed: {', '.join(failed)}." if failed else "\nNo check failed.")
     return 1 if failed else 0
 
 
@@ -49,8 +43,3 @@ def _findings(endpoint: tuple[str, int] | None, code: str | None) -> Iterator[Fi
         yield finding
     if torch_works:
         yield check_two_ranks()
-
-
-def _print(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"  # A redirected Windows console is not UTF-8.
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -3,6 +3,9 @@
 import argparse
 import re
 import shlex
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from nbdist.errors import NbdistError
 from nbdist.options import Parser
@@ -17,9 +20,23 @@ _ENCLOSED = rf"\{{[^}}]*\}}|{_QUOTED}"
 _LEADING_FLAG = re.compile(rf"\s*(--[a-z]+)(?:\s+|=|$)({_RANK_LIST}|{_ENCLOSED}|\S*)")
 
 
-def magic_parser(name: str) -> Parser:
+Flag = Callable[[Parser], object]
+
+
+def flag(*names: str, **options: Any) -> Flag:
+    """Takes what `add_argument` takes."""
+    return lambda parser: parser.add_argument(*names, **options)
+
+
+switch = partial(flag, action="store_true")
+
+
+def magic_parser(name: str, *flags: Flag) -> Parser:
     """`name` as it is typed, such as "%dist_init"."""
-    return Parser(prog=name, add_help=False, allow_abbrev=False)
+    parser = Parser(prog=name, add_help=False, allow_abbrev=False)
+    for add in flags:
+        add(parser)
+    return parser
 
 
 def split_line(line: str) -> list[str]:
@@ -43,8 +60,8 @@ def split_words(line: str) -> list[str]:
     return words
 
 
-def parse_line(parser: Parser, line: str) -> argparse.Namespace:
-    return parser.parse_args(split_line(line))
+def parse_line(name: str, line: str, *flags: Flag) -> argparse.Namespace:
+    return magic_parser(name, *flags).parse_args(split_line(line))
 
 
 def split_statement(line: str, switches: tuple[str, ...]) -> tuple[str, str]:

@@ -74,6 +74,5 @@ class _Terminal:
 
     def _print(self) -> None:
         while line := self._lines.get():
-            with contextlib.suppress(OSError, ValueError, AttributeError):
-                encoding = sys.stdout.encoding  # A redirected Windows console is not UTF-8.
-                print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+            with contextlib.suppress(OSError, ValueError):
+                print(line, flush=True)

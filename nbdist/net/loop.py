@@ -4,6 +4,7 @@ import heapq
 import itertools
 import logging
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -15,6 +16,8 @@ from nbdist.net.bell import Bell
 
 T = TypeVar("T")
 Task = Callable[[], object]
+
+BUG_NOTICE = "nbdist could not handle a message, and carries on. Please report this:"
 
 _log = logging.getLogger("nbdist")
 _BATCH = 64  # So that one busy socket cannot starve the others.
@@ -33,6 +36,8 @@ def waiting_messages(source: zmq.Socket) -> Iterator[list[zmq.Frame]]:
 
 class Loop:
     def __init__(self) -> None:
+        self.on_bug: Callable[[str], object] = lambda report: None  # For where no log is read.
+        self._reported: set[str] = set()
         self._poller = zmq.Poller()
         self._readers: dict[object, Task] = {}
         self._posted: deque[Task] = deque()
@@ -90,20 +95,24 @@ class Loop:
             pause = min(self._timers[0][0] - time.monotonic(), 1) if self._timers else 1
             for source, _ in self._poller.poll(max(0, round(pause * 1000 + 0.5))):
                 if reader := self._readers.get(source):
-                    _survive(reader)
+                    self._survive(reader)
             for _ in range(len(self._posted)):
-                _survive(self._posted.popleft())
+                self._survive(self._posted.popleft())
             now = time.monotonic()
             while self._timers and self._timers[0][0] <= now:
-                _survive(heapq.heappop(self._timers)[2])
+                self._survive(heapq.heappop(self._timers)[2])
 
     def close(self) -> None:
         self._bell.close()
 
-
-def _survive(task: Task) -> None:
-    # The loop keeps the ranks' variables reachable, so one bad message must not end it.
-    try:
-        task()
-    except Exception:
-        _log.exception("nbdist could not handle a message")
+    def _survive(self, task: Task) -> None:
+        # The loop keeps the ranks' variables reachable, so one bad message must not end it.
+        try:
+            task()
+        except Exception as error:
+            place = "".join(traceback.format_tb(error.__traceback__))
+            if place not in self._reported:  # A timer would repeat it for ever.
+                self._reported.add(place)
+                report = f"{BUG_NOTICE}\n{traceback.format_exc()}"
+                _log.error(report)
+                self.post(lambda: self.on_bug(report))

@@ -12,7 +12,7 @@ _PRINT_SECONDS = 0.2
 
 
 def _print(text: str) -> None:
-    if text:
+    if text:  # The stream is the user's program's, so it is not ours to reconfigure.
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         print(text.encode(encoding, "replace").decode(encoding), flush=True)
 

@@ -16,14 +16,12 @@ class Checkpoint(Struct):
 
 
 class OpenCheckpoint(Request[Checkpoint | None], tag="checkpoints.open"):
-    """Answered with the newest `Checkpoint` of that name, or None."""
+    """The newest of that name."""
 
     name: str
 
 
 class ReadCheckpoint(Request[memoryview], tag="checkpoints.read"):
-    """Answered with the open checkpoint's chunk at that offset."""
-
     offset: int
 
 
@@ -42,4 +40,4 @@ class Arrival(Struct):
 
 
 class AskArrival(Request[Arrival], tag="checkpoints.ask_arrival"):
-    """Answered with an `Arrival`."""
+    """From a rank: have its checkpoints reached the notebook?"""

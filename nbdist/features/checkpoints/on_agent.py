@@ -9,7 +9,7 @@ from nbdist.disk import copying
 from nbdist.errors import NbdistError
 from nbdist.features.checkpoints import messages as m
 from nbdist.features.checkpoints.outbox import Outbox
-from nbdist.protocol.chunks import CHUNK_BYTES, Entry
+from nbdist.protocol.chunks import Entry
 
 
 def install(host: AgentHost, outbox: Outbox) -> None:
@@ -19,6 +19,7 @@ def install(host: AgentHost, outbox: Outbox) -> None:
 
 class _Sending(NamedTuple):
     stream: BinaryIO  # Held open, so that it gets through however fast newer ones are saved.
+    size: int
     file: Path
     older: list[Path]
 
@@ -52,20 +53,19 @@ class _Checkpoints:
                 except FileNotFoundError:  # A rank has just replaced it.
                     self._outbox.remove(file)
                     continue
-                self._sending = _Sending(stream, file, older)
                 size = os.fstat(stream.fileno()).st_size
+                self._sending = _Sending(stream, size, file, older)
                 entry = Entry(request.name, size, copying.hash_stream(stream, size))
             return m.Checkpoint(entry, waiting[file].saved)
 
-    def _read(self, request: m.ReadCheckpoint) -> bytes:
+    def _read(self, request: m.ReadCheckpoint) -> memoryview:
         if self._sending is None:
             raise NbdistError("No checkpoint is open.")
-        self._sending.stream.seek(request.offset)
-        return self._sending.stream.read(CHUNK_BYTES)
+        return copying.chunk_at(self._sending.stream, request.offset, self._sending.size)
 
     def _close(self, delivered: bool) -> None:
         if self._sending:
-            (stream, file, older), self._sending = self._sending, None
+            (stream, _, file, older), self._sending = self._sending, None
             stream.close()
             for each in [*older, file] if delivered else []:
                 self._outbox.remove(each)

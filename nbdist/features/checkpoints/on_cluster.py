@@ -23,8 +23,8 @@ from nbdist.wording import progress_line
 
 
 @dataclass
-class _Outbox:
-    """One machine's. A visit fetches all that had been announced when it began."""
+class _Tally:
+    """Of one machine's outbox. A visit fetches all that had been announced when it began."""
 
     announced: int = 0
     fetched: int = 0
@@ -38,7 +38,7 @@ def install(host: ClusterHost) -> None:
 class _Collector:
     def __init__(self, host: ClusterHost, folder: Path) -> None:
         self._host, self._messenger, self._folder = host, host.messenger, folder
-        self._outboxes: dict[MemberId, _Outbox] = {}
+        self._tallies: dict[MemberId, _Tally] = {}
         self._awaited: dict[int, int] = {}  # By rank: its latest announcement.
         self._senders: dict[str, MemberId] = {}  # By name: whose checkpoint is here now.
         self._progress = ""
@@ -57,7 +57,7 @@ class _Collector:
         self._awaited.update(dict.fromkeys(member.ranks, 1))
 
     def _announce(self, member: Member) -> None:
-        self._outboxes.setdefault(member.id, _Outbox()).announced += 1
+        self._tallies.setdefault(member.id, _Tally()).announced += 1
         self._bell.set()
         if self._thread.ident is None:
             self._thread.start()
@@ -65,10 +65,10 @@ class _Collector:
     def _on_saved(self, _: m.Saved, caller: Caller) -> None:
         member = self._host.attendance.member_of(caller.rank)
         self._announce(member)
-        self._awaited[caller.rank] = self._outboxes[member.id].announced
+        self._awaited[caller.rank] = self._tallies[member.id].announced
 
     def _on_ask(self, _: m.AskArrival, caller: Caller) -> None:
-        outbox = self._outboxes[self._host.attendance.member_of(caller.rank).id]
+        outbox = self._tallies[self._host.attendance.member_of(caller.rank).id]
         run = self._host.run_on(caller.rank)
         if outbox.fetched >= self._awaited[caller.rank]:
             problems = list(outbox.problems.values())
@@ -93,7 +93,7 @@ class _Collector:
             self._bell.wait()
             self._bell.clear()
             for member in self._host.attendance.machines:
-                outbox = self._outboxes.get(member.id, _Outbox())
+                outbox = self._tallies.get(member.id, _Tally())
                 announced = outbox.announced
                 if outbox.fetched < announced and self._is_here(member):
                     if self._visit(member, outbox):
@@ -104,7 +104,7 @@ class _Collector:
         now = self._host.attendance.members.get(member.id)
         return now is not None and now.present and not self._host.closed
 
-    def _visit(self, member: Member, outbox: _Outbox) -> bool:
+    def _visit(self, member: Member, outbox: _Tally) -> bool:
         """False if the machine went out of reach. Its return brings another visit."""
         try:
             names = self._messenger.ask_agent(member, m.ListCheckpoints())

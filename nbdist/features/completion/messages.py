@@ -14,8 +14,6 @@ class Suggestion(Struct, array_like=True):
 
 
 class Complete(Request[list[Suggestion]], tag="completion.complete"):
-    """Answered with a list of `Suggestion`."""
-
     code: str
     cursor: int
 

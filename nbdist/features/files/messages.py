@@ -5,8 +5,6 @@ from nbdist.protocol.encoding import Message, Request
 
 
 class ListFiles(Request[Listing], tag="files.list"):
-    """Answered with a `Listing`."""
-
     transfer: int
     path: str
 
@@ -28,8 +26,6 @@ class WriteFile(Request[None], tag="files.write"):
 
 
 class ReadFile(Request[memoryview], tag="files.read"):
-    """Answered with the chunk at that offset."""
-
     entry: Entry
     offset: int
 

@@ -5,7 +5,7 @@ from nbdist.protocol.reports import Journal
 
 
 class GetJournal(Request[Journal | None], tag="journal.get"):
-    """Answered with that cell's `Journal`, or None if the rank no longer has it."""
+    """None if the rank has dropped that cell's journal."""
 
     cell: int
 

@@ -43,15 +43,11 @@ class AssignValue(Request[None], tag="values.assign"):
 
 
 class PackValue(Request[Layout], tag="values.pack"):
-    """Answered with a `Layout`."""
-
     transfer: int
     name: str
 
 
 class ReadValue(Request[memoryview], tag="values.read"):
-    """Answered with the chunk at that offset."""
-
     transfer: int
     offset: int
 

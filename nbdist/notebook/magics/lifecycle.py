@@ -6,11 +6,11 @@ from IPython.core.magic import line_magic, magics_class
 
 from nbdist.cluster import status
 from nbdist.cluster.settings import Settings
-from nbdist.frontend.arguments import magic_parser, parse_line, split_line
+from nbdist.frontend.arguments import flag, parse_line, split_line, switch
 from nbdist.net import keys
 from nbdist.notebook.state import NotebookMagics
 from nbdist.options import BACKENDS, DEVICES, gpu_list, port_number, seconds
-from nbdist.protocol.frames import DEFAULT_PORT
+from nbdist.wording import counted
 
 
 def _variable(text: str) -> tuple[str, str]:
@@ -42,24 +42,26 @@ class LifecycleMagics(NotebookMagics):
 
             %dist_init -n 1 --remote 2
         """
-        parser = magic_parser("%dist_init")
-        parser.add_argument("-n", "--num-processes", dest="n", type=int)
-        parser.add_argument("--remote", type=int, default=0)
-        parser.add_argument("-g", "--gpus", "--gpu-ids", type=gpu_list)
-        parser.add_argument("--device", choices=DEVICES, default="auto")
-        parser.add_argument("--address")
-        parser.add_argument("--port", type=port_number, default=DEFAULT_PORT)
-        parser.add_argument("--timeout", type=seconds)
-        parser.add_argument("--backend", choices=BACKENDS, default="auto")
-        parser.add_argument("--env", type=_variable, action="extend", nargs="+", default=[])
-        parser.add_argument("--plain", action="store_true")
-        parser.add_argument("--forget", action="store_true")
-        flags = vars(parse_line(parser, line))
-        timeout, forget = flags.pop("timeout"), flags.pop("forget")
-        settings = Settings.checked(env=dict(flags.pop("env")), **flags)
+        flags = parse_line(
+            "%dist_init",
+            line,
+            flag("-n", "--num-processes", dest="n", type=int),
+            flag("--remote", type=int),
+            flag("-g", "--gpus", "--gpu-ids", type=gpu_list),
+            flag("--device", choices=DEVICES),
+            flag("--address"),
+            flag("--port", type=port_number),
+            flag("--timeout", type=seconds),
+            flag("--backend", choices=BACKENDS),
+            flag("--env", type=_variable, action="extend", nargs="+", default=[]),
+            switch("--plain"),
+            switch("--forget"),
+        )
+        given = {name: value for name, value in vars(flags).items() if value is not None}
+        timeout, forget = given.pop("timeout", None), given.pop("forget")
+        settings = Settings.checked(env=dict(given.pop("env")), **given)
         if forget:
-            count = keys.forget_workers()
-            self.notebook.screen.say(f"Unpaired {count} machine{'' if count == 1 else 's'}.")
+            self.notebook.screen.say(f"Unpaired {counted(keys.forget_workers(), 'machine')}.")
         if split_line(line) != ["--forget"]:
             self.notebook.start(settings, timeout)
 
@@ -74,10 +76,7 @@ class LifecycleMagics(NotebookMagics):
 
             %dist_status --stacks
         """
-        parser = magic_parser("%dist_status")
-        parser.add_argument("--stacks", action="store_true")
-        parser.add_argument("--live", action="store_true")
-        flags = parse_line(parser, line)
+        flags = parse_line("%dist_status", line, switch("--stacks"), switch("--live"))
         if flags.live:
             from nbdist.notebook import dashboard  # ipywidgets is slow to import.
 
@@ -95,9 +94,7 @@ class LifecycleMagics(NotebookMagics):
 
             %dist_restart --ranks 1
         """
-        parser = magic_parser("%dist_restart")
-        parser.add_argument("--ranks")
-        flags = parse_line(parser, line)
+        flags = parse_line("%dist_restart", line, flag("--ranks"))
         self.notebook.api.restart(flags.ranks)
 
     @line_magic
@@ -108,7 +105,7 @@ class LifecycleMagics(NotebookMagics):
 
             %dist_shutdown
         """
-        parse_line(magic_parser("%dist_shutdown"), line)
+        parse_line("%dist_shutdown", line)
         if self.notebook.cluster:
             self.notebook.api.shutdown()
             self.notebook.screen.say("The cluster is shut down.")

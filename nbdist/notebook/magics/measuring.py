@@ -5,7 +5,7 @@ import re
 
 from IPython.core.magic import line_magic, magics_class
 
-from nbdist.frontend.arguments import magic_parser, parse_line
+from nbdist.frontend.arguments import flag, parse_line
 from nbdist.notebook.state import NotebookMagics
 
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
@@ -32,9 +32,7 @@ class MeasuringMagics(NotebookMagics):
 
             %dist_timeline --save step.json
         """
-        parser = magic_parser("%dist_timeline")
-        parser.add_argument("--save")
-        flags = parse_line(parser, line)
+        flags = parse_line("%dist_timeline", line, flag("--save"))
         self.notebook.api.timeline(flags.save)
 
     @line_magic
@@ -47,9 +45,7 @@ class MeasuringMagics(NotebookMagics):
 
             %dist_bench --params 25M
         """
-        parser = magic_parser("%dist_bench")
-        parser.add_argument("--params", type=parameter_count)
-        flags = parse_line(parser, line)
+        flags = parse_line("%dist_bench", line, flag("--params", type=parameter_count))
         self.notebook.api.bench(flags.params)
 
     @line_magic
@@ -64,6 +60,6 @@ class MeasuringMagics(NotebookMagics):
         """
         from nbdist.notebook.explorer import Explorer  # ipywidgets is slow to import.
 
-        parse_line(magic_parser("%dist_explore"), line)
+        parse_line("%dist_explore", line)
         data = Explorer(self.notebook.api.host).display_data()
         self.notebook.shell.display_pub.publish(data)

@@ -3,7 +3,7 @@
 from IPython.core.magic import cell_magic, line_magic, magics_class
 
 from nbdist.errors import NbdistError
-from nbdist.frontend.arguments import magic_parser, parse_line
+from nbdist.frontend.arguments import magic_parser, parse_line, split_line, switch
 from nbdist.notebook.state import NotebookMagics
 from nbdist.ranks import name_ranks
 
@@ -31,7 +31,7 @@ class NbdistributedMagics(NotebookMagics):
 
             %sync
         """
-        parse_line(magic_parser("%sync"), line)
+        parse_line("%sync", line)
         cluster = self.notebook.api
         cluster.run("__import__('torch').distributed.barrier()")
         self.notebook.screen.say(f"Synchronized {name_ranks(range(cluster.world_size))}.")
@@ -53,7 +53,7 @@ class NbdistributedMagics(NotebookMagics):
         choice = parser.add_mutually_exclusive_group()
         choice.add_argument("-e", "--enable", action="store_true")
         choice.add_argument("-d", "--disable", action="store_true")
-        flags = parse_line(parser, line)
+        flags = parser.parse_args(split_line(line))
         if flags.enable:
             self.notebook.api.host.check_open()
         if flags.enable or flags.disable:
@@ -74,9 +74,7 @@ class NbdistributedMagics(NotebookMagics):
 
             %dist_reset
         """
-        parser = magic_parser("%dist_reset")
-        parser.add_argument("-n", "--nuclear", action="store_true")  # nbdistributed ignores it too.
-        parse_line(parser, line)
+        parse_line("%dist_reset", line, switch("-n", "--nuclear"))  # nbdistributed ignores it too.
         if self.notebook.cluster:
             self.notebook.api.shutdown()
         self.notebook.screen.say("Reset: no ranks are running. %dist_init starts afresh.")

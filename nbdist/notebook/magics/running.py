@@ -3,7 +3,7 @@
 from IPython.core.magic import line_cell_magic, line_magic, magics_class, no_var_expand
 
 from nbdist.errors import NbdistError
-from nbdist.frontend.arguments import magic_parser, parse_line, split_statement, split_words
+from nbdist.frontend.arguments import flag, parse_line, split_statement, split_words, switch
 from nbdist.notebook.state import NotebookMagics
 from nbdist.options import seconds
 
@@ -29,16 +29,18 @@ class RunningMagics(NotebookMagics):
             dist.all_reduce(total)
             total
         """
-        parser = magic_parser("%distributed" if cell is None else "%%distributed")
-        parser.add_argument("--ranks")
-        parser.add_argument("--timeout", type=seconds)
-        parser.add_argument("--show", action="store_true")
-        parser.add_argument("--background", action="store_true")
+        name = "%distributed" if cell is None else "%%distributed"
+        known = (
+            flag("--ranks"),
+            flag("--timeout", type=seconds),
+            switch("--show"),
+            switch("--background"),
+        )
         if cell is None:
             line, cell = split_statement(line, switches=("--show", "--background"))
             if not cell:
                 raise NbdistError("Give a statement to run, as in `%distributed print(rank)`.")
-        flags = parse_line(parser, self.notebook.shell.var_expand(line))
+        flags = parse_line(name, self.notebook.shell.var_expand(line), *known)
         self.notebook.api.run(cell, **vars(flags))
 
     @line_magic
@@ -63,7 +65,7 @@ class RunningMagics(NotebookMagics):
 
             %dist_wait
         """
-        parse_line(magic_parser("%dist_wait"), line)
+        parse_line("%dist_wait", line)
         self.notebook.api.wait()
 
     @line_magic
@@ -74,7 +76,7 @@ class RunningMagics(NotebookMagics):
 
             %dist_interrupt
         """
-        parse_line(magic_parser("%dist_interrupt"), line)
+        parse_line("%dist_interrupt", line)
         self.notebook.api.interrupt()
 
     @line_magic
@@ -85,8 +87,10 @@ class RunningMagics(NotebookMagics):
 
             %dist_resync model optimizer --from 0
         """
-        parser = magic_parser("%dist_resync")
-        parser.add_argument("names", nargs="+", metavar="NAME")
-        parser.add_argument("--from", dest="source", type=int, default=0)
-        flags = parse_line(parser, line)
+        flags = parse_line(
+            "%dist_resync",
+            line,
+            flag("names", nargs="+", metavar="NAME"),
+            flag("--from", dest="source", type=int, default=0),
+        )
         self.notebook.api.resync(*flags.names, source=flags.source)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from IPython.core.magic import line_magic, magics_class
 
 from nbdist.errors import NbdistError
-from nbdist.frontend.arguments import magic_parser, parse_line
+from nbdist.frontend.arguments import flag, magic_parser, parse_line, split_line, switch
 from nbdist.machine.addresses import interface_address
 from nbdist.notebook.state import NotebookMagics
-from nbdist.options import Parser, port_number
+from nbdist.options import port_number
 from nbdist.output.merge import Bundle
 
 if TYPE_CHECKING:  # Imported on first use, to keep %load_ext quick.
@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # Imported on first use, to keep %load_ext quick.
     from nbdist.open_servers.tcp_store import OpenStore
 
 _MOST_NODES = 256
+_FLAGS = flag("--address"), flag("--port", type=port_number), switch("--stop")
 
 
 @magics_class
@@ -42,7 +43,7 @@ class ServingMagics(NotebookMagics):
         """
         from nbdist.open_servers.tcp_store import STORE_PORT, OpenStore
 
-        flags = parse_line(_parser("%dist_store"), line)
+        flags = parse_line("%dist_store", line, *_FLAGS)
         if flags.stop:
             self._stop(self._store, "The store")
             self._store = None
@@ -70,9 +71,8 @@ class ServingMagics(NotebookMagics):
         """
         from nbdist.open_servers.etcd import ETCD_PORT, Etcd
 
-        parser = _parser("%dist_etcd")
-        parser.add_argument("--nnodes", type=int, default=2)
-        flags = parse_line(parser, line)
+        parser = magic_parser("%dist_etcd", *_FLAGS, flag("--nnodes", type=int, default=2))
+        flags = parser.parse_args(split_line(line))
         if not 1 <= flags.nnodes <= _MOST_NODES:
             parser.error(f"--nnodes must be from 1 to {_MOST_NODES}")
         if flags.stop:
@@ -105,14 +105,6 @@ class ServingMagics(NotebookMagics):
         draw()  # Only this thread can add a display to the cell; others can then update it.
         store.on_line = draw
         draw()
-
-
-def _parser(name: str) -> Parser:
-    parser = magic_parser(name)
-    parser.add_argument("--address")
-    parser.add_argument("--port", type=port_number)
-    parser.add_argument("--stop", action="store_true")
-    return parser
 
 
 def _check_unchanged(server: "OpenStore | Etcd", flags: argparse.Namespace, magic: str) -> None:

@@ -5,7 +5,7 @@ import keyword
 from IPython.core.magic import line_magic, magics_class
 
 from nbdist.errors import NbdistError
-from nbdist.frontend.arguments import magic_parser, parse_line, split_line
+from nbdist.frontend.arguments import flag, magic_parser, parse_line, split_line, switch
 from nbdist.notebook.state import NotebookMagics
 
 
@@ -23,10 +23,12 @@ class TransferMagics(NotebookMagics):
             %dist_push model learning_rate
             %dist_push images labels --scatter
         """
-        parser = magic_parser("%dist_push")
-        parser.add_argument("names", nargs="+", metavar="NAME")
-        parser.add_argument("--ranks")
-        parser.add_argument("--scatter", action="store_true")
+        parser = magic_parser(
+            "%dist_push",
+            flag("names", nargs="+", metavar="NAME"),
+            flag("--ranks"),
+            switch("--scatter"),
+        )
         flags = parser.parse_intermixed_args(split_line(line))
         cluster, variables = self.notebook.api, self.notebook.shell.user_ns
         names = " ".join(flags.names).replace(",", " ").split()
@@ -50,11 +52,13 @@ class TransferMagics(NotebookMagics):
             %dist_pull losses
             %dist_pull ddp.module --ranks 0 --as model
         """
-        parser = magic_parser("%dist_pull")
-        parser.add_argument("name", metavar="NAME")
-        parser.add_argument("--ranks")
-        parser.add_argument("--as", dest="target", metavar="NAME")
-        flags = parse_line(parser, line)
+        flags = parse_line(
+            "%dist_pull",
+            line,
+            flag("name", metavar="NAME"),
+            flag("--ranks"),
+            flag("--as", dest="target", metavar="NAME"),
+        )
         target = flags.name if flags.target is None else flags.target
         if not target.isidentifier() or keyword.iskeyword(target):
             raise NbdistError(
@@ -73,9 +77,7 @@ class TransferMagics(NotebookMagics):
 
             %dist_upload helpers.py "my data" configs/*.yaml
         """
-        parser = magic_parser("%dist_upload")
-        parser.add_argument("paths", nargs="+", metavar="PATH")
-        paths = parse_line(parser, line).paths
+        paths = parse_line("%dist_upload", line, flag("paths", nargs="+", metavar="PATH")).paths
         self.notebook.api.upload(*paths)
 
     @line_magic
@@ -90,9 +92,11 @@ class TransferMagics(NotebookMagics):
             %dist_download runs/ckpt.pt
             %dist_download logs --ranks all --to results
         """
-        parser = magic_parser("%dist_download")
-        parser.add_argument("path", metavar="PATH")
-        parser.add_argument("--ranks", default="0")
-        parser.add_argument("--to", default=".", metavar="FOLDER")
-        flags = parse_line(parser, line)
+        flags = parse_line(
+            "%dist_download",
+            line,
+            flag("path", metavar="PATH"),
+            flag("--ranks", default="0"),
+            flag("--to", default=".", metavar="FOLDER"),
+        )
         self.notebook.api.download(flags.path, flags.ranks, to=flags.to)
