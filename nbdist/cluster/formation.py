@@ -29,10 +29,12 @@ class Formation:
         self.form: m.Form | None = None
         self.fallback_reason = ""
         self._server, self._messenger, self._settings = server, messenger, settings
+        self._has_lost_a_rank = threading.Event()  # During the running attempt.
         server.listen(FormGroup, self._begin)
         server.listen(Mourn, self._tell_survivors)
 
     def _tell_survivors(self, loss: Mourn) -> None:
+        self._has_lost_a_rank.set()
         why = loss.death.how.partition(". ")[0]
         self._messenger.send(loss.survivors, m.PeerDied(loss.rank, why))
 
@@ -46,6 +48,7 @@ class Formation:
                 ended = FormingEnded(describe(error))
             self._server.loop.post(lambda: self._server.tell(ended))
 
+        self._has_lost_a_rank.clear()
         threading.Thread(target=attempt, name="nbdist-formation", daemon=True).start()
 
     def _start_kernels(self, order: FormGroup) -> None:
@@ -77,7 +80,7 @@ class Formation:
         try:
             self._form(ranks, transport)
         except NbdistError as error:
-            if transport == "zmq" or self.form:
+            if transport == "zmq" or self.form or self._has_lost_a_rank.is_set():
                 raise
             obstacle = f"{transport} failed on {str(error).partition(chr(10))[0].rstrip('.')}"
             transport, self.fallback_reason = planning.fall_back(

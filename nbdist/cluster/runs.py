@@ -220,8 +220,8 @@ class Runs:
 
     def _on_end(self, end: m.CellEnd, caller: Caller) -> None:
         run = self.run_on(caller.rank)
+        self._server.tell(CellEnded(caller.rank, end.cell))
         if run and run.cell.id == end.cell:
-            self._server.tell(CellEnded(caller.rank, end.cell))
             if end.fault:
                 self.logs.write(
                     caller.rank, run.cell.number, f"{end.fault.name}: {end.fault.message}\n"

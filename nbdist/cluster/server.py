@@ -147,7 +147,13 @@ class Server:
             self._close_invitation()
             port = self._settings.port
             self._invitation = Invitation(self.loop, self._address, port, self.keys.public)
+            self._invitation.on_other_release = self._note_other_release
         return self._invitation.code
+
+    def _note_other_release(self) -> None:
+        self.last_refusal = (
+            "A machine with another nbdist release was turned away: install this one there."
+        )
 
     def _close_invitation(self) -> None:
         invitation, self._invitation = self._invitation, None
@@ -186,9 +192,7 @@ class Server:
         try:
             epoch, header, payload = frames.decode([part.buffer for part in parts])
         except frames.OtherProtocol:
-            self.last_refusal = (
-                "A machine with another nbdist release was turned away: install this one there."
-            )
+            self._note_other_release()
             self._door.send(name, [frames.PROTOCOL])
             return
         except ValueError:

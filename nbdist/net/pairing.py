@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Callable
 from contextlib import closing
 from typing import Annotated
 
@@ -57,6 +58,7 @@ class Invitation:
     def __init__(self, loop: Loop, address: str, port: int, lasting_key: bytes) -> None:
         self.code = new_code()
         self.expired = False
+        self.on_other_release: Callable[[], object] = lambda: None
         self._lasting_key = lasting_key
         ours, theirs = _derive(self.code)
 
@@ -73,6 +75,7 @@ class Invitation:
             frames.check_protocol(parts[0].buffer)
             worker = msgspec.msgpack.decode(parts[-1].buffer, type=_Introduction)
         except (frames.OtherProtocol, msgspec.DecodeError):
+            self.on_other_release()
             self._door.send(sender, [frames.PROTOCOL])
             return
         if not self.expired:

@@ -11,7 +11,7 @@ import traceback
 from functools import partial
 from types import FrameType
 
-from IPython.core.interactiveshell import ExecutionResult
+from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult
 
 from nbdist.errors import NbdistError
 from nbdist.group.callsite import thread_frames
@@ -159,13 +159,17 @@ class Cells:
         )
 
     def _run_job(self, job: bytes, end: m.CellEnd) -> ExecutionResult:
-        result = ExecutionResult(None)
+        shell, result = self._shell, ExecutionResult(ExecutionInfo("", False, False, True, None))
+        shell.events.trigger("pre_execute")
+        shell.events.trigger("pre_run_cell", result.info)
+        # From a frame of this cell: the group names a call's place and its tensors by that frame.
+        call = compile("job()", shell.compile.cache("job()", shell.execution_count), "eval")
         try:
-            with self._interrupts.allowed():
-                end.result = self._jobs.run(job)
+            with shell.builtin_trap, self._interrupts.allowed():
+                end.result = eval(call, shell.user_ns, {"job": partial(self._jobs.run, job)})
         except BaseException as error:
             result.error_in_exec = error
-            self._shell.showtraceback()
+            shell.showtraceback()
         return result
 
     def _take_traceback(self, error: BaseException | None) -> list[str]:
