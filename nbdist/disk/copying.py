@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from nbdist.disk.paths import inside, portable
 from nbdist.errors import NbdistError
+from nbdist.machine.whole_files import replace
 from nbdist.protocol.chunks import CHUNK_BYTES, Entry
 
 PARTIAL_SUFFIX = ".nbdist-part"
@@ -19,7 +20,6 @@ PARTIAL_SUFFIX = ".nbdist-part"
 Pulse = Callable[[], object]  # Called often during long work. It may raise, to end that work.
 
 _SETTLED_SECONDS = 3  # Some file systems stamp times this coarsely.
-_RENAME_PATIENCE_SECONDS = 2
 
 
 @contextlib.contextmanager
@@ -83,17 +83,6 @@ def read_chunk(folder: Path, entry: Entry, offset: int) -> memoryview:
     # Opened each time: on Windows, an open file could not be replaced by the code that writes it.
     with explained("read", entry.path), open(inside(folder, entry.path), "rb") as file:
         return chunk_at(file, offset, entry.size)
-
-
-def replace(source: Path, target: Path) -> None:
-    deadline = time.monotonic() + _RENAME_PATIENCE_SECONDS
-    while True:
-        try:
-            return os.replace(source, target)
-        except PermissionError:  # On Windows, a virus scanner holds new files for a moment.
-            if sys.platform != "win32" or time.monotonic() > deadline:
-                raise
-            time.sleep(0.05)
 
 
 class Inbox:

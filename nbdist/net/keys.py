@@ -17,6 +17,7 @@ from msgspec import Struct
 from zmq.utils import z85
 
 from nbdist.errors import NbdistError
+from nbdist.machine import whole_files
 from nbdist.machine.folders import config_folder
 
 FORMAT = 1
@@ -52,7 +53,7 @@ class _Worker(_Record):
     host: str
 
 
-class Notebook(_Record):
+class PairedNotebook(_Record):
     key: str
     address: str
 
@@ -93,12 +94,12 @@ def forget_workers() -> int:
 
 
 def remember_notebook(key: bytes, address: str) -> None:
-    _write(_path("notebooks", key), Notebook(key=key.decode(), address=address))
+    _write(_path("notebooks", key), PairedNotebook(key=key.decode(), address=address))
 
 
 def notebook_keys(address: str) -> list[bytes]:
     """All of them, the likeliest first: a laptop's address changes with the network."""
-    known = [_read(path, Notebook) for path in (config_folder() / "notebooks").glob("*.json")]
+    known = [_read(path, PairedNotebook) for path in (config_folder() / "notebooks").glob("*.json")]
     return [each.key.encode() for each in sorted(known, key=lambda it: it.address != address)]
 
 
@@ -113,7 +114,7 @@ def _write(path: Path, record: _Record, replace: bool = True) -> None:
         with open(descriptor, "wb") as file:
             file.write(msgspec.json.encode(record))
         if replace:
-            os.replace(draft, path)
+            whole_files.replace(Path(draft), path)
             return
         with contextlib.suppress(FileExistsError):  # Another process won the race.
             (os.rename if os.name == "nt" else os.link)(draft, path)

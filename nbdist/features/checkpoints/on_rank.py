@@ -18,6 +18,7 @@ from nbdist.disk import copying, paths, shards
 from nbdist.errors import NbdistError
 from nbdist.features.checkpoints.messages import Arrival, AskArrival, Saved
 from nbdist.features.checkpoints.outbox import Outbox
+from nbdist.machine.whole_files import write_whole
 from nbdist.net.switchboard import result_of
 
 if TYPE_CHECKING:  # `save` also works outside a rank, where its kernel would be slow to import.
@@ -58,13 +59,7 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
 
 def _save_here(target: Path, write: Callable[[BinaryIO], None]) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.parent / f".{secrets.token_hex(6)}{copying.PARTIAL_SUFFIX}"
-    try:
-        with partial.open("xb") as stream:
-            write(stream)
-        copying.replace(partial, target)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_whole(target, target.parent / f".{secrets.token_hex(6)}{copying.PARTIAL_SUFFIX}", write)
 
 
 class _WholeTensorsOnly(pickle.Pickler):

@@ -16,8 +16,8 @@ from typing import BinaryIO, Self
 import msgspec
 import psutil
 
-from nbdist.disk.copying import replace
 from nbdist.disk.paths import OUTBOX_FOLDER
+from nbdist.machine.whole_files import write_whole
 
 _VERSION = 2
 _VARIABLE = "NBDIST_OUTBOX"
@@ -65,9 +65,8 @@ class Outbox:
             with file.open("xb") as stream:
                 write(stream)
             older = [other for other, ticket in self.waiting().items() if ticket.name == name]
-            ticket = Ticket(_VERSION, name, time.time(), self._notebook)
-            draft.write_bytes(msgspec.json.encode(ticket))
-            replace(draft, file.with_suffix(".json"))
+            encoded = msgspec.json.encode(Ticket(_VERSION, name, time.time(), self._notebook))
+            write_whole(file.with_suffix(".json"), draft, lambda stream: stream.write(encoded))
         except BaseException:
             self.remove(file)
             raise
