@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from nbdist.agent.dialler import explain_rejected_code, knock
+from nbdist.agent.first_contact import explain_rejected_code, knock
 from nbdist.doctor.findings import Finding, Status
 from nbdist.doctor.network import gloo_interface_command
 from nbdist.errors import NbdistError

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from nbdist.cluster.attendance import Member, MemberId
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.pacing import Window
 from nbdist.cluster.roster_events import Welcome, WelcomeBack
+from nbdist.cluster.transfer_pacing import Window
 from nbdist.disk import copying, paths
 from nbdist.errors import describe
 from nbdist.features.checkpoints import messages as m

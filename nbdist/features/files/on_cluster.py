@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.pacing import Progress, Window
 from nbdist.cluster.roster_events import Welcome
+from nbdist.cluster.transfer_pacing import Progress, Window
 from nbdist.disk import copying, paths
 from nbdist.errors import NbdistError
 from nbdist.features.files import messages as m

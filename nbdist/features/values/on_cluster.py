@@ -9,8 +9,8 @@ from typing import Any
 
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.messenger import Messenger
-from nbdist.cluster.pacing import Progress, Window
 from nbdist.cluster.roster_events import Welcome
+from nbdist.cluster.transfer_pacing import Progress, Window
 from nbdist.errors import NbdistError
 from nbdist.features.values import messages as m
 from nbdist.features.values.payload import Arriving, Packed, check_room
