@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from nbdist.cluster.roster_events import Left
+from nbdist.cluster.roster_events import MemberLeft
 from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError
@@ -70,5 +70,5 @@ class LocalAgent:
                 self._failure = f"The local ranks could not start ({how}).\n{last}".strip()
                 return
             news = f"died with its agent ({how}). A fresh, empty kernel takes its place"
-            self._server.loop.post(lambda: self._server.tell(Left(member.id, news)))
+            self._server.loop.post(lambda: self._server.tell(MemberLeft(member.id, news)))
             self._launch()

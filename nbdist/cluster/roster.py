@@ -66,8 +66,8 @@ class Roster:
             case e.Returned(name):
                 self._members[name] = replace(self._members[name], away_ticks=None)
                 self._heal()
-                return [e.WelcomeBack(self._members[name])]
-            case e.Left(name, how):
+                return [e.Readmit(self._members[name])]
+            case e.MemberLeft(name, how):
                 self._applicants.pop(name, None)
                 return self._retire(name, how)
             case e.KernelDied(rank, death):
@@ -139,7 +139,7 @@ class Roster:
         self._members = {name: it for name, it in self._members.items() if name in seated}
         member = self._members[member.id] = replace(member, ranks=ranks)
         self._heal()
-        return [*actions, e.Welcome(member)]
+        return [*actions, e.Admit(member)]
 
     def _retire(self, name: MemberId | None, how: str) -> list[e.Action]:
         if name not in self._members or self._members[name].left:

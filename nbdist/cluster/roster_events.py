@@ -29,7 +29,7 @@ class Returned:
 
 
 @dataclass(frozen=True)
-class Left:
+class MemberLeft:
     """An agent has ended, and its ranks with it."""
 
     member: MemberId
@@ -77,7 +77,7 @@ Event = (
     Applied
     | WentQuiet
     | Returned
-    | Left
+    | MemberLeft
     | KernelDied
     | RestartAsked
     | GroupWanted
@@ -91,12 +91,12 @@ Event = (
 
 
 @dataclass(frozen=True)
-class Welcome:
+class Admit:
     member: Member
 
 
 @dataclass(frozen=True)
-class WelcomeBack:
+class Readmit:
     member: Member
 
 
@@ -138,4 +138,4 @@ class FormGroup:
     fresh: frozenset[int]
 
 
-Action = Welcome | WelcomeBack | KeepWaiting | TurnAway | HangUp | Mourn | FormGroup
+Action = Admit | Readmit | KeepWaiting | TurnAway | HangUp | Mourn | FormGroup

@@ -14,7 +14,7 @@ from nbdist.cluster.diagnosis import describe_death, describe_recovery, why_not_
 from nbdist.cluster.execution import Execution
 from nbdist.cluster.messenger import Messenger
 from nbdist.cluster.repairs import models_to_repair
-from nbdist.cluster.roster_events import CellBegan, CellEnded, Mourn, Welcome
+from nbdist.cluster.roster_events import Admit, CellBegan, CellEnded, Mourn
 from nbdist.cluster.server import Server
 from nbdist.errors import NbdistError
 from nbdist.machine.folders import log_folder
@@ -77,7 +77,7 @@ class Runs:
         self._server, self._messenger = server, messenger
         self._runs: dict[int, Run] = {}
         self._last_id = 0
-        server.listen(Welcome, lambda it: self._adopt(it.member))
+        server.listen(Admit, lambda it: self._adopt(it.member))
         server.listen(Mourn, self._on_loss)
         server.board.on(m.Text, self._on_text)
         server.board.on(m.Display, self._on_display)

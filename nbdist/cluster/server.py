@@ -115,11 +115,11 @@ class Server:
 
     def _obey(self, action: e.Action) -> None:
         match action:
-            case e.Welcome(member):
+            case e.Admit(member):
                 self.links[member.id] = MemberLink()
                 self._transmit(member.id, frames.Welcome())
                 self._transmit(member.id, Ping(time.perf_counter()))
-            case e.WelcomeBack(member):
+            case e.Readmit(member):
                 self._transmit(member.id, *self.links[member.id].delivery.tick())
             case e.KeepWaiting(member):
                 self._door.send(member.id, frames.encode(0, frames.Queued()))
@@ -206,7 +206,9 @@ class Server:
             invited = self._invitation is not None and not self._invitation.expired
             self.tell(e.Applied(Member(name, key, header, key == self.local_keys.public), invited))
         elif isinstance(header, Goodbye) and (not link or epoch == link.epoch):
-            self.tell(e.Left(name, "ended with its worker. Start `nbdist worker` there again"))
+            self.tell(
+                e.MemberLeft(name, "ended with its worker. Start `nbdist worker` there again")
+            )
         elif link and epoch == link.epoch:
             self._on_frame(name, link, header, payload)
         else:

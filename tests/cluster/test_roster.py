@@ -82,7 +82,7 @@ def test_a_cut_that_heals_disturbs_nothing():
 
     assert roster.handle(e.WentQuiet(first.id, 4)) == []
     assert states(roster) == ["gone", "idle"]
-    assert [type(action) for action in roster.handle(e.Returned(first.id))] == [e.WelcomeBack]
+    assert [type(action) for action in roster.handle(e.Returned(first.id))] == [e.Readmit]
     assert states(roster) == ["idle", "idle"]
 
 
@@ -94,7 +94,7 @@ def test_a_restarted_worker_takes_its_old_rank_and_a_stranger_does_not():
     actions = roster.handle(e.Applied(again := agent("a"), invited=False))
 
     assert "full" in refusal.reason
-    assert list(map(type, actions)) == [e.HangUp, e.Mourn, e.Welcome, e.FormGroup]
+    assert list(map(type, actions)) == [e.HangUp, e.Mourn, e.Admit, e.FormGroup]
     assert roster.attendance.member_of(0).id == again.id
 
 
@@ -143,7 +143,7 @@ class World:
 
     def obey(self, action):
         match action:
-            case e.Welcome(member):
+            case e.Admit(member):
                 assert member.id not in self.links
                 self.links[member.id] = member
             case e.HangUp(name):
@@ -199,7 +199,7 @@ class World:
             case "cut" if not member.left:
                 self.tell(e.WentQuiet(member.id, 4) if member.present else e.Returned(member.id))
             case "end":
-                self.tell(e.Left(member.id, "ended"))
+                self.tell(e.MemberLeft(member.id, "ended"))
             case "die" if member.present and rank in self.kernels:
                 self.tell(e.KernelDied(rank, DEATH))
             case "restart" if member.present:

@@ -12,6 +12,7 @@ from pathlib import Path
 from jupyter_client import BlockingKernelClient
 from jupyter_client.connect import write_connection_file
 
+from nbdist.net.loop import BUG_NOTICE
 from tests.support.waiting import HANG_SECONDS, START_SECONDS, wait_for
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
@@ -147,6 +148,7 @@ class Notebook:
         """Run a cell that must succeed."""
         cell = self.begin(code).wait(timeout)
         assert cell.error is None, f"{cell.text}\n{cell.traceback}"
+        assert BUG_NOTICE not in cell.text, cell.text
         return cell
 
     def fail(self, code, error="RemoteError"):

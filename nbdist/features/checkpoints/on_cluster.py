@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from nbdist.cluster.attendance import Member, MemberId
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.roster_events import Welcome, WelcomeBack
+from nbdist.cluster.roster_events import Admit, Readmit
 from nbdist.cluster.transfer_pacing import Window
 from nbdist.disk import copying, paths
 from nbdist.errors import describe
@@ -44,8 +44,8 @@ class _Collector:
         self._progress = ""
         self._bell = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="nbdist-checkpoints", daemon=True)
-        host.listen(Welcome, lambda it: self._on_seated(it.member))
-        host.listen(WelcomeBack, lambda _: self._bell.set())
+        host.listen(Admit, lambda it: self._on_seated(it.member))
+        host.listen(Readmit, lambda _: self._bell.set())
         host.on(m.Saved, self._on_saved)
         host.on(m.AskArrival, self._on_ask)
         host.on_close(self._close)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.roster_events import Welcome
+from nbdist.cluster.roster_events import Admit
 from nbdist.cluster.transfer_pacing import Progress, Window
 from nbdist.disk import copying, paths
 from nbdist.errors import NbdistError
@@ -35,7 +35,7 @@ R = TypeVar("R")
 
 def install(host: ClusterHost) -> "Files":
     # An earlier notebook may have ended in mid-transfer.
-    host.listen(Welcome, lambda it: host.messenger.send_agent(it.member, m.ResetFiles()))
+    host.listen(Admit, lambda it: host.messenger.send_agent(it.member, m.ResetFiles()))
     return Files(host)
 
 

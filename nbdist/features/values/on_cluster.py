@@ -9,7 +9,7 @@ from typing import Any
 
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.messenger import Messenger
-from nbdist.cluster.roster_events import Welcome
+from nbdist.cluster.roster_events import Admit
 from nbdist.cluster.transfer_pacing import Progress, Window
 from nbdist.errors import NbdistError
 from nbdist.features.values import messages as m
@@ -20,11 +20,11 @@ from nbdist.wording import name_size
 
 
 def install(host: ClusterHost) -> None:
-    def drop_leftovers(welcome: Welcome) -> None:
-        if welcome.member.hello.held:  # An earlier notebook may have ended in mid-transfer.
-            host.messenger.send(welcome.member.ranks, m.DropValue(None))
+    def drop_leftovers(admitted: Admit) -> None:
+        if admitted.member.hello.held:  # An earlier notebook may have ended in mid-transfer.
+            host.messenger.send(admitted.member.ranks, m.DropValue(None))
 
-    host.listen(Welcome, drop_leftovers)
+    host.listen(Admit, drop_leftovers)
 
 
 def push(host: ClusterHost, values: Mapping[str, Any], spec: RankSpec, scatter: bool) -> None:
