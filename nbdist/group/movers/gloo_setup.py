@@ -1,6 +1,6 @@
 """Builds the default group's Gloo connections ahead of their first use, to learn if that works."""
 
-import sys
+import platform
 import time
 from datetime import timedelta
 from typing import Any
@@ -15,9 +15,9 @@ from nbdist.group.movers.gloo import GlooGroup, build_group
 from nbdist.group.rules.calls import Call, Stage
 from nbdist.group.rules.messages import Fault, Record, Signature
 from nbdist.group.rules.phrases import rank_table
+from nbdist.machine.gloo_rule import gloo_conflict, system_name
 
 _ARRIVAL_SECONDS = 10
-_SYSTEMS = {"linux": "Linux", "win32": "Windows", "darwin": "macOS"}
 
 
 def form_gloo(coordinator: Coordinator, generation: str, size: int) -> GlooGroup:
@@ -47,8 +47,7 @@ def form_gloo(coordinator: Coordinator, generation: str, size: int) -> GlooGroup
 
 
 def _meet(coordinator: Coordinator, call: Call) -> None:
-    # Gloo negotiates nothing: it would misread another transport's addresses, and may crash.
-    system = _SYSTEMS.get(sys.platform, sys.platform)
+    system = system_name(platform.system())
     record = Record(call.key, Signature(system, None, "", (), ()), str(torch.__version__), "", None)
     with coordinator.lock:
         for rank in call.ranks:
@@ -58,7 +57,7 @@ def _meet(coordinator: Coordinator, call: Call) -> None:
             coordinator.pause(call)
         call.stage = Stage.MOVING
         rows = {rank: (at.signature.kind, f"torch {at.where}") for rank, at in call.records.items()}
-        if len({(system, version.partition("+")[0]) for system, version in rows.values()}) > 1:
+        if gloo_conflict(*zip(*rows.values(), strict=True)):
             table = rank_table(rows, coordinator.hosts)
             call.fault = Fault(
                 "mismatch", f"they run different systems or versions of torch.\n{table}"
