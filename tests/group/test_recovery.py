@@ -239,3 +239,31 @@ def test_fsdp_is_refused_until_it_is_rebuilt_where_torch_cannot_reset_it(pair):
         assert train_through_faults(pair, "fsdp", 0, ["forward", "backward"]) == 2
     finally:
         pair.run("FSDPModule.reset_iter_state = reset")
+
+
+def test_a_prediction_does_not_hide_a_backward_pass_that_was_cut_short(pair):
+    pair.run(IMPORT + "trial = Trial('plain', device)")
+
+    attempt(
+        pair,
+        """
+        try:
+            trial.train_into("backward", 2, 0.0)
+        except ZeroDivisionError:
+            with torch.no_grad():
+                trial.model(batch(0, rank, device))
+        """,
+    )
+
+    assert_trains_right(pair)
+
+
+def test_the_weights_of_a_model_inside_a_trainer_are_compared(pair):
+    pair.run(IMPORT + "trial = Trial('plain', device)")
+
+    _, alike = attempt(pair, "trial.train_into('step', 2, 0.0)")
+    _, apart = attempt(pair, "trial.train_into('step', 2, float(rank))")
+
+    assert alike[0]["checksums"] == alike[1]["checksums"]
+    assert apart[0]["checksums"].keys() == apart[1]["checksums"].keys()
+    assert apart[0]["checksums"] != apart[1]["checksums"]

@@ -34,13 +34,12 @@ def test_every_operation_on_windows_gloo(pcs):
 
 @pytest.mark.parametrize("style", ["frozen", "fsdp"])
 def test_gradients_are_right_after_random_faults_on_windows_gloo(pcs, style):
+    # On this torch, the collector can wipe a live DTensor: see docs/faults.md.
+    pcs.run(f"import gc\nif torch.__version__.startswith({OLDEST!r}): gc.disable()")
     try:
         assert train_through_faults(pcs, style, seed=0) >= 4
-    except AssertionError as error:
-        is_oldest = pcs.run("result = str(torch.__version__)")[0].startswith(OLDEST)
-        if is_oldest and "'DTensor' object has no attribute '_spec'" in str(error):
-            pytest.xfail("On this torch a sharded gradient can lose its fields, even with no fault")
-        raise
+    finally:
+        pcs.run("gc.enable()")
 
 
 def test_ddp_trains_and_recovers_on_windows_gloo(pcs):

@@ -34,6 +34,7 @@ class DdpWatch(Watch):
         self.install_hook: reducer.HookInstaller | None = None
         self._cells = cells
         self._state: ModelState = "whole"
+        self._is_predicting = False  # Apart from `_state`, which a prediction does not mend.
         self._is_stale = False
         self._has_trained_in_cell = False
         self._unconfirmed: tuple[Any, int] | None = None  # A fresh reducer's group and contents.
@@ -66,10 +67,11 @@ class DdpWatch(Watch):
         return super().end_cell(model)
 
     def state_after_cell(self, model: Any) -> ModelState:
-        return self._state
+        is_cut = self._is_predicting and self._state != "cut backward"
+        return "cut forward" if is_cut else self._state
 
     def repair(self, model: Any, drop_gradients: bool) -> None:
-        self._is_stale, self._state = True, "whole"
+        self._is_stale, self._is_predicting, self._state = True, False, "whole"
         if drop_gradients:
             model.zero_grad()
         reducer.silence(model)
@@ -107,11 +109,17 @@ class DdpWatch(Watch):
         if self._cells.is_at_work():
             synced = model.require_backward_grad_sync
             self.note("inference" if not trains else "forward" if synced else "unsynced forward")
+        self._is_predicting = not trains
+        if not trains:
+            return
         self._state = "cut forward"
-        if trains and (self._has_changed(model) or self._is_stale):
+        if self._has_changed(model) or self._is_stale:
             self.renew(model)
 
     def after_forward(self, model: Any, outputs: list[torch.Tensor]) -> None:
+        if not torch.is_grad_enabled():
+            self._is_predicting = False
+            return
         nodes = [node for output in outputs if (node := output.grad_fn)]
         # Under `join`, ranks that have run out of data would not answer.
         confirms = model.require_backward_grad_sync and not model._join_config.enable

@@ -24,6 +24,7 @@ class Models:
         self._watches: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
         self._run: CellRun | None = None
         self._made: Counter[tuple[int, object]] = Counter()
+        self._used: set[str] = set()  # The keys of the latest cell's models.
         watch_ddp(patches, self._watches, self)
         watch_fsdp(patches, self._watches, self)
 
@@ -45,8 +46,9 @@ class Models:
     def end_cell(self) -> tuple[ModelUse, ...]:
         """What the cell did with the models that it used, in the order of their making."""
         self._run = None
-        uses = (watch.end_cell(model) for model, watch in list(self._watches.items()))
-        return tuple(filter(None, uses))
+        uses = [use for model, at in list(self._watches.items()) if (use := at.end_cell(model))]
+        self._used = {use.key for use in uses}
+        return tuple(uses)
 
     def recover(self, namespace: dict[str, Any], repairs: Mapping[str, bool] | None) -> Recovery:
         """One model's trouble never keeps another from being repaired."""
@@ -56,14 +58,17 @@ class Models:
         for model, watch in list(self._watches.items()):
             module = watch.module_of(model)
             known_as = names.get(id(module), [])
+            # Any other model without a name may be garbage that has not been collected yet.
+            labels = known_as or ([watch.key] if watch.key in self._used else [])
             try:
                 if repairs is None:
                     watch.origin = ""  # A replaced rank knows nothing of earlier cells.
                     watch.repair_unasked(model)
                 elif watch.key in repairs:
                     watch.repair(model, repairs[watch.key])
-                if known_as and isinstance(watch, DdpWatch):
-                    checksums |= dict.fromkeys(known_as, checksum(module))
+                if labels and isinstance(watch, DdpWatch):
+                    earlier = checksums.get(labels[0], "")  # Copies share a key.
+                    checksums |= dict.fromkeys(labels, earlier + checksum(module))
             except Exception as error:
                 name = f"`{known_as[0]}`" if known_as else f"A {type(module).__name__}"
                 problems.append(f"{name}: {_explain(error)}")
