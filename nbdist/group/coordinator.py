@@ -11,6 +11,7 @@ from typing import Any
 from nbdist.errors import CollectiveAbandoned
 from nbdist.group import callsite
 from nbdist.group.alone import check_not_alone
+from nbdist.group.callbacks import Callbacks
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.recorder import Recorder
 from nbdist.group.rules.calls import Blocked, Call, CellRun, Stage
@@ -54,6 +55,7 @@ class Coordinator:
         self.gloo_lanes: weakref.WeakSet[Any] = weakref.WeakSet()  # With a Gloo group, or a claim.
         self.recorder = Recorder(rank)
         self.deliver: Callable[[int, Message], None] = self.matcher.receive
+        self.callbacks = Callbacks(self.current_cell)
         self._origin = _Origin()
         self._started_by: MutableMapping[threading.Thread, int] = weakref.WeakKeyDictionary()
         self._hosts_threads = set(threading.enumerate())  # Those from before any user code ran.

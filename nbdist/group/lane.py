@@ -99,6 +99,7 @@ class Lane:
 
     def _enqueue(self, job: _Job) -> bool:
         """Needs the lock. Whether its turn has come."""
+        job.call.callback = self._coordinator.callbacks.running()
         self._coordinator.open(job.call, self.name)
         self.jobs.append(job)
         if len(self.jobs) == 1:
@@ -212,7 +213,14 @@ class Lane:
         if call.fault:
             raise GivenUp
         announced = {
-            rank: Record(call.key, signature, call.where, gloo, payloads and share(payloads, at))
+            rank: Record(
+                call.key,
+                signature,
+                call.where,
+                gloo,
+                payloads and share(payloads, at),
+                call.callback,
+            )
             for at, rank in enumerate(members)
         }
         own = announced[coordinator.rank]

@@ -152,6 +152,8 @@ class Work(dist.Work):
         inner: torch.futures.Future[None] = torch.futures.Future(devices=cards)
         # Only an exception from a callback fails a future in a way that C++ (DDP) can see.
         self._future = inner.then(functools.partial(_result_of, call))
+        if call.is_collective:
+            coordinator.callbacks.follow(self._future, call)
         card = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         settle = functools.partial(_settle, inner, card)
         with held_interrupts:

@@ -67,6 +67,7 @@ class World:
         self._plain = False
         self._patches = Patches()
         self._models = Models(self._patches)
+        self._coordinator.callbacks.install(self._patches)
         self._report = GroupReport()
         self._closed = False
         self._mesh.on_lost = lambda rank: self._mourn(rank, "has died")

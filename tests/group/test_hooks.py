@@ -1,4 +1,6 @@
-"""DDP communication hooks whose callbacks start collectives of their own."""
+"""Callbacks of futures that start collectives of their own, in DDP's hooks and elsewhere."""
+
+import pytest
 
 TRAIN = """
     from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
@@ -59,3 +61,65 @@ def test_torchs_default_hooks_do_not_hold_the_backward_pass_up(two):
             dist.recv(torch.ones(1), 0)
         loss.backward()
     """)
+
+
+RACE = """
+    import threading
+    mine, theirs, errors = torch.ones(1), torch.full((1,), 100.0), []
+    first_is_done = threading.Event()
+    def add(tensor, goes_first):
+        if not goes_first:
+            first_is_done.wait()
+        try:
+            dist.all_reduce(tensor)
+        except RuntimeError as error:
+            errors.append(str(error))
+        first_is_done.set()
+    def later(tensor, goes_first):
+        # The future is still pending on rank 0 when it gets its callback, and done on rank 1.
+        if rank == 1:
+            dist.recv(torch.ones(1), 0)
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        if rank == 1:
+            future.wait()
+        future = {future}.then(lambda _: add(tensor, goes_first))
+        if rank == 0:
+            dist.send(torch.ones(1), 1)
+        return future
+"""
+FUTURES = ["future", "future.then(lambda _: None)", "torch.futures.collect_all([future])"]
+
+
+@pytest.mark.parametrize("future", FUTURES)
+def test_a_callbacks_collective_never_pairs_with_the_cells_own(two, future):
+    two.run(RACE.format(future=future))
+
+    results = two.run("""
+        pending = later(theirs, goes_first=rank == 1)
+        add(mine, goes_first=rank == 0)
+        pending.wait()
+        result = [mine.item(), theirs.item(), ["same callback" in error for error in errors]]
+    """)
+
+    assert results == [[1, 100, [True, True]]] * 2
+    assert two.sums_are_right()
+
+
+@pytest.mark.parametrize("future", FUTURES)
+def test_a_callback_pairs_with_itself_whichever_thread_runs_it(two, future):
+    two.run(RACE.format(future=future))
+
+    assert two.run("later(theirs, True).wait(); result = theirs.item()") == [200, 200]
+
+
+def test_one_callback_of_two_futures_never_pairs_across_them(two):
+    two.run(RACE.format(future="future"))
+
+    results = two.run("""
+        works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2)]
+        for work, tensor in list(zip(works, [mine, theirs]))[:: 1 if rank else -1]:
+            work.get_future().then(lambda _: add(tensor, True)).wait()
+        result = [mine.item(), theirs.item(), len(errors)]
+    """)
+
+    assert results == [[1, 100, 2]] * 2

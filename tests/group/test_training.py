@@ -59,8 +59,8 @@ def test_torch_compile_traces_collectives_but_not_the_guard(rank_pool):
         for step in range(3):
             training.step(step)
         traced = {code().co_filename for code in input_codes.seen if code()}
-        ours = [name for name in traced if name.endswith(("/group.py", "/lane.py", "/work.py"))]
-        ours += [name for name in traced if "/collectives/models/" in name]
+        parts = ("process_group.py", "lane.py", "work.py", "models/")
+        ours = [name for name in traced if any(f"nbdist/group/{at}" in name for at in parts)]
         result = [total.item(), training.difference() < 1e-4, "cell-7" in traced, ours]
     """)
     )

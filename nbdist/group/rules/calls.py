@@ -1,7 +1,7 @@
 """The state of one operation and of one cell, on one rank."""
 
 import enum
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +29,7 @@ class Call:
     is_collective = True
     root: int | None = None
     reduction = ""
+    callback = ""  # The name of the future's callback that made the call.
     nbytes = 0
     matched = 0.0
     deadline: float | None = None
@@ -106,6 +107,7 @@ class CellRun:
     ended: Fault | None = None  # Once set, the cell's later calls fail with it.
     blocked: Blocked | None = None
     callbacks: int = 0  # Futures whose callbacks are running.
+    callbacks_added: Counter[str] = field(default_factory=Counter)
     released: Call | None = None  # The first call that another rank's fault ended.
     deadlock: Fault | None = None
     unseen: list[Call] = field(default_factory=list)  # Failed while nobody was waiting for them.

@@ -17,6 +17,13 @@ class _Conflict(NamedTuple):
     taker: int | None = None
 
 
+_RACE = _Conflict(
+    "These calls do not come from the same callback of a future, and callbacks run in no fixed "
+    "order. Wait for the future that `then` returns before the group's next collective, or give "
+    "each callback a group of its own."
+)
+
+
 def share(shares: Sequence[T], member: int) -> T:
     """One member's entry in a list that may hold a single entry for all."""
     return shares[member if len(shares) > 1 else 0]
@@ -34,7 +41,10 @@ def check_collective(
     members: Sequence[int], records: Sequence[Record], hosts: Mapping[int, str]
 ) -> Fault | None:
     """`records` holds one for each member, in order."""
-    conflict = _find_conflict(tuple([record.signature for record in records]))
+    if len({record.callback for record in records}) > 1:
+        conflict: _Conflict | None = _RACE
+    else:
+        conflict = _find_conflict(tuple([record.signature for record in records]))
     if conflict is None:
         return None
     kinds = {record.signature.kind for record in records}

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-MESH_PROTOCOL = 2  # Raised by any change to these messages.
+MESH_PROTOCOL = 3  # Raised by any change to these messages.
 
 # Names one operation on all of its ranks: (lane, cell id, position in that lane and cell).
 Key = tuple[str, int, int]
@@ -57,6 +57,7 @@ class Record(_Message, tag="record"):
     where: str
     gloo: str | None  # The state of this rank's Gloo group; None if it uses none.
     payload: list[bytearray] | None  # The addressee's share, if it is small.
+    callback: str = ""
 
 
 class Offer(_Message, tag="offer"):
