@@ -257,5 +257,9 @@ def describe_recovery(recoveries: Mapping[int, Recovery], hosts: Mapping[int, Ho
             lines.append(
                 f"The weights of `{name}` now differ: {sides}. Before training on, run "
                 f"`%dist_resync {name}`, and name its optimizer too."
+                if name.isidentifier()
+                else f"The weights of a DDP model inside another object now differ: {sides}. "
+                "Before training on, put it and its optimizer in variables on all ranks, as in "
+                "`model = trainer.model`, and run `%dist_resync model optimizer`."
             )
     return lines

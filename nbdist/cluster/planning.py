@@ -4,17 +4,13 @@ from collections.abc import Collection, Mapping
 
 from nbdist.errors import NbdistError
 from nbdist.machine.firewall import firewall_advice
+from nbdist.machine.gloo_rule import gloo_conflict, system_name
 from nbdist.protocol.frames import Host
 from nbdist.protocol.messages import Seated
 from nbdist.protocol.reports import Transport
 from nbdist.ranks import name_ranks
 
-_SYSTEM_NAMES = {"Darwin": "macOS"}
 _PAIRS_NAMED = 3
-
-
-def system_name(host: Host) -> str:
-    return _SYSTEM_NAMES.get(host.system, host.system)
 
 
 def advertised_addresses(hosts: Mapping[int, Host], local: Collection[int]) -> dict[int, str]:
@@ -83,18 +79,15 @@ def fall_back(backend: str, plain: bool, obstacle: str) -> tuple[Transport, str]
 def _obstacle_to_gloo(
     hosts: Mapping[int, Host], seated: Mapping[int, Seated], undialled: Mapping[int, list[int]]
 ) -> str:
-    systems = sorted({system_name(host) for host in hosts.values()})
-    if len(systems) > 1:
-        return f"Gloo cannot join {' with '.join(systems)}"
+    systems = [host.system for host in hosts.values()]
+    if conflict := gloo_conflict(systems, [facts.torch for facts in seated.values()]):
+        return f"Gloo cannot join {conflict}"
     for rank, facts in sorted(seated.items()):
         if facts.gloo_problem:
             return (
                 f"Gloo does not start with torch {facts.torch} on rank {rank} "
                 f"({hosts[rank].name}): {' '.join(facts.gloo_problem.split()).rstrip('.')}"
             )
-    versions = sorted({facts.torch.partition("+")[0] for facts in seated.values()})
-    if len(versions) > 1:
-        return f"Gloo cannot join torch {' with '.join(versions)}"
     for rank, others in sorted(undialled.items()):
         if others:
             return (
@@ -109,7 +102,7 @@ def _check_nccl(hosts: Mapping[int, Host], seated: Mapping[int, Seated]) -> None
     for rank, facts in sorted(seated.items()):
         card = facts.peer.address, facts.device
         if hosts[rank].system != "Linux":
-            problem = f"runs {system_name(hosts[rank])}"
+            problem = f"runs {system_name(hosts[rank].system)}"
         elif not facts.device.startswith("cuda"):
             problem = "has no GPU"
         elif not facts.has_nccl:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from nbdist.cluster.attendance import Attendance
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.diagnosis import describe_wait
-from nbdist.cluster.planning import system_name
 from nbdist.cluster.runs import Run
+from nbdist.machine.gloo_rule import system_name
 from nbdist.output.merge import Bundle, group_equal, labelled
 from nbdist.output.tables import table
 from nbdist.protocol.messages import GetLoad, GetStack, Load, StopErrand
@@ -59,7 +59,7 @@ def collect(host: ClusterHost, stacks: bool = False) -> list[RankStatus]:
             RankStatus(
                 rank,
                 member.host.name,
-                system_name(member.host),
+                system_name(member.host.system),
                 *((facts.torch, facts.device, facts.device_name) if facts else ("", "", "")),
                 *_activity(rank, attendance, host.run_on(rank), load),
                 load.memory,
