@@ -23,12 +23,15 @@ import psutil
 from tests.support.requirements import require
 
 _NO_SUCH_CARD = "02:00:00:00:00:ff"
+_MULTICAST = "224.0.0.0/4"
+_NO_SNOOPING = ("mcast_snooping", "0")
+_DIALLING = "tcp flags & (syn | ack) == syn"
 # Arguments: the host name, the hosts file, then the command.
 _TAKE_IDENTITY = 'hostname "$1" && mount --bind "$2" /etc/hosts && shift 2 && exec "$@"'
 
 
 class Host:
-    """One host, with the adapter `eth0`, and no default route."""
+    """One host, with the adapter `eth0`, and no default route. Multicast reaches its LAN."""
 
     def __init__(self, namespace: str, number: int, switch: str, folder: Path) -> None:
         self.namespace = namespace
@@ -36,8 +39,9 @@ class Host:
         self._number = number
         self._switch = switch
         self._hosts_file = folder / f"hosts{number}"
-        self._cut_from: set[str] = set()
-        self._cut_to: set[str] = set()
+        self._moves = 0
+        self._arriving: set[str] = set()  # nftables rules, as is the next.
+        self._leaving: set[str] = set()
         self.set_name(f"host{number}")
 
     def command(self, argv: Sequence[str | Path]) -> list[str]:
@@ -63,26 +67,55 @@ class Host:
         self._ip("neigh", "add", gateway, "lladdr", _NO_SUCH_CARD, "dev", name)
         return address
 
+    def change_address(self) -> str:
+        """Take a new address, as from DHCP, and give it. Rules that name the old one stay as is."""
+        self._moves += 1
+        old, self.address = self.address, f"10.77.0.{self._number + 10 + self._moves % 24 * 10}"
+        self._ip("address", "delete", f"{old}/24", "dev", "eth0")
+        self._ip("address", "add", f"{self.address}/24", "dev", "eth0")
+        self._route_multicast()
+        return self.address
+
     def cut(self, other: "Host | None" = None) -> None:
         """Silently drop every packet between this host and `other`, or anyone."""
+        self._leaving.add(f"ip daddr {_addresses(other)} drop")
         self.cut_from(other)
-        self._cut_to.add(_addresses(other))
-        self._apply_rules()
 
     def cut_from(self, other: "Host | None" = None) -> None:
         """Drop packets in one direction only: those that arrive from `other`, or anyone."""
-        self._cut_from.add(f"ip saddr {_addresses(other)}")
-        self._apply_rules()
+        self._filter_arriving(f"ip saddr {_addresses(other)} drop")
 
     def block_incoming(self, other: "Host | None" = None) -> None:
         """Act as a desktop firewall: this host can dial out, but `other`, or anyone, not in."""
-        self._cut_from.add(f"ip saddr {_addresses(other)} tcp flags & (syn | ack) == syn")
+        self._filter_arriving(f"ip saddr {_addresses(other)} {_DIALLING} drop")
+
+    def reject_incoming(self, other: "Host | None" = None) -> None:
+        """Answer new connections from `other`, or anyone, with a reset, as a closed port does."""
+        self._filter_arriving(f"ip saddr {_addresses(other)} {_DIALLING} reject with tcp reset")
+
+    def block_multicast(self) -> None:
+        """Hear no multicast, as on a guest network."""
+        self._filter_arriving(f"ip daddr {_MULTICAST} drop")
+
+    def send_no_resets(self) -> None:
+        """Act as Windows' firewall does by default: a closed port says nothing."""
+        self._leaving.add("tcp flags & rst == rst drop")
         self._apply_rules()
 
+    def reset_connections(self, other: "Host | None" = None, port: int | None = None) -> None:
+        """Abort the TCP connections with `other`, or anyone, as an outage does on Windows.
+
+        With a `port`, only those that have it at one end.
+        """
+        chosen = f"dst {other.address if other else '10.77.0.0/24'}"
+        if port is not None:
+            chosen += f" and ( sport = :{port} or dport = :{port} )"
+        _run("ip", "netns", "exec", self.namespace, "ss", "-tK", "state", "established", chosen)
+
     def heal(self) -> None:
-        """Undo every cut and block that was made through this host."""
-        self._cut_from.clear()
-        self._cut_to.clear()
+        """Undo every cut, block and rejection that was made through this host."""
+        self._arriving.clear()
+        self._leaving.clear()
         self._apply_rules()
 
     def shape(self, megabits: float | None) -> None:
@@ -98,6 +131,10 @@ class Host:
         self._ip("link", "set", "lo", "up")
         self._plug("eth0", f"port{self._number}", self.address)
         _run("ip", "-n", self._switch, "link", "set", f"port{self._number}", "master", "lan")
+        self._route_multicast()
+
+    def _route_multicast(self) -> None:
+        self._ip("route", "replace", _MULTICAST, "dev", "eth0")
 
     def _plug(self, name: str, far_end: str, address: str) -> None:
         self._ip("link", "add", name, "type", "veth", "peer", far_end, "netns", self._switch)
@@ -105,17 +142,20 @@ class Host:
         self._ip("link", "set", name, "up")
         _run("ip", "-n", self._switch, "link", "set", far_end, "up")
 
+    def _filter_arriving(self, rule: str) -> None:
+        self._arriving.add(rule)
+        self._apply_rules()
+
     def _apply_rules(self) -> None:
         # Outgoing packets are dropped at the far end of the cable: dropped here, they would
         # fail the sender's system call, which a real cut does not.
-        self._drop(self.namespace, "ip", "eth0", "input", sorted(self._cut_from))
-        outgoing = [f"ip daddr {addresses}" for addresses in sorted(self._cut_to)]
-        self._drop(self._switch, "netdev", f"port{self._number}", "ingress", outgoing)
+        self._load(self.namespace, "ip", "eth0", "input", sorted(self._arriving))
+        self._load(self._switch, "netdev", f"port{self._number}", "ingress", sorted(self._leaving))
 
-    def _drop(self, namespace: str, family: str, device: str, hook: str, rules: list[str]) -> None:
+    def _load(self, namespace: str, family: str, device: str, hook: str, rules: list[str]) -> None:
         table = f"table {family} faults{self._number}"
         place = f"{hook} device {device}" if hook == "ingress" else hook
-        body = "".join(f"iifname {device} {rule} drop; " for rule in rules)
+        body = "".join(f"iifname {device} {rule}; " for rule in rules)
         script = (
             f"add {table}\ndelete {table}\n"
             f"{table} {{ chain drops {{ type filter hook {place} priority 0; {body}}}; }}\n"
@@ -138,7 +178,8 @@ def network(count: int) -> Iterator[list[Host]]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(_namespace(switch))
-        _run("ip", "-n", switch, "link", "add", "lan", "up", "type", "bridge")
+        # Without snooping, multicast reaches every port from the first packet on.
+        _run("ip", "-n", switch, "link", "add", "lan", "up", "type", "bridge", *_NO_SNOOPING)
         hosts = [Host(f"{switch}-{number}", number, switch, folder) for number in range(count)]
         for host in hosts:
             stack.enter_context(_namespace(host.namespace))
