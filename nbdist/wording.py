@@ -1,6 +1,6 @@
 """Sizes, times, counts and progress, as people read them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 _BAR_WIDTH = 20
@@ -49,7 +49,7 @@ def first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
-def progress_line(what: str, done: int, total: int) -> str:
+def progress_line(what: str, done: int, total: int, name: Callable[[int], str] = name_size) -> str:
     share = min(1, done / total) if total else 1
     bar = ("#" * int(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, "-")
-    return f"{what} [{bar}] {share:.0%} of {name_size(total)}"
+    return f"{what} [{bar}] {share:.0%} of {name(total)}"
