@@ -1,8 +1,8 @@
 """All that a feature may use of a cluster, in the notebook's process."""
 
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from nbdist.cluster.attendance import Attendance, Member
@@ -14,7 +14,7 @@ from nbdist.cluster.roster_events import GroupWanted
 from nbdist.cluster.runs import Run, Runs, Work
 from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
-from nbdist.errors import NbdistError, Stopped
+from nbdist.errors import NbdistError, RemoteError, Stopped
 from nbdist.output.screen import Screen
 from nbdist.protocol.messages import Seated
 from nbdist.protocol.reports import Transport
@@ -46,6 +46,9 @@ class ClusterHost:
         self.check_open = server.check_open
         self.run_on, self.run_for = runs.run_on, runs.run_for
         self.notices = runs.notices  # Said before the user's next command.
+        # These are given a cell's ranks, on the caller's thread. Stop skips those after it.
+        self.before_cell: list[Callable[[Sequence[int]], object]] = []
+        self.after_cell: list[Callable[[Sequence[int]], object]] = []
 
     @property
     def closed(self) -> bool:
@@ -125,9 +128,29 @@ class ClusterHost:
         silent: bool = False,
     ) -> Run:
         """Run code or a job as a cell, to its end. `silent` shows none of its output."""
-        run = self._runs.prepare(self.screen.cell_number(), self.select(ranks), capture)
-        Follower(self._server, self._runs, self.screen, run, silent).follow(work, timeout)
+        run = self._runs.prepare(self.screen.cell_number(), self.select_for_cell(ranks), capture)
+        with self.ending(run):
+            Follower(self._server, self._runs, self.screen, run, silent).follow(work, timeout)
         return run
+
+    def select_for_cell(self, spec: RankSpec) -> list[int]:
+        ranks = self.select(spec)
+        for prepare in self.before_cell:
+            prepare(ranks)
+        return ranks
+
+    @contextmanager
+    def ending(self, run: Run) -> Iterator[None]:
+        """Around the wait for a cell's end."""
+        failure = None
+        try:
+            yield
+        except RemoteError as error:
+            failure = error
+        for conclude in self.after_cell:
+            conclude(run.cell.ranks)
+        if failure:
+            raise failure
 
     def say_notices(self) -> None:
         while self.notices:

@@ -197,7 +197,8 @@ class Session:
     # Cells in the background.
 
     def begin_in_background(self, code: str, spec: RankSpec) -> Run:
-        run = self._runs.prepare(self._screen.cell_number(), self.host.select(spec), False)
+        ranks = self.host.select_for_cell(spec)
+        run = self._runs.prepare(self._screen.cell_number(), ranks, False)
         self._runs.begin_unfollowed(run, code)
         self._screen.say(
             f"Cell {run.cell.number} runs in the background on {name_ranks(run.cell.ranks)}: "
@@ -210,7 +211,8 @@ class Session:
         if not (runs := self._runs.awaiting_wait()):
             self._screen.say("Nothing is running.")
         for run in runs:
-            self._follower(run).follow()
+            with self.host.ending(run):
+                self._follower(run).follow()
         return runs[-1] if runs else None
 
     def interrupt(self) -> None:
