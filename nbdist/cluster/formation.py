@@ -101,9 +101,12 @@ class Formation:
         # MPS is asked for the Mac's own ranks; the PCs beside it choose for themselves.
         device = "auto" if settings.device == "mps" and settings.local else settings.device
         answers: dict[int, Future[m.Seated]] = {}
+        machines = self._server.attendance.machines
+        numbers = {rank: at for at, member in enumerate(machines) for rank in member.ranks}
         for rank in ranks:
             name, address = hosts[rank].name, addresses[rank]
             seat = m.Seat(rank, settings.size, name, address, device, settings.env, reset)
+            seat.machine, seat.machines = numbers[rank], len(machines)
             answers |= self._messenger.call([rank], seat)
         seated = self._messenger.gather(answers, _STEP_SECONDS)
         self.seated = self.seated | seated

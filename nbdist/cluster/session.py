@@ -17,7 +17,7 @@ from nbdist.cluster.local_agent import LocalAgent
 from nbdist.cluster.messenger import Messenger
 from nbdist.cluster.rendezvous import RendezvousStore
 from nbdist.cluster.roster_events import RestartAsked
-from nbdist.cluster.runs import Run, Runs
+from nbdist.cluster.runs import Run, Runs, Work
 from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
 from nbdist.cluster.stop_deferred import stop_deferred
@@ -196,7 +196,7 @@ class Session:
 
     # Cells in the background.
 
-    def begin_in_background(self, code: str, spec: RankSpec) -> Run:
+    def begin_in_background(self, code: Work, spec: RankSpec) -> Run:
         ranks = self.host.select_for_cell(spec)
         run = self._runs.prepare(self._screen.cell_number(), ranks, False)
         self._runs.begin_unfollowed(run, code)

@@ -110,6 +110,8 @@ class Seat(Request[Seated], tag="group.seat"):
     device: str
     env: dict[str, str]
     reset: bool = False
+    machine: int = 0  # Its agent's place among the agents, in the order of their ranks.
+    machines: int = 1
 
 
 class Connect(Request[list[int]], tag="group.connect"):
@@ -123,6 +125,7 @@ class Execute(Message, tag="cell.execute"):
     cell: Cell
     code: str = ""
     job: bytes = b""  # A packed `Job`, to run in place of code.
+    solo: bool = False
 
 
 class Interrupt(Message, tag="cell.interrupt"):

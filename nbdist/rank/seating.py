@@ -28,6 +28,7 @@ class Seating:
         self, link: Link, launch: Launch, namespace: dict[str, Any], main: MainThread
     ) -> None:
         self._launch, self._namespace, self._main = launch, namespace, main
+        self.variables: dict[str, str] = {}  # torchrun's, for the current seat.
         self._store = NotebookStore(link)
         self._world: World | None = None
         self._place: tuple[int, int, str, torch.device] | None = None
@@ -64,6 +65,7 @@ class Seating:
 
     def _sit(self, seat: m.Seat) -> m.Seated:
         os.environ.update(seat.env)
+        self._export(GROUP_RANK=str(seat.machine), GROUP_WORLD_SIZE=str(seat.machines))
         wanted = seat.device if self._launch.device == "auto" else self._launch.device
         gpu = self._launch.gpu
         if "CUDA_VISIBLE_DEVICES" in seat.env:  # The agent counted cards that this rank cannot see.
@@ -113,14 +115,19 @@ class Seating:
             gpu_id=device.index if device.type == "cuda" else None,
         )
         self._namespace.update(starting_names)
-        os.environ.update(
+        self._export(
             RANK=str(seat.rank),
             WORLD_SIZE=str(seat.size),
             LOCAL_RANK=str(local_rank),
             LOCAL_WORLD_SIZE=str(self._launch.procs),
         )
 
+    def _export(self, **variables: str) -> None:
+        self.variables = self.variables | variables
+        if not self._main.cell:  # A solo cell has its own. The next cell gets these.
+            os.environ.update(variables)
+
     def _form(self, form: m.Form) -> None:
-        os.environ.update(MASTER_ADDR=form.master_address, MASTER_PORT=str(form.master_port))
+        self._export(MASTER_ADDR=form.master_address, MASTER_PORT=str(form.master_port))
         self.world.form(form.transport, form.generation, form.plain)
         self._formed = form

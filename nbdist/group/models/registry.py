@@ -66,7 +66,7 @@ class Models:
                     watch.repair_unasked(model)
                 elif watch.key in repairs:
                     watch.repair(model, repairs[watch.key])
-                if labels and isinstance(watch, DdpWatch):
+                if labels and isinstance(watch, DdpWatch) and len(watch.ranks) > 1:
                     earlier = checksums.get(labels[0], "")  # Copies share a key.
                     checksums |= dict.fromkeys(labels, earlier + checksum(module))
             except Exception as error:
