@@ -81,6 +81,7 @@ class Agent:
         self.loop.watch(self._rank_socket, self._read_ranks)
         self._uplink = Uplink(self.loop, self, address, link_port, notebook_key, keys)
         self.loop.every(TICK_SECONDS, self._tick)
+        self.host.send = self._uplink.send
 
         self.board.on(m.Start, self._start)
         self.board.on(m.Shutdown, self._shut_down)
@@ -242,6 +243,7 @@ class Agent:
         self._rank_socket.send_multipart([kernel.launch.inbound, payload], copy=False)
 
     def _note_request(self, kernel: RankProcess, packet: Packet) -> None:
+        self.host.overhear(kernel.launch.slot, packet)
         if packet.tag == _EXECUTE:
             kernel.begin(packet.read(m.Execute).cell)
         elif packet.tag in _STOPS:
@@ -256,6 +258,7 @@ class Agent:
 
     def _from_rank(self, kernel: RankProcess, payload: bytes) -> None:
         packet = unpack(payload)
+        self.host.overhear(kernel.launch.slot, packet)
         if form := _FOR_THE_AGENT.get(packet.tag):
             caller = Caller(partial(self._to_rank, kernel), (), packet.call)
             self._hear(kernel, packet.read(form), caller)
@@ -284,7 +287,9 @@ class Agent:
 
     def _on_text(self, kernel: RankProcess, stream: str, text: str, resume: Task) -> None:
         if self._kernels.get(kernel.launch.slot) is kernel:
-            self._send_output(kernel, _text_from(kernel, stream, text))
+            payload = _text_from(kernel, stream, text)
+            self.host.overhear(kernel.launch.slot, unpack(payload))
+            self._send_output(kernel, payload)
         self._uplink.when_caught_up(resume)
 
     def _has_room(self) -> bool:

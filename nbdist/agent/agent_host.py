@@ -7,13 +7,17 @@ from queue import SimpleQueue
 
 from nbdist.net.loop import Task
 from nbdist.net.switchboard import Switchboard
+from nbdist.protocol.encoding import Packet
 
 
 class AgentHost:
+    send: Callable[[bytes], None]  # To the notebook, in order with the output. On the I/O thread.
+
     def __init__(self, board: Switchboard) -> None:
         self.on, self.serve = board.on, board.serve  # The notebook's messages, on the I/O thread.
         self.folder = Path.cwd()
         self.rank_environment: dict[str, str] = {}  # Added to that of each new rank.
+        self.overhear: Callable[[int, Packet], None] = lambda slot, packet: None  # All it relays.
 
     def own_thread(self, name: str) -> Callable[[Task], None]:
         """Runs tasks in order, off the I/O thread. Unlike an executor, it never delays Ctrl-C."""

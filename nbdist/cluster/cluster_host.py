@@ -45,6 +45,7 @@ class ClusterHost:
         self.on_close = closing.callback
         self.check_open = server.check_open
         self.run_on, self.run_for = runs.run_on, runs.run_for
+        self.runs = runs
         self.notices = runs.notices  # Said before the user's next command.
         # These are given a cell's ranks, on the caller's thread. Stop skips those after it.
         self.before_cell: list[Callable[[Sequence[int]], object]] = []
@@ -151,6 +152,9 @@ class ClusterHost:
             conclude(run.cell.ranks)
         if failure:
             raise failure
+    def follow(self, run: Run) -> None:
+        """Show a run that has begun, from its start to its end, and raise its error."""
+        Follower(self._server, self._runs, self.screen, run).follow()
 
     def say_notices(self) -> None:
         while self.notices:

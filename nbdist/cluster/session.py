@@ -188,7 +188,7 @@ class Session:
         held = [(it.ranks, it.hello.held) for it in attendance.machines if it.hello.held]
         if kept := [ranks[slot] for ranks, had in held for slot in had.used]:
             lines.append(f"Re-attached to {name_ranks(kept)}: the variables there were kept.")
-            lines.append(f"Output from before the restart is in the logs, under {log_folder()}.")
+            lines.append(f"%dist_output shows what they last ran. Older logs: {log_folder()}")
         for run in list(self._runs.unclaimed):
             state = "ended meanwhile" if run.done else "is still running"
             lines.append(f"Cell {run.cell.number} {state}: %dist_wait shows it.")

@@ -158,6 +158,7 @@ class Text(Message, tag="output.text", array_like=True):
     cell: int
     stream: str
     text: str
+    blocks: tuple[tuple[int, int], ...] = ()  # The stretches with several lines from one write.
 
 
 class Display(Message, tag="output.display"):
