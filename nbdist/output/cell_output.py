@@ -104,7 +104,7 @@ class CellOutput:
     ) -> list[Item]:
         if not cut:
             return itemise(rank, (*head, *tail), displays)
-        notice = Item(f"… {cut:,} lines cut here; the full log is {self._log_of(rank)}")
+        notice = Item(f"… {cut:,} lines cut here; the full log is {self._log_of(rank)}", "", rank)
         return [*itemise(rank, head, displays), notice, *itemise(rank, tail, displays)]
 
 

@@ -1,13 +1,17 @@
 """Merging the ranks' output, so that what is equal is shown once."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from nbdist.output.alignment import align as align
+from nbdist.output.alignment import group_equal as group_equal
 from nbdist.output.transcript import Entry, Line
 from nbdist.ranks import name_ranks
 
-T = TypeVar("T", bound=Hashable)
+_VALUE = re.compile(r"\W*(\d|[\w.]+\(|(True|False|None|nan|inf)\b)|[\[({'\"]")
+_WORD = re.compile(r"\w")
+_TRACEBACK = "Traceback (most recent call last):"
 
 
 class Bundle(NamedTuple):
@@ -35,6 +39,7 @@ class Item(NamedTuple):
     text: str
     rich: str = ""
     owner: int | None = None
+    displayed: bool = False
 
 
 def label(ranks: Iterable[int]) -> str:
@@ -44,42 +49,6 @@ def label(ranks: Iterable[int]) -> str:
 def labelled(ranks: Iterable[int], text: str) -> list[str]:
     prefix = label(ranks)
     return [f"{prefix} {line}" if line else prefix for line in text.split("\n")]
-
-
-def group_equal(values: Mapping[int, T]) -> list[tuple[list[int], T]]:
-    """Each distinct value with the ranks that have it, in rank order."""
-    groups: dict[T, list[int]] = {}
-    for rank in sorted(values):
-        groups.setdefault(values[rank], []).append(rank)
-    return [(ranks, value) for value, ranks in groups.items()]
-
-
-def align(sequences: Mapping[int, Sequence[T]]) -> list[tuple[list[int], T]]:
-    """Interleave the sequences, keeping each one's order, and join equal items where it allows.
-
-    An item waits while another rank still has it further on, so the two can be shown as one.
-    """
-    groups = group_equal({rank: tuple(items) for rank, items in sequences.items() if items})
-    if len(groups) == 1:
-        return [(groups[0][0], item) for item in groups[0][1]]
-    left = [Counter(items) for _, items in groups]
-    holders = Counter(item for counts in left for item in counts)
-    positions = dict.fromkeys(range(len(groups)), 0)
-    aligned = []
-    while positions:
-        heads: dict[T, list[int]] = {}
-        for group, position in positions.items():
-            heads.setdefault(groups[group][1][position], []).append(group)
-        ready = [item for item, members in heads.items() if len(members) == holders[item]]
-        for item in ready or [next(iter(heads))]:
-            aligned.append(([rank for group in heads[item] for rank in groups[group][0]], item))
-            for group in heads[item]:
-                left[group][item] -= 1
-                holders[item] -= not left[group][item]
-                positions[group] += 1
-                if positions[group] == len(groups[group][1]):
-                    del positions[group]
-    return aligned
 
 
 def itemise(rank: int, entries: Iterable[Entry], displays: dict[str, Bundle]) -> list[Item]:
@@ -93,15 +62,14 @@ def itemise(rank: int, entries: Iterable[Entry], displays: dict[str, Bundle]) ->
             paragraph.clear()
 
     for entry in entries:
-        # Indented lines stay with the one above, or a printed matrix would be merged row by row.
-        if not (isinstance(entry, Line) and entry.text[:1].isspace() and not entry.redrawn):
+        if not (isinstance(entry, Line) and _continues(paragraph, entry)):
             close_paragraph()
         if not isinstance(entry, Line):
             if entry.is_text:
-                items.append(Item(entry.text.rstrip("\n")))
+                items.append(Item(entry.text.rstrip("\n"), displayed=True))
             else:
                 displays.setdefault(entry.identity, Bundle(entry.data, entry.metadata))
-                items.append(Item("", entry.identity))
+                items.append(Item("", entry.identity, displayed=True))
         elif not entry.redrawn:
             paragraph.append(entry.text)
         elif entry.text.strip():  # A finished bar may have wiped itself.
@@ -110,11 +78,28 @@ def itemise(rank: int, entries: Iterable[Entry], displays: dict[str, Bundle]) ->
     return items
 
 
+def _continues(paragraph: Sequence[str], line: Line) -> bool:
+    """A table, a matrix or a traceback is compared whole, never row by row."""
+    if line.redrawn or not paragraph:
+        return False
+    ends_a_traceback = paragraph[0] == _TRACEBACK and paragraph[-1][:1].isspace()
+    return line.continues or line.text[:1].isspace() or ends_a_traceback
+
+
+def _leans(above: Item, item: Item) -> bool:
+    """A value belongs to the heading above it, and a blank line or a rule says nothing alone."""
+    if item.displayed or above.owner is not None:
+        return False
+    if above.text.rstrip().endswith(":") or not _WORD.search(item.text):
+        return True
+    return bool(_VALUE.match(item.text)) and not (above.displayed or _VALUE.match(above.text))
+
+
 def merge(items: Mapping[int, Sequence[Item]], displays: Mapping[str, Bundle]) -> list[Bundle]:
     """Runs of labelled text, with each rich display between them under its own label."""
     bundles: list[Bundle] = []
     lines: list[str] = []
-    for ranks, item in align(items):
+    for ranks, item in align(items, _leans):
         lines += labelled(ranks, item.text)
         if item.rich:
             bundles += Bundle.of_text("\n".join(lines)), displays[item.rich]

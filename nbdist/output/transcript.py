@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,8 @@ _RICH_BYTES_PER_CHAR = 100  # Pictures are large, but each takes little room on 
 @dataclass(eq=False, slots=True)
 class Line:
     serial: int
+    stream: str
+    continues: bool  # It was printed in one piece with the line above, as a table's rows are.
     text: str = ""
     redrawn: bool = False  # A progress bar, which is its rank's own even when others look alike.
     complete: bool = False
@@ -56,10 +59,12 @@ Entry = Line | Rich
 
 @dataclass
 class _Cursor:
+    stream: str
     lines: deque[Line] = field(default_factory=lambda: deque(maxlen=_REACHABLE_LINES))
     up: int = 0  # 1 is the newest line; 0 is the line below it, which does not exist yet.
     column: int = 0
     returned: bool = False
+    in_block: bool = False
 
 
 class Transcript:
@@ -74,9 +79,20 @@ class Transcript:
         self._clear_pending = False
         self._has_display_ids = False
 
-    def write(self, stream: str, text: str) -> None:
+    def write(self, stream: str, text: str, blocks: Iterable[tuple[int, int]] = ()) -> None:
+        """`blocks` are the stretches of `text` whose lines were printed in one piece."""
         self._clear_if_pending()
-        cursor = self._cursors.setdefault(stream, _Cursor())
+        cursor = self._cursors.get(stream) or self._cursors.setdefault(stream, _Cursor(stream))
+        done = 0
+        for start, end in blocks:
+            second_line = text.find("\n", start, end) + 1 or end
+            self._write(cursor, text[done:second_line])
+            cursor.in_block = True
+            self._write(cursor, text[second_line:end])
+            cursor.in_block, done = False, end
+        self._write(cursor, text[done:])
+
+    def _write(self, cursor: _Cursor, text: str) -> None:
         pieces = _CONTROL.split(self._skip_flood(cursor, text))
         for position, piece in enumerate(pieces):
             if position % 2:
@@ -90,7 +106,8 @@ class Transcript:
         self._has_display_ids |= bool(display_id)
         entry = Rich(self._next_serial(), data, metadata, display_id)
         if entry.is_text and not display_id and len(entry.text) > _MAX_LINE_CHARS:
-            self.write("result", entry.text + "\n")  # As lines, so that it can be cut.
+            # As lines, so that it can be cut.
+            self.write("result", entry.text + "\n", [(0, len(entry.text))])
         else:
             self._append(entry)
 
@@ -155,7 +172,7 @@ class Transcript:
 
     def _line_at(self, cursor: _Cursor) -> Line:
         if not cursor.up:
-            cursor.lines.append(Line(self._next_serial()))
+            cursor.lines.append(Line(self._next_serial(), cursor.stream, cursor.in_block))
             cursor.up = 1
             self._append(cursor.lines[-1])
         line = cursor.lines[-cursor.up]

@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 
@@ -6,6 +7,7 @@ from nbdist.output import logs
 from nbdist.output.cell_output import CellOutput
 from nbdist.output.merge import align
 from nbdist.output.tables import table
+from nbdist.ranks import parse_ranks
 
 
 def output_of(*texts, chunk=10**9):
@@ -15,6 +17,21 @@ def output_of(*texts, chunk=10**9):
             with output.editing(rank) as transcript:
                 transcript.write("stdout", text[start : start + chunk])
     return output
+
+
+def printed(*ranks):
+    """Each rank is a list of what it gives to `print`."""
+    output = CellOutput(range(len(ranks)), str)
+    for rank, texts in enumerate(ranks):
+        with output.editing(rank) as transcript:
+            for text in texts:
+                transcript.write("stdout", f"{text}\n", [(0, len(text))])
+    return output.text().splitlines()
+
+
+def read_back(lines, size):
+    found = (re.fullmatch(r"\[ranks? (.+?)\] ?(.*)", line) for line in lines)
+    return [(parse_ranks(it[1], size), it[2]) for it in found]
 
 
 def test_equal_lines_are_shown_once_even_between_different_ones():
@@ -32,6 +49,60 @@ def test_a_printed_matrix_is_not_merged_row_by_row():
     output = output_of("tensor([[1],\n        [2]])\n", "tensor([[1],\n        [3]])\n")
 
     assert [line[:8] for line in output.text().splitlines()] == ["[rank 0]"] * 2 + ["[rank 1]"] * 2
+
+
+def test_a_value_that_another_rank_has_elsewhere_stays_under_its_own_heading():
+    assert printed(["weight", "1", "bias", "2"], ["weight", "2", "bias", "3"]) == [
+        "[ranks 0-1] weight",
+        "[rank 0] 1",
+        "[rank 1] 2",
+        "[ranks 0-1] bias",
+        "[rank 0] 2",
+        "[rank 1] 3",
+    ]
+
+
+@pytest.mark.parametrize("values", [("5", "7", "5", "8"), ("7", "5", "8", "5"), "1223"])
+def test_an_equal_value_is_not_taken_from_under_a_ranks_own_heading(values):
+    ranks = [[f"loss of {n}", values[2 * n], f"score of {n}", values[2 * n + 1]] for n in (0, 1)]
+
+    assert printed(*ranks) == [f"[rank {n}] {line}" for n in (0, 1) for line in ranks[n]]
+
+
+def test_tracebacks_that_end_alike_stay_whole():
+    ranks = [["Traceback (most recent call last):", f"  line {n}", "KeyError"] for n in (0, 1)]
+
+    assert printed(*ranks) == [f"[rank {n}] {line}" for n in (0, 1) for line in ranks[n]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_ranks_text_reads_back_in_order_and_no_table_is_split(seed):
+    dice = random.Random(seed)
+    words = ["a", "b", "c:", "1", "2", "", "<x y\n0 1\nend>", "<x y\n0 2\nend>", "<x\n\nend>"]
+    for _ in range(30):
+        common = dice.choices(words, k=dice.randrange(10))
+        ranks = [
+            [it if dice.random() < 0.8 else dice.choice(words) for it in common]
+            + dice.choices(words, k=dice.randrange(2))
+            for _ in range(dice.randrange(2, 6))
+        ]
+        for texts in ranks:
+            if texts and dice.random() < 0.3:
+                del texts[dice.randrange(len(texts))]
+
+        shown = read_back(printed(*ranks), len(ranks))
+
+        for rank, texts in enumerate(ranks):
+            own = [line for who, line in shown if rank in who]
+            assert own == [line for text in texts for line in text.split("\n")]
+        for at, (who, line) in enumerate(shown):
+            if line.startswith("<"):
+                assert [(it, text[-1:] == ">") for it, text in shown[at + 1 : at + 3]] == [
+                    (who, False),
+                    (who, True),
+                ]
+        if all(texts == ranks[0] for texts in ranks):
+            assert all(len(who) == len(ranks) for who, _ in shown)
 
 
 @pytest.mark.parametrize("seed", range(30))
