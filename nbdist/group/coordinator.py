@@ -91,8 +91,8 @@ class Coordinator:
         """Needs no lock. Also returns the caller's variables, by which its tensors are named."""
         run, thread, started_by = self.matcher.running, None, NO_CELL
         frame = callsite.users_frame(sys._getframe(2))
+        check_not_alone(kind, ranks)
         if not run or threading.get_ident() != run.thread:
-            check_not_alone(kind, ranks)
             if origin := self._origin.call:
                 call = Call(kind, ranks, origin.where, origin.cell, time.time(), origin.thread)
                 call.started_by = origin.started_by
