@@ -49,6 +49,7 @@ class Host:
         return [
             *("ip", "netns", "exec", self.namespace, "unshare", "--uts"),
             *("sh", "-c", _TAKE_IDENTITY, "sh", self.name, str(self._hosts_file)),
+            *("env", "NBDIST_MDNS=on"),  # Only here may a test send multicast.
             *map(str, argv),
         ]
 
