@@ -27,13 +27,17 @@ def _is_loopback(address: str) -> bool:
     return address.startswith("127.")
 
 
+def blocked_pairs(undialled: Mapping[int, list[int]]) -> list[tuple[int, int]]:
+    """The ranks that have no connection in either direction, not even through the relay."""
+    blocked = {(rank, other) for rank, others in undialled.items() for other in others}
+    return sorted((a, b) for a, b in blocked if a < b and (b, a) in blocked)
+
+
 def check_paths(
     hosts: Mapping[int, Host], seated: Mapping[int, Seated], undialled: Mapping[int, list[int]]
 ) -> None:
     """Raises unless each pair of ranks can connect in at least one direction."""
-    blocked = {(rank, other) for rank, others in undialled.items() for other in others}
-    pairs = sorted((a, b) for a, b in blocked if a < b and (b, a) in blocked)
-    if not pairs:
+    if not (pairs := blocked_pairs(undialled)):
         return
 
     def name(rank: int) -> str:
