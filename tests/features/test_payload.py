@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nbdist import NbdistError
-from nbdist.features.values.payload import Arriving, Packed
+from nbdist.packing.payload import Arriving, Packed
 from nbdist.protocol.chunks import CHUNK_BYTES
 
 DTYPES = ["bool", "uint8", "int64", "uint16", "float16", "bfloat16", "float8_e4m3fn", "complex64"]

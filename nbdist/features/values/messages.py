@@ -1,23 +1,7 @@
 """From the notebook to a rank."""
 
-from msgspec import Struct
-
+from nbdist.packing.layout import Layout
 from nbdist.protocol.encoding import Message, Request
-
-
-class Layout(Struct):
-    """How a packed value's bytes divide: its pickle, its tensor table, then these."""
-
-    pickle: int
-    table: int
-    buffers: list[int]
-    storages: list[int]
-    code: str  # A function that travels as bytecode, if there is one.
-    python: str
-
-    @property
-    def size(self) -> int:
-        return self.pickle + self.table + sum(self.buffers) + sum(self.storages)
 
 
 class ExpectValue(Request[None], tag="values.expect"):

@@ -13,7 +13,7 @@ from nbdist.cluster.roster_events import Admit
 from nbdist.cluster.transfer_pacing import Progress, Window
 from nbdist.errors import NbdistError
 from nbdist.features.values import messages as m
-from nbdist.features.values.payload import Arriving, Packed, check_room
+from nbdist.packing.payload import Arriving, Packed, check_room
 from nbdist.protocol.chunks import CHUNK_BYTES
 from nbdist.ranks import RankSpec, name_ranks
 from nbdist.wording import name_size

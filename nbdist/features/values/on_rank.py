@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from nbdist.errors import NbdistError
 from nbdist.features.values import messages as m
-from nbdist.features.values.payload import Arriving, Packed
+from nbdist.packing.layout import Layout
+from nbdist.packing.payload import Arriving, Packed
 from nbdist.protocol.messages import HoldsVariables
 from nbdist.rank.main_thread import Step
 from nbdist.rank.rank_host import RankHost
@@ -49,7 +50,7 @@ class _Values:
         self._namespace.update(self._at(request.transfer, dict))
         self._host.send(HoldsVariables())
 
-    def _pack(self, request: m.PackValue) -> m.Layout:
+    def _pack(self, request: m.PackValue) -> Layout:
         name, *attributes = request.name.split(".")
         if name not in self._namespace:
             raise NbdistError(

@@ -19,7 +19,7 @@ import psutil
 
 from nbdist.disk import shards
 from nbdist.errors import NbdistError, describe
-from nbdist.features.values.messages import Layout
+from nbdist.packing.layout import Layout
 from nbdist.protocol.chunks import CHUNK_BYTES
 from nbdist.wording import name_size
 
@@ -62,7 +62,7 @@ class Packed(_Bytes):
             raise NbdistError(_cannot_pack(variables, pickler.latest, error)) from None
         table, storages = b"", list[memoryview]()
         if pickler.tensors:
-            from nbdist.features.values import tensors
+            from nbdist.packing import tensors
 
             table, storages = tensors.flatten(pickler.tensors)
         pickled = memoryview(stream.getvalue())
@@ -87,7 +87,7 @@ class Arriving(_Bytes):
         parts = [numpy.empty(size, numpy.uint8).data for size in sizes]
         self._storages = []
         if layout.storages:
-            from nbdist.features.values import tensors
+            from nbdist.packing import tensors
 
             self._storages = [tensors.new_storage(size) for size in layout.storages]
             parts += map(tensors.memory_of, self._storages)
@@ -102,7 +102,7 @@ class Arriving(_Bytes):
         pickled, table, *buffers = self._parts[: 2 + len(self.layout.buffers)]
         rebuilt = []
         if self._storages:
-            from nbdist.features.values import tensors
+            from nbdist.packing import tensors
 
             rebuilt = tensors.rebuild(table, self._storages)
         token = _arriving_tensors.set(rebuilt)
@@ -175,7 +175,7 @@ class _Pickler(cloudpickle.Pickler):
         return reduced
 
     def _reduce_tensor(self, tensor: Any) -> Any:
-        from nbdist.features.values import tensors
+        from nbdist.packing import tensors
 
         if shards.is_distributed(tensor):
             raise _Spread

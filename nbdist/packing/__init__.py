@@ -1,0 +1,1 @@
+"""Python values as bytes, with their arrays and tensors."""
