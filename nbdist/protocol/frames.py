@@ -44,6 +44,7 @@ class Hello(Struct, tag="hello"):
     procs: Annotated[int, Meta(ge=1, le=MAX_RANKS)]
     first_rank: int | None = None
     held: Held | None = None
+    slots: tuple[int, ...] = ()  # Those of the held ranks.
 
 
 class Queued(Struct, tag="queued"):
