@@ -11,7 +11,7 @@ from nbdist.errors import Stopped
 from nbdist.output.merge import Bundle
 from nbdist.output.screen import Panel, Screen
 from nbdist.protocol.chunks import CHUNK_BYTES
-from nbdist.wording import progress_line
+from nbdist.wording import name_size, progress_line
 
 # Enough to keep the link busy, and so little that Stop and status never wait long behind it.
 _WINDOW_BYTES = 4 * CHUNK_BYTES
@@ -66,6 +66,7 @@ class Progress:
 
     def __init__(self, screen: Screen, what: str, if_stopped: str) -> None:
         self.total = 0
+        self.name_total: Callable[[int], str] = name_size
         self.if_stopped = if_stopped
         self._panel, self._what = screen.panel(), what
         self._pause = _TERMINAL_FRAME_SECONDS if type(self._panel) is Panel else _FRAME_SECONDS
@@ -86,7 +87,7 @@ class Progress:
         self._done += size
         if time.monotonic() >= self._next_frame:
             self._next_frame, self._shown = time.monotonic() + self._pause, True
-            bar = progress_line(self._what, self._done, self.total)
+            bar = progress_line(self._what, self._done, self.total, self.name_total)
             self._panel.show(Bundle.of_text(bar if self.total else f"{self._what}…"))
 
     def finish(self, text: str) -> None:
