@@ -7,6 +7,7 @@ from typing import Protocol
 
 from nbdist.net.delivery import Delivery, Outgoing
 from nbdist.net.keys import KeyPair
+from nbdist.net.lanes import lane_of
 from nbdist.net.loop import Loop, waiting_messages
 from nbdist.net.sockets import Answer, Line
 from nbdist.protocol import frames
@@ -15,6 +16,7 @@ from nbdist.protocol.frames import (
     Goodbye,
     Header,
     Hello,
+    Host,
     Ping,
     Pong,
     Queued,
@@ -26,7 +28,6 @@ from nbdist.protocol.frames import (
 # A connection that died while the laptop slept looks merely quiet, so silence means dial again.
 _REDIAL_AFTER_TICKS = 5
 _AWAY_AFTER_TICKS = 3
-_CAUGHT_UP_BYTES = 512 * 1024
 
 
 class Owner(Protocol):
@@ -44,6 +45,7 @@ class Uplink:
         self.delivery = Delivery()
         self._loop, self._owner = loop, owner
         self._target = address, port, their_key, keys, b"agent" + secrets.token_bytes(12)
+        self._host: Host  # As of the latest connection.
         self._epoch = 0
         self._seated = False
         self._silent_ticks = 0
@@ -53,9 +55,8 @@ class Uplink:
         loop.every(frames.TICK_SECONDS, self._tick)
 
     def send(self, payload: bytes) -> None:
-        outgoing = self.delivery.send(payload)
-        if self._seated:
-            self._transmit(outgoing)
+        self.delivery.send(payload, lane_of(payload, self.delivery.waiting))
+        self._transmit_due()
 
     def when_caught_up(self, task: Callable[[], object]) -> None:
         """Holds a flood back, since a cell's end must wait behind it. Never waits for long."""
@@ -64,7 +65,7 @@ class Uplink:
 
     def _release_if_caught_up(self) -> None:
         away = not self._seated or self._silent_ticks >= _AWAY_AFTER_TICKS
-        if away or self.delivery.backlog_bytes < _CAUGHT_UP_BYTES:
+        if away or not self.delivery.is_behind:
             while self._held_back:
                 self._held_back.pop()()
 
@@ -85,6 +86,7 @@ class Uplink:
     def _on_attempt(self) -> None:
         answer = self._line.answer(0)
         if answer is Answer.ADMITTED:
+            self._host = self._owner.hello().host
             self._loop.after(0.001, self._speak_up)
         elif answer is Answer.DENIED:
             self._owner.on_refusal(
@@ -116,6 +118,11 @@ class Uplink:
     def _transmit(self, outgoing: Outgoing) -> None:
         self._line.send(frames.encode(self._epoch, *outgoing))
 
+    def _transmit_due(self) -> None:
+        if self._seated:
+            for outgoing in self.delivery.due(time.perf_counter()):
+                self._transmit(outgoing)
+
     def _read(self) -> None:
         for parts in waiting_messages(self._line.socket):
             self._silent_ticks = 0
@@ -138,6 +145,7 @@ class Uplink:
         if epoch == self._epoch:
             return
         self._epoch, self._seated, self._lost = epoch, True, False
+        self._host = self._owner.hello().host
         unheard, self.delivery = self.delivery.backlog, Delivery()
         for payload in unheard:
             self.send(payload)
@@ -149,13 +157,14 @@ class Uplink:
             if self._lost:
                 self._lost = False
                 self._owner.say("The notebook is back.")
-            deliver, answers = self.delivery.receive(header, len(payload))
+            whole, answers = self.delivery.receive(header, payload, time.perf_counter())
             for answer in answers:
                 self._transmit(answer)
-            if deliver:
-                self._owner.on_payload(payload)
+            self._transmit_due()
+            if whole:
+                self._owner.on_payload(whole)
         elif isinstance(header, Ping):
-            self._say(Pong(header.sent, time.time()))
+            self._say(Pong(header.sent, time.time(), self._host.address, self._host.dialled))
         else:  # Stranger or Goodbye: this epoch is over.
             self._seated = False
             if isinstance(header, Goodbye):

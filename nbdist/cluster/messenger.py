@@ -10,6 +10,7 @@ from nbdist.cluster.attendance import Member, MemberId, RankSeat
 from nbdist.cluster.diagnosis import describe_gone
 from nbdist.cluster.server import Server
 from nbdist.errors import NbdistError
+from nbdist.net.loop import Task
 from nbdist.net.switchboard import is_settled
 from nbdist.protocol.encoding import Message, Request, pack, reply_type
 from nbdist.protocol.messages import StopErrand
@@ -50,12 +51,20 @@ class Messenger:
         self._server.send({member.id: payload})
         return answer
 
-    def gather(self, answers: Mapping[int, Future[R]], timeout: float = math.inf) -> dict[int, R]:
-        """Wait for the answers, which are by rank. Errors name the rank and its host."""
+    def gather(
+        self,
+        answers: Mapping[int, Future[R]],
+        timeout: float = math.inf,
+        pulse: Task = lambda: None,
+    ) -> dict[int, R]:
+        """Wait for the answers, which are by rank. Errors name the rank and its host.
+
+        `pulse` is called several times a second meanwhile.
+        """
         deadline, before = time.monotonic() + timeout, self._server.attendance
         try:
             return {
-                rank: self._result(rank, before.member_of(rank), answer, deadline)
+                rank: self._result(rank, before.member_of(rank), answer, deadline, pulse)
                 for rank, answer in answers.items()
             }
         except KeyboardInterrupt:  # The user's code may be what keeps them from answering.
@@ -69,14 +78,17 @@ class Messenger:
         rank = member.ranks[0]
         answer = self.call_agent(member, request)
         try:
-            return self._result(rank, member, answer, math.inf)
+            return self._result(rank, member, answer, math.inf, lambda: None)
         finally:
             answer.cancel()
 
-    def _result(self, rank: int, member: Member, answer: Future[R], deadline: float) -> R:
+    def _result(
+        self, rank: int, member: Member, answer: Future[R], deadline: float, pulse: Task
+    ) -> R:
         who = f"rank {rank} ({member.host.name})"
         while not is_settled(answer):
             self._server.check_open()
+            pulse()
             now = self._server.attendance.members.get(member.id)
             if now is None or now.left or (now.away_ticks or 0) >= _GIVE_UP_TICKS:
                 raise NbdistError(describe_gone([rank], {rank: member.host}))

@@ -6,7 +6,7 @@ All state here changes on that thread. Other threads read `attendance`, and post
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -103,7 +103,19 @@ class Server:
             return
         for name, payload in payloads.items():
             if link := self.links.get(name):
-                self._transmit(name, *link.delivery.send(payload))
+                link.send(payload)
+                self._transmit_due(name)
+            else:  # It left, perhaps after the caller had read its seats.
+                for slot in unpack(payload).slots or [None]:
+                    self.board.abandon((name, slot), "it is gone, as its worker has ended.")
+
+    def slow_links(self, ranks: Collection[int]) -> list[str]:
+        """A line for each machine of these ranks whose link keeps a cell waiting."""
+        return [
+            f"… The link to {member.host.name} is slow: {link.note}"
+            for member in self.attendance.machines
+            if (link := self.links.get(member.id)) and link.note and set(member.ranks) & set(ranks)
+        ]
 
     # For the I/O thread.
 
@@ -166,11 +178,15 @@ class Server:
             return True
         return bool(self._settings.remote) and keys.knows_worker(key)
 
-    def _transmit(self, name: MemberId, header: Header, payload: bytes = b"") -> None:
+    def _transmit(self, name: MemberId, header: Header, payload: bytes | memoryview = b"") -> None:
         link = self.links[name]
         if not self._door.send(name, frames.encode(link.epoch, header, payload)):
             link.connected = False
             self.loop.post(partial(self._report_presence, name))
+
+    def _transmit_due(self, name: MemberId) -> None:
+        for outgoing in self.links[name].delivery.due(time.perf_counter()):
+            self._transmit(name, *outgoing)
 
     def _report_presence(self, name: MemberId) -> None:
         if (link := self.links.get(name)) is None:
@@ -182,7 +198,7 @@ class Server:
 
     def _tick(self) -> None:
         for name, link in self.links.items():
-            link.silent_ticks += 1
+            link.tick()
             self._transmit(name, Ping(time.perf_counter()))
             self._transmit(name, *link.delivery.tick())
             self._report_presence(name)
@@ -222,11 +238,12 @@ class Server:
         if isinstance(header, Pong):
             link.on_pong(header)
         elif isinstance(header, Data | Sync):
-            deliver, answers = link.delivery.receive(header, len(payload))
+            whole, answers = link.delivery.receive(header, payload, time.perf_counter())
             for answer in answers:
                 self._transmit(name, *answer)
-            if deliver:
-                self._dispatch(name, unpack(payload))
+            self._transmit_due(name)
+            if whole:
+                self._dispatch(name, unpack(whole))
 
     def _dispatch(self, name: MemberId, packet: Packet) -> None:
         slot = packet.slots[0] if packet.slots else None

@@ -13,7 +13,7 @@ from nbdist.output.screen import Panel, Screen
 from nbdist.protocol.chunks import CHUNK_BYTES
 from nbdist.wording import name_size, progress_line
 
-# Enough to keep the link busy, and so little that Stop and status never wait long behind it.
+# Enough to keep the link busy. The link itself lets Stop and status go first.
 _WINDOW_BYTES = 4 * CHUNK_BYTES
 _LEAST_BYTES = 16 * 1024  # What a request counts for, however small.
 _QUIET_SECONDS = 0.5
@@ -55,7 +55,7 @@ class Window:
     def _land(self) -> None:
         answers, size, take = self._flying.popleft()
         self._bytes -= max(size, _LEAST_BYTES)
-        for answer in self._messenger.gather(answers).values():
+        for answer in self._messenger.gather(answers, pulse=lambda: self._advance(0)).values():
             if take:
                 take(answer)
         self._advance(size)

@@ -57,7 +57,7 @@ class Door:
         loop.watch(self._gate.socket, self._check_key)
         loop.watch(self._socket, self._read)
 
-    def send(self, to: bytes, parts: Sequence[bytes]) -> bool:
+    def send(self, to: bytes, parts: Sequence[bytes | memoryview]) -> bool:
         """False if that peer is not connected."""
         try:
             self._socket.send_multipart([to, *parts], zmq.NOBLOCK, copy=False)
@@ -133,12 +133,12 @@ class Line:
             return Answer.SILENT
         return _ANSWERS[recv_monitor_message(self.events)["event"]]  # type: ignore[index]
 
-    def send(self, parts: Sequence[bytes]) -> None:
+    def send(self, parts: Sequence[bytes | memoryview]) -> None:
         """Drops the message if the line is down."""
         with contextlib.suppress(zmq.Again):
             self.socket.send_multipart(parts, zmq.NOBLOCK, copy=False)
 
-    def ask(self, parts: Sequence[bytes], timeout: float) -> list[zmq.Frame] | None:
+    def ask(self, parts: Sequence[bytes | memoryview], timeout: float) -> list[zmq.Frame] | None:
         if self.socket.poll(round(timeout * 1000), zmq.POLLOUT):
             self.send(parts)
             if _readable(self.socket, timeout):

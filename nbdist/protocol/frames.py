@@ -70,6 +70,8 @@ class Ping(Struct, tag="ping"):
 class Pong(Struct, tag="pong"):
     sent: float
     clock: float
+    address: Name  # These two as in `Host`: either machine may get a new address.
+    dialled: Name
 
 
 class Goodbye(Struct, tag="goodbye"):
@@ -77,8 +79,13 @@ class Goodbye(Struct, tag="goodbye"):
 
 
 class Data(Struct, tag="data"):
-    number: int
+    """A piece of a payload. Offsets count the bytes of all the pieces of an epoch."""
+
+    offset: int
     acknowledged: int
+    lane: Name
+    first: bool
+    last: bool
 
 
 class Sync(Struct, tag="sync"):
@@ -100,7 +107,9 @@ class OtherProtocol(Exception):
         )
 
 
-def encode(epoch: int, header: Header, payload: bytes = b"") -> list[bytes]:
+def encode(
+    epoch: int, header: Header, payload: bytes | memoryview = b""
+) -> list[bytes | memoryview]:
     return [PROTOCOL, encode_escaping((epoch, header)), payload]
 
 

@@ -27,6 +27,10 @@ if TYPE_CHECKING:  # `save` also works outside a rank, where its kernel would be
 _AWAY_SECONDS = 10  # Silence for so long means that the laptop is away.
 _POLL_SECONDS = 0.01
 _QUIET_SECONDS = 1
+_NOT_THERE_YET = (
+    "The notebook was out of reach, so what nbdist.save saved may not be there yet: "
+    "it waits on this machine, and follows when the link is back."
+)
 
 _saving: ContextVar[bool] = ContextVar("saving", default=False)
 _saver: "Saver | None" = None
@@ -125,7 +129,7 @@ class Saver:
             time.sleep(_POLL_SECONDS * (10 if is_slow else 1))
         if shown:
             print(f"\r{'':{len(shown)}}\r", end="", flush=True)
-        for problem in arrival.problems if arrival else []:
+        for problem in arrival.problems if arrival else [_NOT_THERE_YET]:
             print(problem, file=sys.stderr)
 
     def _ask(self) -> Arrival | None:
