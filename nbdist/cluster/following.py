@@ -73,11 +73,13 @@ class Follower:
             if not run.done:
                 with contextlib.suppress(Empty):
                     run.bell.get(timeout=_FRAME_SECONDS)
+            needs_no_more = run.attend(run)
             if run.done:
                 return True
             self._server.check_open()
             unreachable = self._unreachable()
-            if unreachable and execution.is_over(unreachable):
+            only_absent = needs_no_more and execution.running.issubset(unreachable)
+            if unreachable and (only_absent or execution.is_over(unreachable)):
                 self._runs.stop(run)  # In case that machine does come back.
                 return True
             if time.monotonic() > deadline:

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -29,7 +30,16 @@ _RUNS_KEPT = 32  # For output from threads that outlive their cell.
 _UNCLAIMED_KEPT = 8
 
 R = TypeVar("R")
-Work = str | Job[Any]
+
+
+@dataclass(frozen=True)
+class Solo:
+    """Work that each rank does as a world of one."""
+
+    work: str | Job[Any]
+
+
+Work = str | Job[Any] | Solo
 
 
 @dataclass(eq=False)
@@ -42,6 +52,8 @@ class Run:
     recoveries: dict[int, Future[Recovery]] = field(default_factory=dict)
     done: bool = False
     announced: bool = False
+    # Called on the follower's thread, at each frame and bell. True: wait no more for absent ranks.
+    attend: Callable[["Run"], bool] = lambda run: False
     bell: SimpleQueue[None] = field(default_factory=SimpleQueue)
 
     @property
@@ -139,8 +151,9 @@ class Runs:
         try:
             if obstacle := why_not_idle(cell.ranks, self._server.attendance):
                 raise NbdistError(obstacle)
+            work, solo = (work.work, True) if isinstance(work, Solo) else (work, False)
             code, job = ("", pack(work, exact=True)) if isinstance(work, Job) else (work, b"")
-            self._messenger.send(cell.ranks, m.Execute(cell, code, job))
+            self._messenger.send(cell.ranks, m.Execute(cell, code, job, solo))
         except NbdistError as refusal:
             run.refusal = refusal
             run.execution.running = frozenset()

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.runs import Run
+from nbdist.cluster.runs import Run, Work
 from nbdist.errors import NbdistError
 from nbdist.features.journal.messages import GetJournal, RunApart
 from nbdist.output.merge import Bundle
@@ -18,7 +18,7 @@ from nbdist.ranks import RankSpec, name_with_hosts
 _ANSWER_SECONDS = 10
 
 
-def run_and_show(host: ClusterHost, code: str, ranks: RankSpec, timeout: float | None) -> Run:
+def run_and_show(host: ClusterHost, code: Work, ranks: RankSpec, timeout: float | None) -> Run:
     """`%%distributed --show`."""
     _check_guarded(host, "--show")
     run = host.run(code, ranks, timeout=timeout, capture=True)
