@@ -27,7 +27,7 @@ class Execution:
     def on_end(self, rank: int, end: CellEnd) -> None:
         if rank in self.running:
             self.ends[rank] = end
-            self._note_lost(end.lost)
+            self._note_lost([*end.lost, *end.group.left_behind])
             self._leave(rank)
 
     def on_death(self, rank: int, death: Died) -> None:

@@ -152,6 +152,24 @@ class Hello(_Message, tag="hello"):
     key: bytes
 
 
+class Letter(_Message, tag="letter"):
+    """A page of a letter on one of a cell's channels, or the fault that ends the channel."""
+
+    cell: int
+    channel: int
+    page: bytes = b""
+    more: bool = False
+    fault: Fault | None = None
+
+
+class Knock(_Message, tag="knock"):
+    """A sign of life, with the ranks whose letters the sender no longer reads in that cell."""
+
+    cell: int
+    gone: tuple[int, ...] = ()
+    wants_answer: bool = False
+
+
 class Bye(_Message, tag="bye"):
     """The sender is closing, with all of its operations finished."""
 
@@ -169,6 +187,8 @@ Message = (
     | Probe
     | Status
     | Verdict
+    | Letter
+    | Knock
     | Hello
     | Bye
 )
