@@ -2,6 +2,7 @@
 
 python run.py demo           run notebooks/Ops.ipynb on two local ranks and print its outputs
 python run.py lab [ARGS]     open that notebook in JupyterLab
+python run.py worker [ARGS]  on a PC: install the torch for its card, and run `nbdist worker ARGS`
 python run.py test [ARGS]    run the tests; --all adds the slow ones, other ARGS go to pytest
 python run.py bench [PARTS]  measure nbdist beside its peers; see docs/benchmarks.md
 python run.py install        only install, with the tools for tests and linting
@@ -11,11 +12,13 @@ from __future__ import annotations
 
 import hashlib
 import os
+import platform
 import re
 import signal
 import subprocess
 import sys
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -26,27 +29,58 @@ TORCH = "torch==2.13.0"
 OLDEST_PYTHON = (3, 11)
 
 
+def torch_requirement(system: str, machine: str, mac_version: str) -> list[str]:
+    """A laptop whose ranks are all remote needs no torch, so an old Mac takes what there is."""
+    if system != "Darwin":
+        return [TORCH]
+    if machine == "x86_64":
+        return []
+    return [TORCH] if int(mac_version.partition(".")[0]) >= 14 else ["torch>=2.7"]
+
+
 def install(*extras: str) -> None:
-    """Make .venv and install these extras, unless that was done for this pyproject.toml."""
-    recipe = (ROOT / "pyproject.toml").read_bytes() + os.fsencode(f"{TORCH} {ROOT}")
-    fingerprint = hashlib.sha256(recipe).hexdigest()
-    stamps = [VENV / f"nbdist-{extra}.installed" for extra in extras]
+    make_venv()
+    torch = torch_requirement(platform.system(), platform.machine(), platform.mac_ver()[0])
+    install_once(extras, *torch, "-e", f".[{','.join(extras)}]")
+    if os.name == "nt":
+        in_venv("-c", "import run; run.point_to_cuda_build()")
+
+
+def install_for_worker() -> None:
+    """torch comes before nbdist, or pip would fetch a build that cannot use the card."""
+    make_venv()
+    install_once(["driver"], "nvidia-ml-py>=12")
+    if status := in_venv("-c", "import run; run.install_torch_for_cards()"):
+        sys.exit(status)
+    install_once(["worker"], "-e", ".")
+
+
+def make_venv() -> None:
     if not PYTHON.exists():
         print("Making .venv", flush=True)
         if subprocess.call([sys.executable, "-m", "venv", "--clear", str(VENV)]):
             PYTHON.unlink(missing_ok=True)  # Or the next run would take it for a good one.
             sys.exit("Could not make .venv. On Debian or Ubuntu, install python3-venv first.")
+
+
+def install_once(purposes: Sequence[str], *packages: str) -> None:
+    """Unless that was done for these purposes and this pyproject.toml."""
+    recipe = (ROOT / "pyproject.toml").read_bytes() + os.fsencode(f"{TORCH} {ROOT}")
+    fingerprint = hashlib.sha256(recipe).hexdigest()
+    stamps = [VENV / f"nbdist-{purpose}.installed" for purpose in purposes]
     if not all(stamp.exists() and stamp.read_text() == fingerprint for stamp in stamps):
-        print(f"Installing nbdist and {TORCH}; the first time takes a few minutes", flush=True)
-        if in_venv("-m", "pip", "install", "--quiet", TORCH, "-e", f".[{','.join(extras)}]"):
-            sys.exit("pip could not install nbdist; its reason is above. Mend that and run again.")
+        pip_install("--quiet", *packages)
         for stamp in stamps:
             stamp.write_text(fingerprint)
-    if os.name == "nt":
-        in_venv("-c", "import run; run.point_to_cuda_build()")
 
 
-def in_venv(*arguments: str) -> int:
+def pip_install(*arguments: str) -> None:
+    print(f"pip install {' '.join(arguments)} (the first time takes a few minutes)", flush=True)
+    if in_venv("-m", "pip", "install", *arguments):
+        sys.exit("pip could not install that; its reason is above. Mend it and run again.")
+
+
+def in_venv(*arguments: str, folder: Path = ROOT) -> int:
     """Run the venv's Python, as if activated, and give its exit status."""
     environment = dict(os.environ, VIRTUAL_ENV=str(VENV))
     # JUPYTER_PATH puts the venv's "python3" kernel ahead of one that the user has registered.
@@ -55,9 +89,27 @@ def in_venv(*arguments: str) -> int:
     # Ctrl+C reaches the child too, which decides: JupyterLab asks before it stops.
     handler = signal.signal(signal.SIGINT, lambda *_: None)
     try:
-        return subprocess.call([str(PYTHON), *arguments], cwd=ROOT, env=environment)
+        return subprocess.call([str(PYTHON), *arguments], cwd=folder, env=environment)
     finally:
         signal.signal(signal.SIGINT, handler)
+
+
+def install_torch_for_cards() -> None:
+    """Runs in the venv, at every start: the card or its driver may have changed."""
+    from nbdist.machine.gpus import driver_cuda_version, gpus
+    from nbdist.machine.torch_build import NO_TORCH_FOR_INTEL_MACS, is_intel_mac
+    from nbdist.machine.torch_versions import cuda_build, installed_torch, torch_to_install
+
+    if is_intel_mac():
+        sys.exit(NO_TORCH_FOR_INTEL_MACS)
+    cards, driver = [card.capability for card in gpus()], driver_cuda_version()
+    if cards and not cuda_build("", list(filter(any, cards)), driver):
+        print("No build of torch suits this card and driver: try a newer driver from NVIDIA.")
+    wanted = torch_to_install(installed_torch(), cards, driver)
+    if wanted == [TORCH]:
+        wanted = torch_requirement(platform.system(), platform.machine(), platform.mac_ver()[0])
+    if wanted:
+        pip_install(*wanted)  # With pip's progress bar, as this may be gigabytes.
 
 
 def point_to_cuda_build() -> None:
@@ -112,6 +164,9 @@ def main(command: str = "", *arguments: str) -> int:
     if command == "lab":
         install("lab")
         return in_venv("-m", "jupyterlab", str(NOTEBOOK), *arguments)
+    if command == "worker":
+        install_for_worker()
+        return in_venv("-m", "nbdist", "worker", *arguments, folder=Path.cwd())
     if command == "test":
         install("test")
         selection = ["-m", "slow or not slow"] if "--all" in arguments else []

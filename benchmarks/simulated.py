@@ -62,7 +62,8 @@ class Machine:
 
 def main(endpoint: str, code: str, ranks: str) -> None:
     address, _, port = endpoint.partition(":")
-    key, loop = find_notebook(address, int(port), code, "simulated", lambda news: None), Loop()
+    key = find_notebook((address, int(port)), code, "simulated", lambda news: None).key
+    loop = Loop()
     for number in range(int(ranks) // RANKS_PER_MACHINE):
         Machine(loop, number, address, int(port), key)
     loop.run()

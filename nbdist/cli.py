@@ -32,7 +32,12 @@ def _parser() -> Parser:
 
     worker = commands.add_parser("worker", help="offer this machine's ranks to a notebook")
     worker.set_defaults(run=_worker)
-    worker.add_argument("address", metavar="ADDRESS[:PORT]", help="as %%dist_init shows it")
+    worker.add_argument(
+        "address",
+        nargs="?",
+        metavar="ADDRESS[:PORT]",
+        help="as %%dist_init shows it, or a name such as mac.local (found on the LAN)",
+    )
     worker.add_argument("--code", default=os.environ.get("NBDIST_CODE"), help=code_help)
     worker.add_argument("--procs", type=int, metavar="N", help="ranks here (one per GPU, or one)")
     worker.add_argument("--gpus", type=gpu_list, metavar="0,1", help="the GPUs to use (all)")
@@ -56,10 +61,16 @@ def _parser() -> Parser:
 
 
 def _notebook_endpoint(text: str) -> tuple[str, int]:
-    from nbdist.machine.addresses import parse_endpoint
+    from nbdist.machine.addresses import is_local_name, parse_endpoint
+    from nbdist.net import discovery
     from nbdist.protocol.frames import DEFAULT_PORT
 
-    address, port = parse_endpoint(text, DEFAULT_PORT)
+    address, port = parse_endpoint(text, DEFAULT_PORT, names=True)
+    if is_local_name(address) and not discovery.is_on():
+        raise NbdistError(
+            f"{address} is not a numeric IPv4 address, and {discovery.SWITCH} has turned names "
+            "off: give the address that %dist_init shows."
+        )
     if port == 65535:
         raise NbdistError("A notebook cannot use port 65535: copy the line that %dist_init shows.")
     return address, port
@@ -69,9 +80,15 @@ def _worker(arguments: argparse.Namespace) -> int:
     from nbdist.agent.offer import Offer, assign_gpus
     from nbdist.machine.addresses import interface_address
     from nbdist.mains.worker_main import serve
+    from nbdist.net import discovery
     from nbdist.net.pairing import normalise_code
 
-    address, port = _notebook_endpoint(arguments.address)
+    endpoint = _notebook_endpoint(arguments.address) if arguments.address else None
+    if not (endpoint or discovery.is_on()):
+        raise NbdistError(
+            f"{discovery.SWITCH} has turned the search for a notebook off: "
+            "give the address that %dist_init shows."
+        )
     code = normalise_code(arguments.code) if arguments.code else None
     offer = Offer(
         assign_gpus(arguments.procs, arguments.gpus, arguments.device),
@@ -80,7 +97,7 @@ def _worker(arguments: argparse.Namespace) -> int:
         interface_address(arguments.interface) if arguments.interface else None,
         names_gpus=bool(arguments.gpus),
     )
-    return serve(address, port, code, offer, arguments.workdir)
+    return serve(endpoint, code, offer, arguments.workdir)
 
 
 def _doctor(arguments: argparse.Namespace) -> int:

@@ -2,18 +2,32 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from typing import NamedTuple
 
 from nbdist.errors import NbdistError
-from nbdist.net import keys, pairing
-from nbdist.net.sockets import Answer, Line
+from nbdist.machine.addresses import address_towards, is_local_name
+from nbdist.machine.firewall import port_advice
+from nbdist.net import discovery, keys, pairing
+from nbdist.net.sockets import Answer, Line, is_mute
+
+MUTE = "accepts connections and then says nothing, as a firewall such as macOS's makes it do"
 
 _ATTEMPT_SECONDS = 3
 _ABSENT = {
-    Answer.REFUSED: "nothing listens there yet; run %dist_init --remote in the notebook",
-    Answer.SILENT: "no answer; check the address, the network and the notebook's firewall",
+    Answer.REFUSED: "nothing listens there yet; run %dist_init --remote in the notebook.",
+    Answer.SILENT: "no answer; check the address, the network and the notebook's firewall.",
 }
+_TYPE_THE_ADDRESS = (
+    "If %dist_init is waiting already, this network hides it: type the line with the address."
+)
+
+
+class Notebook(NamedTuple):
+    address: str
+    port: int
+    key: bytes
 
 
 def knock(address: str, port: int, notebook_key: bytes) -> Answer:
@@ -23,37 +37,101 @@ def knock(address: str, port: int, notebook_key: bytes) -> Answer:
 
 
 def find_notebook(
-    address: str, port: int, code: str | None, host: str, say: Callable[[str], None]
-) -> bytes:
-    """Wait until the notebook lets this machine in. Returns the notebook's key."""
-    told = ""
+    endpoint: tuple[str, int] | None, code: str | None, host: str, say: Callable[[str], None]
+) -> Notebook:
+    """Wait until a notebook lets this machine in: the one at `endpoint`, or any on the LAN."""
+    search = _Search(code, host, say)
+    told: set[str] = set()
     while True:
-        answer = Answer.WRONG_KEY
-        for key in keys.notebook_keys(address):
-            answer = knock(address, port, key)
-            if answer is Answer.ADMITTED:
-                return key
-            if answer is not Answer.WRONG_KEY:
-                break
-        if answer not in _ABSENT:
-            code = code or _ask_for_code(address)
-            answer = pairing.pair(address, port, code, host, _ATTEMPT_SECONDS)
-            if answer is Answer.ADMITTED:
-                say("Paired. From now on this machine needs only the address.")
-                continue
-            if answer not in _ABSENT:
-                raise NbdistError(explain_rejected_code(answer, f"{address}:{port}"))
-        if told != _ABSENT[answer]:
-            told = _ABSENT[answer]
-            say(f"Waiting for the notebook at {address}:{port}: {told}.")
+        for outcome in search.at(*endpoint) if endpoint else search.anywhere():
+            if isinstance(outcome, Notebook):
+                return outcome
+            if outcome not in told:
+                told.add(outcome)
+                say(outcome)
         time.sleep(0.5)
+
+
+class _Search:
+    """Each public method makes one round, and yields the notebook or what stands in the way."""
+
+    def __init__(self, code: str | None, host: str, say: Callable[[str], None]) -> None:
+        self._code, self._host, self._say = code, host, say
+
+    def at(self, typed: str, port: int) -> Iterator[Notebook | str]:
+        addresses = discovery.resolve(typed) if is_local_name(typed) else [typed]
+        if not addresses:
+            yield f"Waiting for {typed}: no machine answers to that name. {_TYPE_THE_ADDRESS}"
+        for address in addresses:
+            answer, key = self._knock(address, port, keys.notebook_keys(address))
+            if answer not in (Answer.ADMITTED, *_ABSENT) and not _is_firewalled(address, port):
+                self._code = self._code or _ask_for_code(f"the notebook at {typed}")
+                answer, key = self._pair(address, port, self._code)
+            if answer is Answer.ADMITTED:
+                yield Notebook(address, port, key)
+            elif obstacle := _obstacle(answer, address, port):
+                yield obstacle
+            else:
+                raise NbdistError(explain_rejected_code(answer, f"{typed}:{port}"))
+
+    def anywhere(self) -> Iterator[Notebook | str]:
+        known = {discovery.fingerprint(key): key for key in keys.notebook_keys("")}
+        if not known:
+            self._code = self._code or _ask_for_code("any notebook")
+        found = [(it, address) for it in discovery.look() for address in it.addresses]
+        if not found:
+            yield f"Looking for a notebook that runs %dist_init --remote. {_TYPE_THE_ADDRESS}"
+        answers = {}
+        if self._code:  # First, as it says which of several notebooks is meant.
+            for sighting, address in found:
+                answer, key = self._pair(address, sighting.port, self._code)
+                if answer is Answer.ADMITTED:
+                    yield Notebook(address, sighting.port, key)
+                answers[address, sighting.port] = answer
+        for sighting, address in found:
+            answer = answers.get((address, sighting.port), Answer.WRONG_KEY)
+            if answer not in _ABSENT and sighting.fingerprint in known:
+                answer, key = self._knock(address, sighting.port, [known[sighting.fingerprint]])
+                if answer is Answer.ADMITTED:
+                    yield Notebook(address, sighting.port, key)
+            advice = "the code is wrong or has expired" if self._code else "add --code"
+            yield _obstacle(answer, address, sighting.port) or (
+                f"The notebook on {sighting.host} does not know this machine: {advice}. "
+                "Still looking for another."
+            )
+
+    def _knock(self, address: str, port: int, known: list[bytes]) -> tuple[Answer, bytes]:
+        for key in known:
+            if (answer := knock(address, port, key)) is not Answer.WRONG_KEY:
+                return answer, key
+        return Answer.WRONG_KEY, b""
+
+    def _pair(self, address: str, port: int, code: str) -> tuple[Answer, bytes]:
+        answer = pairing.pair(address, port, code, self._host, _ATTEMPT_SECONDS)
+        if answer is not Answer.ADMITTED:
+            return answer, b""
+        self._say("Paired. From now on this machine needs no code.")
+        return self._knock(address, port, keys.notebook_keys(address))
+
+
+def _is_firewalled(address: str, port: int) -> bool:
+    return is_mute(address, port, _ATTEMPT_SECONDS)
+
+
+def _obstacle(answer: Answer, address: str, port: int) -> str:
+    """Empty if a notebook itself gave that answer."""
+    waiting = f"Waiting for the notebook at {address}:{port}:"
+    if answer in (Answer.SILENT, Answer.WRONG_KEY) and _is_firewalled(address, port):
+        commands = port_advice(address_towards(address), port, port + 1)
+        return f"{waiting} it {MUTE}. If the address is right, run on that machine:\n{commands}"
+    return f"{waiting} {_ABSENT[answer]}" if answer in _ABSENT else ""
 
 
 def explain_rejected_code(answer: Answer, endpoint: str) -> str:
     if answer is Answer.DENIED:
         return (
             f"That code has expired: the notebook at {endpoint} has stopped waiting for ranks. "
-            "To add this machine, run %dist_shutdown and %dist_init with a larger --remote there."
+            "To add this machine, run %dist_init with a larger --remote there."
         )
     return (
         f"The code is wrong or has expired, or {endpoint} is not an nbdist notebook: "
@@ -61,7 +139,7 @@ def explain_rejected_code(answer: Answer, endpoint: str) -> str:
     )
 
 
-def _ask_for_code(address: str) -> str:
+def _ask_for_code(notebook: str) -> str:
     try:
         if sys.stdin is not None:
             print("Pairing code, as %dist_init shows it: ", end="", flush=True)
@@ -69,6 +147,6 @@ def _ask_for_code(address: str) -> str:
     except (EOFError, OSError):
         print()
     raise NbdistError(
-        f"This machine is not paired with the notebook at {address}: "
+        f"This machine is not paired with {notebook}: "
         "add --code with the code that %dist_init shows while it waits."
     )

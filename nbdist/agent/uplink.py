@@ -3,9 +3,12 @@
 import secrets
 import time
 from collections.abc import Callable
+from ipaddress import IPv4Address
 from typing import Protocol
 
+from nbdist.machine import clock
 from nbdist.net.delivery import Delivery, Outgoing
+from nbdist.net.discovery import Lookout
 from nbdist.net.keys import KeyPair
 from nbdist.net.lanes import lane_of
 from nbdist.net.loop import Loop, waiting_messages
@@ -40,11 +43,22 @@ class Owner(Protocol):
 
 class Uplink:
     def __init__(
-        self, loop: Loop, owner: Owner, address: str, port: int, their_key: bytes, keys: KeyPair
+        self,
+        loop: Loop,
+        owner: Owner,
+        address: str,
+        port: int,
+        their_key: bytes,
+        keys: KeyPair,
+        notebook_name: str = "",
     ) -> None:
+        self.address = address  # The one being dialled.
         self.delivery = Delivery()
         self._loop, self._owner = loop, owner
-        self._target = address, port, their_key, keys, b"agent" + secrets.token_bytes(12)
+        self._last_heard_at = address
+        self._turn = 0  # Of the announced addresses, since the notebook was last heard.
+        self._lookout = Lookout(port - 1, their_key, notebook_name)
+        self._target = port, their_key, keys, b"agent" + secrets.token_bytes(12)
         self._host: Host  # As of the latest connection.
         self._epoch = 0
         self._seated = False
@@ -75,11 +89,13 @@ class Uplink:
         self.delivery = Delivery()
 
     def close(self) -> None:
+        self._lookout.close()
         self._say(Goodbye())
         self._line.close(linger=300)
 
     def _dial(self) -> None:
-        self._line = Line(*self._target)
+        self._line = Line(self.address, *self._target)
+        self._ticks_on_line = 0
         self._loop.watch(self._line.socket, self._read)
         self._loop.watch(self._line.events, self._on_attempt)
 
@@ -95,16 +111,32 @@ class Uplink:
 
     def _tick(self) -> None:
         self._silent_ticks += 1
-        if self._silent_ticks % _REDIAL_AFTER_TICKS == 0:
-            if self._seated and not self._lost:
-                self._lost = True
-                self._owner.say("The notebook is out of reach. The ranks go on; still dialling.")
-            self._loop.unwatch(self._line.socket)
-            self._loop.unwatch(self._line.events)
-            self._line.close()
-            self._dial()
+        self._ticks_on_line += 1
+        is_away = self._silent_ticks >= _AWAY_AFTER_TICKS
+        self._lookout.want(is_away and not IPv4Address(self._last_heard_at).is_loopback)
+        if self._silent_ticks == _REDIAL_AFTER_TICKS and self._seated:
+            self._lost = True
+            self._owner.say("The notebook is out of reach. The ranks go on; still dialling.")
+        if is_away:
+            self._redial_if_due()
+        else:
+            self._last_heard_at, self._turn = self.address, 0
         self._speak_up()
         self._release_if_caught_up()
+
+    def _redial_if_due(self) -> None:
+        """At each address in turn, and at once when the notebook is first announced elsewhere."""
+        announced = self._lookout.addresses
+        has_moved = announced and not self._turn and self.address not in announced
+        if min(self._silent_ticks, self._ticks_on_line) < _REDIAL_AFTER_TICKS and not has_moved:
+            return
+        choices = list(dict.fromkeys([*announced, self._last_heard_at]))
+        self.address = choices[self._turn % len(choices)]
+        self._turn += bool(announced)
+        self._loop.unwatch(self._line.socket)
+        self._loop.unwatch(self._line.events)
+        self._line.close()
+        self._dial()
 
     def _speak_up(self) -> None:
         if self._seated:
@@ -164,7 +196,7 @@ class Uplink:
             if whole:
                 self._owner.on_payload(whole)
         elif isinstance(header, Ping):
-            self._say(Pong(header.sent, time.time(), self._host.address, self._host.dialled))
+            self._say(Pong(header.sent, clock.now(), self._host.address, self._host.dialled))
         else:  # Stranger or Goodbye: this epoch is over.
             self._seated = False
             if isinstance(header, Goodbye):

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
+from nbdist.machine import clock
 from nbdist.net.delivery import MAIN_LANE, Delivery
 from nbdist.net.lanes import lane_of
 from nbdist.protocol.encoding import pack, tag_of, unpack
@@ -66,4 +67,4 @@ class MemberLink:
 
     def on_pong(self, pong: Pong) -> None:
         trip = time.perf_counter() - pong.sent
-        self._samples.append((trip, pong.clock - (time.time() - trip / 2)))
+        self._samples.append((trip, pong.clock - (clock.now() - trip / 2)))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from nbdist.doctor import network, software, way_to_notebook
 from nbdist.doctor.findings import Finding, Status
 from nbdist.doctor.self_test import check_two_ranks
+from nbdist.machine.torch_build import NO_TORCH_FOR_INTEL_MACS, is_intel_mac
 from nbdist.net.pairing import normalise_code
 from nbdist.protocol.frames import DEFAULT_PORT
 
@@ -37,6 +38,9 @@ def _findings(endpoint: tuple[str, int] | None, code: str | None) -> Iterator[Fi
     else:
         yield from way_to_notebook.check_way(*endpoint, code, can_pair=keys.status is Status.OK)
     yield network.advise_on_firewall()
+    if is_intel_mac():
+        yield Finding(Status.NOTE, "torch", NO_TORCH_FOR_INTEL_MACS)
+        return
     torch_works = True
     for finding in software.check_torch():
         torch_works &= (finding.subject, finding.status) != ("torch", Status.FAILED)

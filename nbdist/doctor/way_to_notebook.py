@@ -8,39 +8,49 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from nbdist.agent.first_contact import explain_rejected_code, knock
+from nbdist.agent.first_contact import MUTE, explain_rejected_code, knock
 from nbdist.doctor.findings import Finding, Status
 from nbdist.doctor.network import gloo_interface_command
 from nbdist.errors import NbdistError
-from nbdist.machine.addresses import Kind, adapters, address_towards
+from nbdist.machine.addresses import Kind, adapters, address_towards, is_local_name
 from nbdist.machine.firewall import port_advice
-from nbdist.net import keys, pairing
-from nbdist.net.sockets import Answer
+from nbdist.net import discovery, keys, pairing
+from nbdist.net.sockets import Answer, greets, is_mute
 
 # Windows repeats a refused attempt for two seconds before it reports it.
 _PATIENCE_SECONDS = 4.0
 _SLOW_SECONDS = 0.02
-_ZEROMQ_GREETING = b"\xff"
 
 
 def check_way(
     address: str, port: int, code: str | None, can_pair: bool = True
 ) -> Iterator[Finding]:
+    if is_local_name(address):
+        if not (found := discovery.resolve(address)):
+            text = f"No machine answers to {address}, or this network blocks multicast."
+            yield Finding(Status.FAILED, "Name", text, "Give the address that %dist_init shows.")
+            return
+        yield Finding(Status.OK, "Name", f"{address} is {found[0]}.")
+        address = found[0]
     try:
         ours = address_towards(address)
     except NbdistError as error:
         yield Finding(Status.FAILED, "Route", str(error))
         return
     yield _describe_route(ours)
-    dialled = port
+    dialled, advice = port, port_advice(ours, port, port + 1)
     try:
-        is_notebook = _greets_like_a_notebook(address, port)
-        if is_notebook:
+        if is_notebook := greets(address, port, _PATIENCE_SECONDS):
             dialled = port + 1
-            _connect(address, dialled).close()
+            is_firewalled = not greets(address, dialled, _PATIENCE_SECONDS)
+        else:  # A store has one port, and a notebook two.
+            is_firewalled = is_mute(address, port + 1, _PATIENCE_SECONDS)
     except OSError as error:
-        advice = port_advice(ours, port, port + 1)
         yield _explain_no_connection(error, f"{address}:{dialled}", advice)
+        return
+    if is_firewalled:
+        remedy = f"If the address is right, run on the notebook's machine:\n{advice}"
+        yield Finding(Status.FAILED, "Notebook", f"{address}:{dialled} {MUTE}.", remedy)
         return
     if is_notebook:
         yield Finding(Status.OK, "Notebook", f"{address} answers on {port} and {port + 1}.")
@@ -52,7 +62,8 @@ def check_way(
             "Notebook",
             f"{address}:{port} is open, but not for workers.",
             "That is right for %dist_store and %dist_etcd. "
-            "A worker needs the address that %dist_init shows.",
+            "A worker needs the address that %dist_init shows.\n"
+            f"If this is that address, its firewall is in the way. Run there:\n{advice}",
         )
     yield _check_delay(address, port)
 
@@ -68,12 +79,6 @@ def _describe_route(ours: str) -> Finding:
 
 def _connect(address: str, port: int) -> socket.socket:
     return socket.create_connection((address, port), _PATIENCE_SECONDS)
-
-
-def _greets_like_a_notebook(address: str, port: int) -> bool:
-    with _connect(address, port) as connection, suppress(OSError):
-        return connection.recv(1) == _ZEROMQ_GREETING
-    return False
 
 
 def _explain_no_connection(error: OSError, endpoint: str, firewall_commands: str) -> Finding:

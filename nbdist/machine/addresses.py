@@ -94,14 +94,31 @@ def parse_address(text: str) -> str:
     return str(address)
 
 
-def parse_endpoint(text: str, default_port: int) -> tuple[str, int]:
-    """The address and port in `ADDRESS` or `ADDRESS:PORT`."""
+def is_local_name(text: str) -> bool:
+    """Such as mac.local, which only the LAN's mDNS knows."""
+    return bool(re.fullmatch(r"[\w-]{1,63}\.local", text, re.ASCII | re.IGNORECASE))
+
+
+def parse_endpoint(text: str, default_port: int, names: bool = False) -> tuple[str, int]:
+    """The address and port in `ADDRESS` or `ADDRESS:PORT`. With `names`, also in `NAME.local`."""
+
+    def parse_machine(machine: str) -> str:
+        name = machine.strip().removesuffix(".")
+        if names and is_local_name(name):
+            return name
+        if names and name[:1].isalpha() and name.lower() != "localhost":
+            raise NbdistError(
+                f"{machine!r} is not a numeric IPv4 address or a .local name: "
+                "write one such as 192.168.1.20 or mac.local."
+            )
+        return parse_address(machine)
+
     if text.count(":") != 1 or "/" in text:
-        return parse_address(text), default_port
+        return parse_machine(text), default_port
     address, port = text.strip().split(":")
     if not re.fullmatch(r"[0-9]{1,5}", port) or not 0 < int(port) < 65536:
         raise NbdistError(f"{port!r} in {text!r} is not a port: write a number from 1 to 65535.")
-    return parse_address(address), int(port)
+    return parse_machine(address), int(port)
 
 
 def address_towards(ip: str) -> str:

@@ -7,6 +7,10 @@ import platformdirs
 
 from nbdist.errors import NbdistError
 
+# On Windows, 0o700 in an administrator's shell locks the same user out of an ordinary one. There a
+# folder takes its parent's rights instead, and the user's own folders are private already.
+PRIVATE_MODE = 0o777 if os.name == "nt" else 0o700
+
 
 def config_folder() -> Path:
     """For keys and pairings. Created on first use, for this user alone."""
@@ -22,7 +26,7 @@ def _folder(name: str, usual: Path) -> Path:
     home = os.environ.get("NBDIST_HOME")
     folder = Path(home).expanduser().absolute() / name if home else usual
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=PRIVATE_MODE, parents=True, exist_ok=True)
     except OSError as error:
         raise NbdistError(
             f"Cannot make {folder} ({error.strerror}): "

@@ -1,11 +1,32 @@
 """Whether the installed torch can use this machine's card, found without importing torch."""
 
+import platform
 import runpy
 from importlib.util import find_spec
 from pathlib import Path
 
+from nbdist.errors import NbdistError
 from nbdist.machine.gpus import gpus
-from nbdist.machine.torch_versions import cuda_install_command
+from nbdist.machine.torch_versions import PINNED, cuda_install_command, install_command
+
+NO_TORCH_FOR_INTEL_MACS = (
+    "PyTorch has no recent build for an Intel Mac, so no rank can run here. "
+    "The notebook needs none: use the PCs' ranks, as in %dist_init --remote 2."
+)
+
+
+def is_intel_mac() -> bool:
+    return (platform.system(), platform.machine()) == ("Darwin", "x86_64")
+
+
+def require_torch() -> None:
+    """Before ranks start on this machine."""
+    if find_spec("torch") is None:
+        raise NbdistError(
+            NO_TORCH_FOR_INTEL_MACS
+            if is_intel_mac()
+            else f"Ranks need torch, and this Python has none: {install_command(PINNED)}"
+        )
 
 
 def missing_cuda_warning() -> str:

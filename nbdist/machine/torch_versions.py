@@ -24,6 +24,14 @@ class _Series(NamedTuple):
     oldest_card: Version
     newest_card: Version
 
+    @property
+    def tag(self) -> str:
+        return "cu{}{}".format(*self.cuda)
+
+    def suits(self, capabilities: Sequence[Version], driver: Version | None) -> bool:
+        knows_cards = all(self.oldest_card <= card <= self.newest_card for card in capabilities)
+        return knows_cards and (driver is None or driver[0] >= self.cuda[0])
+
 
 # From RELEASE.md in PyTorch's repository, and for 2.15 on, the wheels' own requirements.
 # Oldest first, since that asks least of the driver.
@@ -58,14 +66,25 @@ def cuda_build(
         wanted = PINNED
     builds = [
         CudaBuild(
-            sorted([series.first_torch, wanted, series.last_torch], key=release)[1],
-            "cu{}{}".format(*series.cuda),
+            sorted([series.first_torch, wanted, series.last_torch], key=release)[1], series.tag
         )
         for series in _SERIES
-        if all(series.oldest_card <= card <= series.newest_card for card in capabilities)
-        and (driver is None or driver[0] >= series.cuda[0])
+        if series.suits(capabilities, driver)
     ]
     return max(builds, key=lambda it: (it.torch == wanted, release(it.torch)), default=None)
+
+
+def torch_to_install(
+    installed: str | None, capabilities: Sequence[Version], driver: Version | None
+) -> list[str]:
+    """pip's arguments for a worker with these cards. Empty if its torch is as good as any."""
+    known = [card for card in capabilities if any(card)]
+    tag = (installed or "").partition("+")[2]
+    if any(series.tag == tag and series.suits(known, driver) for series in _SERIES):
+        return []
+    if capabilities and (build := cuda_build(installed or PINNED, known, driver)):
+        return build.pip_arguments()
+    return [] if installed else [f"torch=={PINNED}"]
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -80,7 +99,7 @@ def needs_libuv(torch_version: str) -> bool:
 
 def cuda_install_command(version: str | None = None) -> str:
     """The pip line that gives this Python a torch with CUDA; by default, the version it has."""
-    version = version or _installed_torch()
+    version = version or installed_torch() or PINNED
     cards = [card.capability for card in gpus() if any(card.capability)]
     # Where nothing suits, the doctor goes on to name the driver or the card.
     build = (
@@ -97,11 +116,11 @@ def install_command(version: str) -> str:
     return cuda_install_command(version) if gpus() else pip_install(f"torch=={version}")
 
 
-def _installed_torch() -> str:
+def installed_torch() -> str | None:
     try:
         return metadata.version("torch")
     except metadata.PackageNotFoundError:
-        return PINNED
+        return None
 
 
 class TorchChanged(NbdistError):

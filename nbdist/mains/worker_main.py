@@ -15,12 +15,15 @@ from nbdist.agent.first_contact import find_notebook
 from nbdist.agent.offer import Offer
 from nbdist.errors import NbdistError
 from nbdist.features.checkpoints.outbox import Outbox
-from nbdist.machine.torch_build import missing_cuda_warning
+from nbdist.machine.torch_build import missing_cuda_warning, require_torch
 from nbdist.mains.agent_features import run_with_features
 from nbdist.net import keys
 
 
-def serve(address: str, port: int, code: str | None, offer: Offer, workdir: str | None) -> int:
+def serve(
+    endpoint: tuple[str, int] | None, code: str | None, offer: Offer, workdir: str | None
+) -> int:
+    require_torch()
     if workdir:
         _enter(Path(workdir).expanduser())
     # Ending like Ctrl-C tells the notebook at once that these ranks are gone.
@@ -34,7 +37,7 @@ def serve(address: str, port: int, code: str | None, offer: Offer, workdir: str 
         terminal.say(f"Warning: {warning}")
     try:
         host = socket.gethostname()
-        notebook_key = find_notebook(address, port, code, host, terminal.say)
+        address, port, notebook_key = find_notebook(endpoint, code, host, terminal.say)
         outbox = Outbox.of_worker(notebook_key, port)
         for file, ticket in outbox.waiting_for_others().items():
             terminal.say(f"{ticket.name} waits for another laptop or --port, and stays as {file}.")

@@ -18,7 +18,7 @@ from zmq.utils import z85
 
 from nbdist.errors import NbdistError
 from nbdist.machine import whole_files
-from nbdist.machine.folders import config_folder
+from nbdist.machine.folders import PRIVATE_MODE, config_folder
 
 FORMAT = 1
 
@@ -109,7 +109,7 @@ def _path(folder: str, key: bytes) -> Path:
 
 def _write(path: Path, record: _Record, replace: bool = True) -> None:
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(mode=PRIVATE_MODE, parents=True, exist_ok=True)
         descriptor, draft = tempfile.mkstemp(dir=path.parent)  # Readable by the user alone.
         with open(descriptor, "wb") as file:
             file.write(msgspec.json.encode(record))

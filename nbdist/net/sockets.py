@@ -5,6 +5,7 @@ import enum
 import errno
 import time
 from collections.abc import Callable, Sequence
+from socket import create_connection
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -14,6 +15,8 @@ from nbdist.net.gate import Gate
 from nbdist.net.keys import KeyPair
 from nbdist.net.loop import Loop, waiting_messages
 from nbdist.protocol.frames import MAX_FRAME_BYTES
+
+_ZEROMQ_GREETING = b"\xff"
 
 
 def new_socket(context: zmq.Context, kind: int, max_frame: int = MAX_FRAME_BYTES) -> zmq.Socket:
@@ -149,6 +152,21 @@ class Line:
         self.socket.disable_monitor()
         self.events.close(0)
         self.socket.close(linger)
+
+
+def greets(address: str, port: int, timeout: float) -> bool:
+    """Whether what listens there speaks first, as a door does. Raises OSError if nothing does."""
+    with create_connection((address, port), timeout) as connection, contextlib.suppress(OSError):
+        return connection.recv(1) == _ZEROMQ_GREETING
+    return False
+
+
+def is_mute(address: str, port: int, timeout: float) -> bool:
+    """Whether the port accepts a connection, and then closes it or does not greet."""
+    try:
+        return not greets(address, port, timeout)
+    except OSError:
+        return False
 
 
 def _readable(socket: zmq.Socket, timeout: float) -> bool:

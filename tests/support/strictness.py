@@ -18,6 +18,8 @@ def pytest_configure(config):
     ]
     # Whichever module happens to trigger a collection is blamed for others' open files.
     os.environ["PYTHONWARNINGS"] = ",".join([*filters, "ignore::ResourceWarning"])
+    # No multicast on this machine's own network. A namespace's commands turn it back on.
+    os.environ["NBDIST_MDNS"] = "off"
 
 
 def pytest_itemcollected(item):
