@@ -152,6 +152,7 @@ class ClusterHost:
             conclude(run.cell.ranks)
         if failure:
             raise failure
+
     def follow(self, run: Run) -> None:
         """Show a run that has begun, from its start to its end, and raise its error."""
         Follower(self._server, self._runs, self.screen, run).follow()

@@ -19,6 +19,7 @@ from nbdist.cluster.roster import Roster
 from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError
 from nbdist.net import keys
+from nbdist.net.discovery import Announcer
 from nbdist.net.keys import KeyPair
 from nbdist.net.loop import Loop
 from nbdist.net.pairing import Invitation
@@ -46,6 +47,7 @@ class Server:
         self._roster = Roster(settings.local, settings.remote)
         self._listeners: defaultdict[type, list[Callable[[Any], object]]] = defaultdict(list)
         self._invitation: Invitation | None = None
+        self._announcer: Announcer | None = None  # Lasts as long as the invitation's port.
         self._address = (settings.address or "0.0.0.0") if settings.remote else "127.0.0.1"
         try:
             if settings.remote:
@@ -160,7 +162,15 @@ class Server:
             port = self._settings.port
             self._invitation = Invitation(self.loop, self._address, port, self.keys.public)
             self._invitation.on_other_release = self._note_other_release
+            self._announcer = Announcer(self._address, port, self.keys.public)
+            self.loop.post(self._announce_if_wanted)
         return self._invitation.code
+
+    def _announce_if_wanted(self) -> None:
+        """A machine that is gone may be looking for this one's new address."""
+        if self._announcer and self._invitation:
+            is_missed = any(not (it.present or it.local) for it in self.attendance.machines)
+            self._announcer.want(is_missed or not self._invitation.expired)
 
     def _note_other_release(self) -> None:
         self.last_refusal = (
@@ -171,6 +181,8 @@ class Server:
         invitation, self._invitation = self._invitation, None
         if invitation:
             invitation.close()
+        if self._announcer:
+            self._announcer.close()
 
     def _admits(self, key: bytes) -> bool:
         members = self.attendance.members
@@ -203,6 +215,7 @@ class Server:
             self._transmit(name, *link.delivery.tick())
             self._report_presence(name)
         self.tell(e.Tick())
+        self._announce_if_wanted()
 
     def _read(self, name: MemberId, key: bytes, parts: list[zmq.Frame]) -> None:
         try:

@@ -1,4 +1,4 @@
-"""The time of day, for timings. On Windows before Python 3.13, `time.time` moves in 15.6 ms steps."""
+"""The time of day, for timings. On Windows before Python 3.13, `time.time` takes 15.6 ms steps."""
 
 import time
 from collections.abc import Callable

@@ -116,7 +116,7 @@ class _OnDemand:
         self._thread = threading.Thread(target=self._serve, name="nbdist-mdns", daemon=True)
 
     def want(self, wanted: bool) -> None:
-        if wanted != self._wanted and is_on():
+        if wanted != self._wanted and is_on() and not self._closed:
             self._wanted = wanted
             self._bell.set()
             if self._thread.ident is None:

@@ -19,13 +19,14 @@ from nbdist.doctor import network
 from nbdist.doctor import way_to_notebook
 print(*network.check_adapters(), *way_to_notebook.check_way(sys.argv[1], 12356, None), sep="\\n")
 """
-# Keeps a 1 Mbit/s link's queue full, for a minute at most.
+# Keeps a 1 Mbit/s link's queue full. It sends by the clock, as a busy machine oversleeps.
 DOWNLOAD = """
 import socket, sys, time
 sender = socket.socket(type=socket.SOCK_DGRAM)
-for _ in range(6000):
+start = time.monotonic()
+for count in range(30_000):
     sender.sendto(bytes(1400), (sys.argv[1], 9))
-    time.sleep(0.01)
+    time.sleep(max(0, start + count * 0.01 - time.monotonic()))
 """
 
 

@@ -62,9 +62,7 @@ def test_a_lock_is_refused_by_name_and_the_old_value_stays(remote):
 
 
 def test_another_python_refuses_code_and_takes_data_and_no_rank_changes_alone(remote):
-    remote.on_ranks(
-        "from nbdist.packing import payload; real, step = payload.PYTHON, 'old'"
-    )
+    remote.on_ranks("from nbdist.packing import payload; real, step = payload.PYTHON, 'old'")
     remote.on_ranks("payload.PYTHON = '3.99'", "--ranks 1")
     try:
         error = remote.fail("def step(): pass\n%dist_push step", "NbdistError")

@@ -1,0 +1,52 @@
+"""What `run.py` installs. No test has a card, so these are its decisions."""
+
+import pytest
+
+import run
+from nbdist.errors import NbdistError
+from nbdist.machine import torch_build
+from nbdist.machine.torch_versions import PINNED, torch_to_install
+
+RTX_2080, RTX_5090 = (7, 5), (12, 0)
+
+
+@pytest.mark.parametrize(
+    ("installed", "cards", "driver", "wanted"),
+    [
+        (None, [RTX_2080], (12, 4), [f"torch=={PINNED}+cu126"]),
+        (f"{PINNED}+cpu", [RTX_2080], (13, 0), [f"torch=={PINNED}+cu126"]),
+        (f"{PINNED}+cu130", [RTX_2080], (13, 0), []),
+        (f"{PINNED}+cu130", [RTX_2080], (12, 6), [f"torch=={PINNED}+cu126"]),
+        (f"{PINNED}+cu126", [RTX_5090], (13, 0), [f"torch=={PINNED}+cu130"]),
+        (None, [RTX_5090], (12, 8), ["torch==2.11.0+cu128"]),
+        (None, [RTX_2080], (11, 8), [f"torch=={PINNED}"]),
+        (None, [], None, [f"torch=={PINNED}"]),
+        ("2.12.0", [], None, []),
+    ],
+)
+def test_a_worker_gets_the_torch_for_its_card_and_keeps_one_that_suits(
+    installed, cards, driver, wanted
+):
+    assert torch_to_install(installed, cards, driver)[:1] == wanted
+
+
+@pytest.mark.parametrize(
+    ("machine", "wanted"),
+    [
+        (("Windows", "AMD64", ""), [run.TORCH]),
+        (("Darwin", "arm64", "15.1"), [run.TORCH]),
+        (("Darwin", "arm64", "13.6"), ["torch>=2.7"]),
+        (("Darwin", "x86_64", "15.1"), []),
+    ],
+)
+def test_an_old_mac_is_asked_for_no_torch_that_it_cannot_have(machine, wanted):
+    assert run.torch_requirement(*machine) == wanted
+
+
+@pytest.mark.parametrize(("intel", "advice"), [(True, "--remote"), (False, "pip install")])
+def test_ranks_without_torch_say_what_to_do(monkeypatch, intel, advice):
+    monkeypatch.setattr(torch_build, "find_spec", lambda name: None)
+    monkeypatch.setattr(torch_build, "is_intel_mac", lambda: intel)
+
+    with pytest.raises(NbdistError, match=advice):
+        torch_build.require_torch()
