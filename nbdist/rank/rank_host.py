@@ -57,3 +57,8 @@ class RankHost:
     @property
     def device(self) -> torch.device:
         return self._seating.device
+
+    @property
+    def compress(self) -> bool:
+        """Whether the cluster was started with --compress."""
+        return self._seating.compress
