@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from itertools import groupby
 
@@ -70,9 +70,11 @@ class Outlet:
         with self._lock:
             pending, self._pending, self._pending_chars = self._pending, [], 0
             for (cell, stream), writes in groupby(pending, lambda write: write[:2]):
-                text = "".join(write[2] for write in writes)
+                pieces = [write[2] for write in writes]
+                text, blocks = "".join(pieces), tuple(_blocks(pieces))
                 for start in range(0, len(text), _MAX_BATCH_CHARS):
-                    self._link.send(Text(cell, stream, text[start : start + _MAX_BATCH_CHARS]))
+                    part = text[start : start + _MAX_BATCH_CHARS]
+                    self._link.send(Text(cell, stream, part, () if start else blocks))
             if pending:
                 now = time.monotonic()
                 paid = max(self._quiet_from, now) + _BATCH_SECONDS
@@ -82,6 +84,15 @@ class Outlet:
         with self._lock:
             self._timer_set = False
             self.flush()
+
+
+def _blocks(pieces: list[str]) -> Iterator[tuple[int, int]]:
+    """The writes that hold several lines, such as a table, which merging then keeps whole."""
+    end = 0
+    for piece in pieces:
+        end += len(piece)
+        if "\n" in piece[1:-1]:
+            yield end - len(piece.lstrip("\n")), end
 
 
 class _Unclosable(io.FileIO):
