@@ -8,14 +8,14 @@ from nbdist.errors import CollectiveAbandoned
 from nbdist.group.torch_autograd import is_waiting_for_backward
 
 _MAIN = threading.main_thread().ident or 0
-_work = ""
+_work = _advice = ""
 
 
 @contextlib.contextmanager
-def alone(work: str) -> Iterator[None]:
+def alone(work: str, advice: str = "Call it from a cell instead.") -> Iterator[None]:
     """For the main thread. `work` is a noun, such as "a widget's callback"."""
-    global _work
-    _work = work
+    global _work, _advice
+    _work, _advice = work, advice
     try:
         yield
     finally:
@@ -27,6 +27,5 @@ def check_not_alone(kind: str, ranks: tuple[int, ...]) -> None:
         return
     if threading.get_ident() == _MAIN or is_waiting_for_backward(_MAIN):
         raise CollectiveAbandoned(
-            f"{kind} cannot run in {_work}, which each rank runs by itself. "
-            "Call it from a cell instead."
+            f"{kind} cannot run in {_work}, which each rank runs by itself. {_advice}"
         )

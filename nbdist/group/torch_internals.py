@@ -1,11 +1,12 @@
 """Every use of torch's private APIs, and every difference between its versions."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from nbdist.patches import Patches
 
 _c10d: Any = distributed_c10d
 _BACKEND = "nbdist"
+_first_names = itertools.count(10**9, 10**9)
 _Class = TypeVar("_Class", bound=type)
 _ProcessGroup: Any = dist.ProcessGroup
 
@@ -134,6 +136,49 @@ def replace_init_process_group(patches: Patches, replacement: Callable[..., None
     for module in (dist, _c10d, sys.modules.get("torch.distributed.device_mesh")):
         if hasattr(module, "init_process_group"):
             patches.set(module, "init_process_group", replacement)
+
+
+@relying_on_torch("run a solo cell")
+def new_group_table() -> Any:
+    """An empty one of the tables in which torch keeps the default group and all the others."""
+    names = [name for name, it in vars(_c10d._World).items() if isinstance(it, property)]
+    table = {name: type(getattr(_c10d._world, name))() for name in names if name != "default_pg"}
+    return SimpleNamespace(**table, default_pg=None)
+
+
+@relying_on_torch("run a solo cell")
+def name_groups_afresh() -> None:
+    """Groups are named by a count, and C++ knows those of all tables by name."""
+    _c10d._world.group_count = next(_first_names)
+
+
+@contextmanager
+def replacing_group_table(table: Any, applies: Callable[[], bool]) -> Iterator[None]:
+    """torch uses `table` on the threads where `applies`."""
+    usual = _c10d._world
+
+    class Either:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(table if applies() else usual, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            setattr(table if applies() else usual, name, value)
+
+    _register_groups(table)
+    _c10d._world = Either()
+    try:
+        yield
+    finally:
+        _c10d._world = usual
+        _register_groups(usual)
+
+
+@relying_on_torch("run a solo cell")
+def _register_groups(table: Any) -> None:
+    """Destroying one table's default group makes C++ forget the groups of every table."""
+    for group, name in list(table.pg_names.items()):
+        with suppress(RuntimeError):  # It is still known.
+            _c10d._register_process_group(name, group)
 
 
 @relying_on_torch("clean up after a cell")

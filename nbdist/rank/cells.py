@@ -29,6 +29,7 @@ from nbdist.rank.origins import Origins
 from nbdist.rank.printing import Outlet, flush_streams
 from nbdist.rank.seating import Seating
 from nbdist.rank.stop import INSIST_SECONDS, Interrupts
+from nbdist.rank.surroundings import Surroundings
 
 _ACTIVITY_SECONDS = 0.5
 _PATIENCE_SECONDS = 1
@@ -55,6 +56,7 @@ class Cells:
         self._outlet, self._origins, self._marker = outlet, origins, marker
         self._main, self._interrupts, self._errands = main, interrupts, errands
         self._jobs, self._children = jobs, children
+        self._surroundings = Surroundings(seating)
         self._lock = threading.Lock()  # So that a Stop meant for one cell never hits the next.
         self._stopped_cell = 0
         self._queued_cell = 0  # It has arrived, and waits for the main thread.
@@ -105,7 +107,8 @@ class Cells:
                 self._main.cell = cell
             if self._is_stopping():
                 raise KeyboardInterrupt
-            error = await self._run_in_shell(execute, end)
+            with self._surroundings.of_cell(execute.solo):
+                error = await self._run_in_shell(execute, end)
         except BaseException as escaped:
             error = escaped
         self._interrupts.reset()

@@ -13,9 +13,11 @@ from nbdist.rank.diversions import Diversions
 from nbdist.rank.errands import Errands
 from nbdist.rank.jobs import Jobs
 from nbdist.rank.kernel import RankKernel
+from nbdist.rank.library_memory import Place
 from nbdist.rank.main_thread import MainThread
 from nbdist.rank.origins import Origins
 from nbdist.rank.seating import Seating
+from nbdist.rank.surroundings import place_of
 
 
 class RankHost:
@@ -49,6 +51,11 @@ class RankHost:
     def cell(self) -> Cell | None:
         """The one that is running."""
         return self._main.cell
+
+    @property
+    def place(self) -> Place:
+        """Its number and the cluster's size, even during a solo cell."""
+        return place_of(self._seating)
 
     @property
     def world(self) -> World | None:

@@ -1,0 +1,1 @@
+"""Saying where a training library would go wrong without a word."""
