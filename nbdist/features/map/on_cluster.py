@@ -1,0 +1,142 @@
+"""Calling a function on each of the notebook's items, on whichever rank is free."""
+
+import reprlib
+import secrets
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.cluster.roster_events import Mourn
+from nbdist.cluster.runs import Run, Solo
+from nbdist.cluster.transfer_pacing import Progress
+from nbdist.errors import NbdistError, RemoteError, Stopped
+from nbdist.features.map import messages as m
+from nbdist.features.map.ledger import Ledger
+from nbdist.features.map.parcels import parcel_of
+from nbdist.net.switchboard import Caller
+from nbdist.packing.payload import Packed
+from nbdist.ranks import RankSpec, name_ranks, name_with_hosts
+from nbdist.wording import counted, first_few, format_duration
+
+Function = str | Callable[[Any], Any]
+
+
+class UnknownFunction(NbdistError):
+    """None of the ranks has a variable of that name."""
+
+
+def install(host: ClusterHost) -> "Maps":
+    return Maps(host)
+
+
+class Maps:
+    def __init__(self, host: ClusterHost) -> None:
+        self._host = host
+        self._ledgers: dict[int, Ledger] = {}
+        for form in (m.Turn, m.ReadItem, m.WriteResult):
+            host.on(form, self._deliver)
+        host.listen(Mourn, self._tell_of_loss)
+
+    def _deliver(self, letter: Any, caller: Caller) -> None:
+        if ledger := self._ledgers.get(letter.map):
+            ledger.post(letter, caller)
+        elif isinstance(letter, m.Turn):
+            caller.reply([])
+        else:
+            caller.fail("The map has ended.")
+
+    def _tell_of_loss(self, loss: Mourn) -> None:
+        for ledger in list(self._ledgers.values()):
+            ledger.post_loss(loss)
+
+    def map(self, function: Function, items: Iterable[Any], spec: RankSpec) -> list[Any]:
+        ranks = self._host.select(spec)
+        job, packed = self._job_for(function, ranks)
+        if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
+            raise NbdistError(f"The items are a {type(items).__name__}: give a list of them.")
+        if not (listed := list(items)):
+            return []
+        ledger = self._ledgers[job.map] = Ledger(self._host, listed, ranks)
+        ledger.function = packed
+        progress = Progress(self._host.screen, f"Mapping {job.name}", "")
+        progress.total, progress.name_total = len(listed), lambda count: counted(count, "item")
+        started, shown = time.monotonic(), 0
+
+        def attend(run: Run) -> bool:
+            nonlocal shown
+            needs_no_more = ledger.attend(run)
+            before, shown = shown, len(ledger.dealer.finished)
+            progress.advance(shown - before)
+            return needs_no_more
+
+        trouble: RemoteError | Stopped | None = None
+        try:
+            self._host.run(Solo(job), ranks, attend=attend)
+        except (RemoteError, Stopped) as error:
+            trouble = error
+        finally:
+            del self._ledgers[job.map]
+            ledger.close()
+        progress.finish(self._summary(ledger, time.monotonic() - started))
+        if isinstance(trouble, Stopped) or not ledger.dealer.is_complete:
+            raise _error(trouble, ledger, listed) from None
+        return ledger.results
+
+    def _job_for(self, function: Function, ranks: list[int]) -> tuple[m.MapItems, Packed | None]:
+        number = secrets.randbits(60)
+        if callable(function):
+            name = getattr(function, "__name__", type(function).__name__)
+            packed = Packed({name: function})
+            return m.MapItems(number, name, parcel_of(m.FUNCTION, packed)), packed
+        if not isinstance(function, str) or not all(map(str.isidentifier, function.split("."))):
+            raise NbdistError(
+                f"{reprlib.repr(function)} is neither a function nor the name of one."
+            )
+        name, messenger = function.partition(".")[0], self._host.messenger
+        has_it = messenger.gather(messenger.call(ranks, m.HasName(name)))
+        if lacking := [rank for rank in ranks if not has_it[rank]]:
+            raise (UnknownFunction if lacking == ranks else NbdistError)(
+                f"There is no {name} on {name_ranks(lacking)}: define it in a %%distributed cell."
+            )
+        return m.MapItems(number, function, None), None
+
+    def _summary(self, ledger: Ledger, seconds: float) -> str:
+        shares = ", ".join(f"rank {rank} took {count:,}" for rank, count in ledger.counts.items())
+        done = counted(len(ledger.dealer.finished), "item")
+        text = f"{done} in {format_duration(seconds)}: {shares}."
+        if ledger.dealer.left_behind and ledger.dealer.is_complete:
+            who = name_with_hosts(ledger.dealer.left_behind, self._host.attendance.host_names)
+            text += f"\n{who} left, and the others took over."
+        return text
+
+
+def _error(
+    trouble: RemoteError | Stopped | None, ledger: Ledger, items: Sequence[Any]
+) -> BaseException:
+    """It names the items at fault, and has the finished results as `results`."""
+    finished = ledger.dealer.finished
+    missing = [str(item) for item in range(len(items)) if item not in finished]
+    kept = f"Kept: {counted(len(finished), 'result')}." if finished else "No item was finished."
+    if finished and missing:
+        kept += f" None stands for the others, at {first_few(missing)}."
+    error: Any
+    if isinstance(trouble, Stopped):
+        error = Stopped(f"{trouble}\n{kept}")
+    else:
+        causes = [f"{_name(suspects, items)} {how}" for suspects, how in ledger.failures]
+        head = "\n".join([*causes, kept])
+        error = NbdistError(head)
+        if trouble:
+            drawn = "\n".join(trouble._render_traceback_()).removeprefix("RemoteError: ")
+            error = RemoteError(
+                f"{head}\n{trouble}", trouble.ranks, f"RemoteError: {head}\n{drawn}"
+            )
+    error.results = ledger.results if finished else None
+    return error
+
+
+def _name(suspects: list[int], items: Sequence[Any]) -> str:
+    if len(suspects) > 1:
+        return f"One of the items {first_few(list(map(str, suspects)))}"
+    return f"Item {suspects[0]}, {' '.join(reprlib.repr(items[suspects[0]]).split())},"
