@@ -10,6 +10,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from nbdist.patches import Patches
+from nbdist.rank import stoppable_waits
 from nbdist.rank.children import Children
 from nbdist.rank.kernel import RankKernel
 from nbdist.rank.origins import Origins
@@ -36,3 +37,6 @@ def patch_python(
     plain_start_process = patches.set(BaseProcess, "start", start_process)
     patches.set(builtins, "input", kernel.raw_input)
     patches.set(getpass, "getpass", kernel.getpass)
+    if sys.platform == "win32":
+        for replacement in stoppable_waits.replacements():
+            patches.set(*replacement)
