@@ -3,19 +3,20 @@
 It puts the core and the features together. Pictures are imported on first use, for a quick start.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.runs import Run
+from nbdist.cluster.runs import Run, Solo
 from nbdist.cluster.session import Install, Session
 from nbdist.cluster.settings import Settings
 from nbdist.cluster.status import RankStatus, collect
 from nbdist.errors import NbdistError
 from nbdist.features.checkpoints import on_cluster as checkpoints
 from nbdist.features.files import on_cluster as files
+from nbdist.features.map import on_cluster as maps
 from nbdist.features.metrics import on_cluster as metrics
 from nbdist.features.resync.on_cluster import resync
 from nbdist.features.scripts.on_cluster import job_that_runs
@@ -66,6 +67,7 @@ class Cluster:
             for feature in (checkpoints, metrics, values_feature):
                 feature.install(host)
             self._files = files.install(host)
+            self._maps = maps.install(host)
             install_more(host)
 
         self._session = Session.start(settings, screen, timeout, install)
@@ -89,25 +91,39 @@ class Cluster:
         timeout: float | None = None,
         background: bool = False,
         show: bool = False,
+        solo: bool = False,
     ) -> Result:
-        """Run a cell, showing its output as it comes. Raises RemoteError if a rank fails."""
+        """Run a cell, showing its output as it comes. Raises RemoteError if a rank fails.
+
+        With `solo`, each rank is a world of one for this cell.
+        """
         if timeout is not None and not timeout > 0:
             raise NbdistError("A time limit is a number of seconds above zero.")
         if background and (timeout or show):
             raise NbdistError(
                 "--background takes no --timeout or --show: %dist_interrupt stops it."
             )
+        work = Solo(code) if solo else code
         if background:
-            return _result(self._session.begin_in_background(code, ranks))
+            return _result(self._session.begin_in_background(work, ranks))
         if show:
             from nbdist.features.journal.on_cluster import run_and_show
 
-            return _result(run_and_show(self._host, code, ranks, timeout))
-        return _result(self._host.run(code, ranks, timeout=timeout))
+            return _result(run_and_show(self._host, work, ranks, timeout))
+        return _result(self._host.run(work, ranks, timeout=timeout))
 
     def run_script(self, path: str | Path, arguments: Sequence[str] = ()) -> Result:
         """Send a torchrun-style script, and run it on all ranks as `__main__`."""
         return _result(self._host.run(job_that_runs(Path(path), arguments)))
+
+    def map(
+        self, function: str | Callable[[Any], Any], items: Iterable[Any], ranks: RankSpec = None
+    ) -> list[Any]:
+        """Call `function`, or the ranks' own of that name, on each item, on whichever is free.
+
+        The results are in order. An error, or Stop, has the finished ones as `.results`.
+        """
+        return self._maps.map(function, items, ranks)
 
     def wait(self) -> Result:
         """Follow the cells that run, or ran, in the background. Returns the last one's output."""

@@ -11,6 +11,8 @@ from nbdist.features.completion import on_rank as completion
 from nbdist.features.debugger import on_rank as debugger
 from nbdist.features.files import on_rank as files
 from nbdist.features.journal import on_rank as journal
+from nbdist.features.libraries import on_rank as libraries
+from nbdist.features.map import on_rank as maps
 from nbdist.features.metrics import on_rank as metrics
 from nbdist.features.resync import on_rank as resync
 from nbdist.features.scripts import on_rank as scripts
@@ -42,6 +44,8 @@ _FEATURES = (
     debugger,
     files,
     journal,
+    libraries,
+    maps,
     metrics,
     resync,
     scripts,
