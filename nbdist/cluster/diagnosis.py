@@ -115,6 +115,24 @@ def failure(
     return _error(lines, culprits | execution.running or released.keys())
 
 
+def went_on_without(execution: Execution, hosts: Mapping[int, Host]) -> str:
+    """For a cell whose only trouble is ranks that `nbdist.together` left behind; else ""."""
+    lost, ends = execution.running.union(execution.deaths), execution.ends.values()
+    if not (lost and ends) or any(
+        end.fault or end.group.error or not lost.issubset(end.group.left_behind) for end in ends
+    ):
+        return ""
+    lines = [describe_death([r], death, hosts) for r, death in sorted(execution.deaths.items())]
+    if execution.running:
+        lines.append(describe_gone(execution.running, hosts))
+    lines.append(
+        f"The cell finished on {name_ranks(execution.ends)}, with the trained model. To train "
+        f"with {name_ranks(lost)} again, make the data, the model and the optimizer there alone "
+        f"(--ranks {format_ranks(lost)}): the next pass of nbdist.together fills them."
+    )
+    return "\n".join(lines)
+
+
 def interruption(
     execution: Execution,
     surroundings: Surroundings,
