@@ -1,8 +1,15 @@
 """The magics that run code on the ranks."""
 
+import ast
+import contextlib
+import keyword
+import re
+from typing import Any
+
 from IPython.core.magic import line_cell_magic, line_magic, magics_class, no_var_expand
 
-from nbdist.errors import NbdistError
+from nbdist.errors import NbdistError, Stopped
+from nbdist.features.map.on_cluster import UnknownFunction
 from nbdist.frontend.arguments import flag, parse_line, split_statement, split_words, switch
 from nbdist.notebook.state import NotebookMagics
 from nbdist.options import seconds
@@ -19,6 +26,7 @@ class RunningMagics(NotebookMagics):
 
         --ranks RANKS  all (the default), 0, 0,2-3 or [0, 1]
         --timeout S    stop the cell after S seconds
+        --solo         make each rank a world of one, to run a trial of its own
         --show         draw the cell's collectives
         --background   return at once; %dist_wait follows the cell
 
@@ -33,11 +41,12 @@ class RunningMagics(NotebookMagics):
         known = (
             flag("--ranks"),
             flag("--timeout", type=seconds),
+            switch("--solo"),
             switch("--show"),
             switch("--background"),
         )
         if cell is None:
-            line, cell = split_statement(line, switches=("--show", "--background"))
+            line, cell = split_statement(line, switches=("--solo", "--show", "--background"))
             if not cell:
                 raise NbdistError("Give a statement to run, as in `%distributed print(rank)`.")
         flags = parse_line(name, self.notebook.shell.var_expand(line), *known)
@@ -56,6 +65,49 @@ class RunningMagics(NotebookMagics):
         if not (words := split_words(line)):
             raise NbdistError("Name the script to run, as in `%dist_run train.py --epochs 3`.")
         self.notebook.api.run_script(words[0].replace("\\", "/"), words[1:])
+
+    @no_var_expand  # Braces in the items are Python's.
+    @line_magic
+    def dist_map(self, line: str) -> None:
+        """Call a function on each of the notebook's items, on whichever rank is free, solo.
+
+        The function is a name on the ranks, or else in the notebook. The results are a list, in
+        the items' order. After an error or Stop, it has None for those that were not finished.
+
+        --ranks RANKS  all (the default), 0, 0,2-3 or [0, 1]
+        --as NAME      what to call the list; by default, results
+
+        Example::
+
+            %dist_map trial learning_rates --as scores
+            %dist_map trial [0.1, 0.01, 0.001]
+        """
+        shell, cluster = self.notebook.shell, self.notebook.api
+        name, items, options = _parts_of_map(line)
+        known = flag("--ranks"), flag("--as", dest="target", metavar="NAME", default="results")
+        flags = parse_line("%dist_map", shell.var_expand(options), *known)
+        if not flags.target.isidentifier() or keyword.iskeyword(flags.target):
+            raise NbdistError(f"{flags.target!r} cannot be a variable's name: try `--as scores`.")
+        listed = self._evaluate(items, "set it in a plain cell first")
+        try:
+            try:
+                results = cluster.map(name, listed, flags.ranks)
+            except UnknownFunction:
+                function = self._evaluate(name, "define it in a %%distributed cell, or a plain one")
+                if not callable(function):
+                    raise NbdistError(f"{name} is not a function: name one first.") from None
+                results = cluster.map(function, listed, flags.ranks)
+        except (NbdistError, Stopped) as error:
+            if kept := getattr(error, "results", None):
+                shell.user_ns[flags.target] = kept
+            raise
+        shell.user_ns[flags.target] = results
+
+    def _evaluate(self, expression: str, remedy: str) -> Any:
+        try:
+            return self.notebook.shell.ev(expression)
+        except NameError as error:
+            raise NbdistError(f"The notebook has no variable {error.name}: {remedy}.") from None
 
     @line_magic
     def dist_wait(self, line: str) -> None:
@@ -94,3 +146,15 @@ class RunningMagics(NotebookMagics):
             flag("--from", dest="source", type=int, default=0),
         )
         self.notebook.api.resync(*flags.names, source=flags.source)
+
+
+def _parts_of_map(line: str) -> tuple[str, str, str]:
+    """The function's name, the expression for the items, and the flags before and after them."""
+    leading, rest = split_statement(line, switches=())
+    name, _, rest = rest.partition(" ")
+    # The first flag that follows a whole expression, since a string may hold one too.
+    for end in re.finditer(r"\s--[a-z]|$", rest):
+        with contextlib.suppress(SyntaxError):
+            ast.parse(items := rest[: end.start()].strip(), mode="eval")
+            return name, items, f"{leading} {rest[end.start() :]}"
+    raise NbdistError("Give a function's name and its items, as in `%dist_map trial [0.1, 0.01]`.")
