@@ -78,8 +78,8 @@ class Progress:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if error and self._shown:
-            self.finish(f"{self._what}: not finished.")
+        if error:
+            self.finish_if_shown(f"{self._what}: not finished.")
         if isinstance(error, KeyboardInterrupt):
             raise Stopped(f"KeyboardInterrupt: stopped. {self.if_stopped}") from None
 
@@ -89,6 +89,10 @@ class Progress:
             self._next_frame, self._shown = time.monotonic() + self._pause, True
             bar = progress_line(self._what, self._done, self.total, self.name_total)
             self._panel.show(Bundle.of_text(bar if self.total else f"{self._what}…"))
+
+    def finish_if_shown(self, text: str) -> None:
+        if self._shown:
+            self.finish(text)
 
     def finish(self, text: str) -> None:
         self._panel.show(Bundle.of_text(text))
