@@ -43,7 +43,7 @@ def wheel(tmp_path_factory, pytestconfig):
 
 
 def test_a_wheel_on_ipykernel_6_runs_a_collective_and_keeps_output_in_its_cell(wheel, tmp_path):
-    python = environment_with(tmp_path / "env", wheel, "ipykernel==6.29.0", "nest-asyncio")
+    python = environment_with(tmp_path / "env", wheel, "ipykernel==6.29.4", "nest-asyncio")
     with Notebook(tmp_path / "work", python=str(python)) as notebook:
         notebook.run("%dist_init -n 2")
 
@@ -56,7 +56,7 @@ def test_a_wheel_on_ipykernel_6_runs_a_collective_and_keeps_output_in_its_cell(w
         third = notebook.on_ranks("nbdist.__file__")
 
         first.wait_for_text(r"\[ranks 0-1\] late")
-        assert first.lines == ["[ranks 0-1] 6.29.0 True", "[ranks 0-1] late"]
+        assert first.lines == ["[ranks 0-1] 6.29.4 True", "[ranks 0-1] late"]
         assert second.text == "[ranks 0-1] 3"
         assert tmp_path.name in third.text
 
