@@ -87,9 +87,9 @@ class Follower:
             if run.prompts and not run.stopping:
                 with _interrupted_at(deadline):
                     self._answer_prompt()
-            self._viewer.refresh(
-                diagnosis.progress_note(execution, self._server.attendance.hosts, unreachable)
-            )
+            note = diagnosis.progress_note(execution, self._server.attendance.hosts, unreachable)
+            notes = note, *self._server.slow_links(execution.running)
+            self._viewer.refresh("\n".join(filter(None, notes)))
 
     def _unreachable(self) -> list[int]:
         return self._server.attendance.ranks_in("gone", among=self._run.execution.running)
