@@ -61,7 +61,7 @@ class _Debugging:
 
     def _claim(self, place: str) -> bool:
         """Whether this rank is the one to stop here. Several prompts at once would be unusable."""
-        rank, cell = int(os.environ["RANK"]), self._host.cell
+        rank, cell = self._host.place.rank, self._host.cell
         if place not in self._owners:
             try:
                 owner = result_of(self._host.call(ClaimDebugger(place)))
