@@ -10,8 +10,8 @@ from nbdist.machine.gpus import gpus
 from nbdist.machine.torch_versions import PINNED, cuda_install_command, install_command
 
 NO_TORCH_FOR_INTEL_MACS = (
-    "PyTorch has no recent build for an Intel Mac, so no rank can run here. "
-    "The notebook needs none: use the PCs' ranks, as in %dist_init --remote 2."
+    "PyTorch has no recent build for an Intel Mac, so no rank or store can run here. "
+    "The notebook itself needs none: use the PCs' ranks, as in %dist_init --remote 2."
 )
 
 
@@ -20,12 +20,12 @@ def is_intel_mac() -> bool:
 
 
 def require_torch() -> None:
-    """Before ranks start on this machine."""
+    """Before ranks or a store start on this machine."""
     if find_spec("torch") is None:
         raise NbdistError(
             NO_TORCH_FOR_INTEL_MACS
             if is_intel_mac()
-            else f"Ranks need torch, and this Python has none: {install_command(PINNED)}"
+            else f"That needs torch, and this Python has none: {install_command(PINNED)}"
         )
 
 

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from nbdist.machine.addresses import LOOPBACK
+from nbdist.machine.torch_build import require_torch
 from nbdist.machine.torch_versions import needs_libuv
 from nbdist.open_servers.ports import choose_addresses, describe_reach, listen
 
@@ -57,6 +58,7 @@ class OpenStore:
         port: int = STORE_PORT,
         on_line: Callable[[str], None] = lambda line: None,
     ) -> None:
+        require_torch()
         listen_on, self.addresses = choose_addresses(address)
         self.port = port
         self.on_line = on_line

@@ -9,6 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -102,6 +103,11 @@ class Arriving(_Bytes):
         pickled, table, *buffers = self._parts[: 2 + len(self.layout.buffers)]
         rebuilt = []
         if self._storages:
+            if find_spec("torch") is None:
+                raise NbdistError(
+                    "the value holds tensors, and there is no torch there: "
+                    "send tensor.numpy() or tensor.tolist() instead."
+                )
             from nbdist.packing import tensors
 
             rebuilt = tensors.rebuild(table, self._storages)

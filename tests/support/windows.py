@@ -1,5 +1,7 @@
 """Real Windows builds of Python and torch, run under Wine."""
 
+import shlex
+import shutil
 from pathlib import Path
 
 from nbdist.machine.torch_versions import PINNED
@@ -18,6 +20,25 @@ def windows_python(torch_version: str = PINNED) -> Path:
     obstacle = build_windows.obstacle()
     require(obstacle is None, f"Windows Python under Wine needs {obstacle}")
     return build_windows.build(torch_version)
+
+
+def windows_python_apart(folder: Path) -> Path:
+    """Like `windows_python`, with a Wine server of its own: for one host in a namespace."""
+    shared, cache = windows_python(), build_windows.CACHE
+    # Wine has one server for each prefix. The new one borrows the large parts of the usual one.
+    (folder / "wine").mkdir(parents=True)
+    for part in ("python", "wine/drive_c", "wine/dosdevices"):
+        (folder / part).symlink_to(cache / part)
+    for settings in (*cache.glob("wine/*.reg"), cache / "wine/.update-timestamp"):
+        shutil.copy(settings, folder / "wine")
+    launcher = folder / "launcher"
+    text = shared.read_text().replace(
+        f" {shlex.quote(str(cache))} ", f" {shlex.quote(str(folder))} "
+    )
+    assert text != shared.read_text(), "It would use the server outside the namespace."
+    launcher.write_text(text)
+    launcher.chmod(0o755)
+    return launcher
 
 
 def windows_path(path: Path) -> str:
