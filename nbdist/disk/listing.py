@@ -4,13 +4,12 @@ import glob
 import os
 import posixpath
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
-from nbdist.disk.copying import PARTIAL_SUFFIX, Pulse, describe_file, explained
-from nbdist.disk.paths import OUTBOX_FOLDER, inside, portable, relative
+from nbdist.disk.copying import Pulse, describe_file, explained
+from nbdist.disk.leaving_out import Rules, is_clutter, is_environment, is_ignored, rules_in
+from nbdist.disk.paths import inside, portable, relative
 from nbdist.errors import NbdistError
 from nbdist.protocol.chunks import Listing
 
@@ -18,9 +17,6 @@ MAX_FILES = 50_000
 
 _MAX_PATH_BYTES = 8 * 2**20  # In all: a listing is one message.
 _IGNORED_NAMED = 4
-_CLUTTER = {".git", "__pycache__", ".ipynb_checkpoints", ".DS_Store", OUTBOX_FOLDER}
-
-_Rules = list[tuple[str, GitIgnoreSpec]]  # Each with the prefix of its folder, outermost first.
 
 
 def list_files(folder: Path, typed: Iterable[str | os.PathLike[str]], pulse: Pulse) -> Listing:
@@ -70,16 +66,16 @@ class _Walk:
                 "send them as one archive, or list some in .gitignore."
             )
 
-    def _add_folder(self, prefix: str, rules: _Rules, above: set[Path]) -> None:
-        rules = [*rules, *self._rules_in(prefix)]
+    def _add_folder(self, prefix: str, rules: Rules, above: set[Path]) -> None:
+        rules = [*rules, *rules_in(self._folder, prefix)]
         with explained("read", prefix or "."), os.scandir(self._folder / prefix) as found:
             children = sorted(found, key=lambda child: child.name)
         for child in children:
             self._pulse()
             path = prefix + child.name + ("/" if child.is_dir() else "")
-            if _is_clutter(child):
+            if is_clutter(child.name) or (child.is_dir() and is_environment(child.path)):
                 continue
-            if _is_ignored(path, rules):
+            if is_ignored(path, rules):
                 self.ignored = [*self.ignored, path][:_IGNORED_NAMED]
             elif child.is_dir():
                 portable(path[:-1])
@@ -90,46 +86,12 @@ class _Walk:
                     inside(self._folder, path)
                 self._add_file(path)
 
-    def _rules_above(self, path: str) -> _Rules:
-        rules: _Rules = []
+    def _rules_above(self, path: str) -> Rules:
+        rules: Rules = []
         prefix = ""
         for name in [] if path == "." else path.split("/"):
-            rules += self._rules_in(prefix)
+            rules += rules_in(self._folder, prefix)
             prefix = posixpath.join(prefix, name, "")
-            if _is_ignored(prefix, rules):  # Asked for all the same, so those rules are overruled.
+            if is_ignored(prefix, rules):  # Asked for all the same, so those rules are overruled.
                 rules = []
         return rules
-
-    def _rules_in(self, prefix: str) -> _Rules:
-        file = self._folder / prefix / ".gitignore"
-        if not file.is_file():
-            return []
-        text = file.read_text(encoding="utf-8-sig", errors="replace")
-        if "\N{REPLACEMENT CHARACTER}" in text or "\0" in text:  # UTF-16 is full of NULs.
-            raise NbdistError(f"{prefix}.gitignore is not UTF-8 text: save it as UTF-8.")
-        lines = unicodedata.normalize("NFC", text).split("\n")
-        return [(prefix, GitIgnoreSpec.from_lines(_valid(lines)))]
-
-
-def _valid(lines: list[str]) -> Iterator[str]:
-    """Git passes over a malformed pattern, where pathspec raises."""
-    for line in lines:
-        try:
-            GitIgnoreSpec.from_lines([line])
-        except ValueError:
-            continue
-        yield line
-
-
-def _is_clutter(child: os.DirEntry[str]) -> bool:
-    if child.name in _CLUTTER or child.name.endswith(PARTIAL_SUFFIX):
-        return True
-    return child.is_dir() and os.path.exists(os.path.join(child.path, "pyvenv.cfg"))
-
-
-def _is_ignored(path: str, rules: _Rules) -> bool:
-    for prefix, spec in reversed(rules):
-        verdict = spec.check_file(unicodedata.normalize("NFC", path[len(prefix) :])).include
-        if verdict is not None:
-            return verdict
-    return False

@@ -66,11 +66,34 @@ def inside(folder: Path, path: str) -> Path:
 def checkpoint_name(path: str) -> str:
     """Like `portable`. A rank writes these unasked, so they may not replace code or settings."""
     name = portable(path)
-    # Windows also knows .git by a short name, GIT~1.
-    hidden = any(re.match(r"\.|[^.]{1,6}~[0-9]", part) for part in name.split("/"))
-    if hidden or name.lower().endswith((".py", ".pyc", ".ipynb")):
+    if is_code_or_settings(name):
         raise NbdistError(
             f"nbdist.save does not write code, notebooks or hidden files, such as {path}: "
             "choose a name like ckpt.pt."
         )
     return name
+
+
+def is_code_or_settings(path: str) -> bool:
+    """A module, a notebook, or anything hidden."""
+    # Windows also knows .git by a short name, GIT~1.
+    hidden = any(re.match(r"\.|[^.]{1,6}~[0-9]", part) for part in path.split("/"))
+    return hidden or path.lower().endswith((".py", ".pyc", ".ipynb"))
+
+
+def placed_name(typed: str | os.PathLike[str]) -> str:
+    """What follows `--as`, as a path from the working folder of any machine."""
+    path = posixpath.normpath(os.fspath(typed).replace("\\", "/"))
+    if not os.fspath(typed).strip() or _ROOTED.match(path) or path.partition("/")[0] == "..":
+        raise NbdistError(
+            f"--as takes a name inside the workers' folder, as in `--as data`, not {str(typed)!r}."
+        )
+    return path if path == "." else portable(path)
+
+
+def typed_place(typed: str | os.PathLike[str]) -> Path:
+    """The real place of what the user typed, anywhere on this machine."""
+    text = os.fspath(typed)
+    if not text.strip() or "\0" in text:
+        raise NbdistError(f"{text!r} is not a path: name a file or folder.")
+    return Path(os.path.realpath(os.path.expanduser(text.replace("\\", "/"))))

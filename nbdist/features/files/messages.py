@@ -1,4 +1,6 @@
-"""From the notebook to an agent, except `ReloadModules`, which is for its ranks."""
+"""From the notebook to an agent, except the last three, which concern its ranks' modules."""
+
+from msgspec import Struct
 
 from nbdist.protocol.chunks import Entry, Listing
 from nbdist.protocol.encoding import Message, Request
@@ -44,3 +46,18 @@ class ReloadModules(Request[list[str]], tag="files.reload"):
     """These files were uploaded. Answered with the names of the modules that were reloaded."""
 
     paths: list[str]
+
+
+class ReportModules(Message, tag="files.report"):
+    """A new notebook asks for `ModulesInUse`."""
+
+
+class Source(Struct, array_like=True, frozen=True):
+    digest: bytes  # Whatever its line ends.
+    modified: float
+
+
+class ModulesInUse(Message, tag="files.in_use"):
+    """From a rank, whenever they change: what it has imported from its working folder, by path."""
+
+    sources: dict[str, Source]

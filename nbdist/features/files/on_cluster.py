@@ -5,9 +5,8 @@ import itertools
 import os
 import posixpath
 import re
-import socket
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -16,13 +15,15 @@ from typing import Any, TypeVar
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.roster_events import Admit
 from nbdist.cluster.transfer_pacing import Progress, Window
+from nbdist.cluster.working_folders import by_working_folder, works_in
 from nbdist.disk import copying, paths
 from nbdist.errors import NbdistError
 from nbdist.features.files import messages as m
+from nbdist.features.files.old_modules import OldModules
+from nbdist.features.files.parcel import Parcel, pack_parcel
 from nbdist.output.merge import group_equal
 from nbdist.protocol.chunks import CHUNK_BYTES, Entry, Listing
 from nbdist.protocol.encoding import Request
-from nbdist.protocol.text import escaped
 from nbdist.ranks import RankSpec, name_ranks, name_with_hosts
 from nbdist.wording import name_size
 
@@ -43,35 +44,40 @@ class Files:
     def __init__(self, host: ClusterHost) -> None:
         self._host, self._messenger = host, host.messenger
         self._transfers = itertools.count(1)
+        self._old_modules = OldModules(host)
         self._copies: set[tuple[str, bytes]] = set()  # What uploads put in the first folder.
 
-    def upload(self, typed: list[str | Path]) -> None:
-        from nbdist.disk.listing import list_files  # pathspec would slow %dist_init.
-
+    def upload(self, typed: list[str | Path], name: str | None = None) -> None:
         if not typed:
             raise NbdistError("Name what to upload, as in `%dist_upload helpers.py data`.")
-        ranks, folder = self._host.select(None, idle=False), Path.cwd()
+        if name is not None and len(typed) > 1:
+            raise NbdistError("--as names one path, as in `%dist_upload ~/photos --as data`.")
+        ranks = self._host.select(None, idle=False)
         progress = Progress(self._host.screen, "Uploading", _IF_STOPPED)
         machines = self._machines(ranks)
         with progress, self._transfer(list(machines)) as transfer:
-            listing = list_files(folder, typed, progress.advance)
-            wanted = {
-                rank: self._wanted(rank, transfer, folder, listing.entries) for rank in machines
-            }
-            for rank in filter(self._works_in_first_folder, wanted):
-                self._spare_originals(folder, wanted[rank], progress)
+            parcel = pack_parcel(typed, name, progress.advance)
+            wanted = {rank: self._wanted(rank, transfer, parcel) for rank in machines}
+            for rank in wanted:
+                if works_in(self._host.attendance.member_of(rank), self._host.folder):
+                    self._spare_originals(parcel, wanted[rank], progress)
             progress.total = sum(entry.size for each in wanted.values() for entry in each)
             for rank, entries in wanted.items():
-                self._send(rank, transfer, folder, entries, progress)
+                self._send(rank, transfer, parcel, entries, progress)
             news = {
-                each: _summary("Uploaded", wanted[rank], listing.entries)
+                each: _summary("Uploaded", wanted[rank], parcel.entries)
                 for rank, there in machines.items()
                 for each in there
             }
             lines = [f"[{name_ranks(who)}] {text}" for who, text in group_equal(news)]
             progress.if_stopped = "The files arrived, but old code may be in use: upload again."
-            lines += self._reload(ranks, listing.entries)
-        progress.finish("\n".join(lines + _left_out(listing.ignored)))
+            sources = {
+                paths.portable(it.path): parcel.place_of(it)
+                for it in parcel.entries
+                if it.path.endswith(".py")
+            }
+            lines += self.reload(ranks, sources)
+        progress.finish("\n".join(lines + _left_out(parcel.ignored)))
 
     def download(self, typed: str | Path, spec: RankSpec, to: str | Path) -> None:
         machines = self._machines(self._host.select(spec, idle=False))
@@ -100,12 +106,7 @@ class Files:
         progress.finish("\n".join(lines))
 
     def _machines(self, ranks: list[int]) -> dict[int, list[int]]:
-        """The ranks that share each working folder, by the first of them."""
-        by_folder: dict[object, list[int]] = {}
-        for rank in ranks:
-            host = self._host.attendance.member_of(rank).host
-            by_folder.setdefault((host.name, host.address, host.folder), []).append(rank)
-        return {there[0]: there for there in by_folder.values()}
+        return by_working_folder(self._host.attendance, ranks)
 
     def _ask(self, rank: int, request: Request[R]) -> Future[R]:
         return self._messenger.call_agent(self._host.attendance.member_of(rank), request)
@@ -121,9 +122,9 @@ class Files:
                     self._host.attendance.member_of(rank), m.DropFiles(transfer)
                 )
 
-    def _wanted(self, rank: int, transfer: int, folder: Path, entries: list[Entry]) -> list[Entry]:
-        member = self._host.attendance.member_of(rank)
-        if member.local and Path(member.host.folder) == folder:
+    def _wanted(self, rank: int, transfer: int, parcel: Parcel) -> list[Entry]:
+        member, entries = self._host.attendance.member_of(rank), parcel.entries
+        if member.local and Path(member.host.folder) == parcel.folder and not parcel.originals:
             return []
         wanted = []
         for start in range(0, len(entries), _BATCH):
@@ -133,33 +134,28 @@ class Files:
             wanted += [entry for entry in batch if entry in differing]
         return wanted
 
-    def _works_in_first_folder(self, rank: int) -> bool:
-        """Whether its files are the laptop's own, in the folder where `%dist_init` ran."""
-        member = self._host.attendance.member_of(rank)
-        here = map(escaped, (socket.gethostname(), str(self._host.folder)))
-        return member.local or (member.host.name, member.host.folder) == tuple(here)
-
-    def _spare_originals(self, source: Path, entries: list[Entry], progress: Progress) -> None:
-        """After `%cd`, an upload may replace only the copies that earlier ones made."""
+    def _spare_originals(self, parcel: Parcel, entries: list[Entry], progress: Progress) -> None:
+        """After `%cd` or with `--as`, an upload may replace only what earlier ones made."""
         first = self._host.folder
-        for path in (paths.portable(entry.path) for entry in entries):
+        for entry in entries:
+            path = paths.portable(entry.path)
             if os.path.isfile(first / path):
                 digest = copying.describe_file(first, path, progress.advance).digest
                 if (path, digest) not in self._copies:
                     raise NbdistError(
-                        f"{source / path} would overwrite {first / path} on this machine, so "
-                        f"nothing was uploaded. The ranks here work in {first}: rename one of the "
-                        "two files, or %cd back there and give the path from that folder."
+                        f"{parcel.place_of(entry)} would overwrite {first / path} on this machine, "
+                        f"so nothing was uploaded. The ranks here work in {first}: rename one of "
+                        "the two files, or %cd back there and give the path from that folder."
                     )
         self._copies.update((paths.portable(entry.path), entry.digest) for entry in entries)
 
     def _send(
-        self, rank: int, transfer: int, folder: Path, entries: list[Entry], progress: Progress
+        self, rank: int, transfer: int, parcel: Parcel, entries: list[Entry], progress: Progress
     ) -> None:
         with Window(self._messenger, progress.advance) as window:
             for entry in entries:
                 for offset in copying.offsets(entry.size):
-                    data = copying.read_chunk(folder, entry, offset)
+                    data = parcel.read(entry, offset)
                     chunk = m.WriteFile(transfer, entry, offset, data)
                     window.add({rank: self._ask(rank, chunk)}, len(data))
 
@@ -187,11 +183,12 @@ class Files:
                     f"so nothing was copied: give the path from {host.folder}."
                 )
 
-    def _reload(self, ranks: list[int], entries: list[Entry]) -> list[str]:
-        sources = [paths.portable(it.path) for it in entries if it.path.endswith(".py")]
+    def reload(self, ranks: list[int], sources: Mapping[str, Path]) -> list[str]:
+        """`sources` are the laptop's files, by their paths on the ranks. Gives lines to show."""
         if not sources:
             return []
-        answers = self._messenger.call(ranks, m.ReloadModules(sources))
+        self._old_modules.originals |= sources
+        answers = self._messenger.call(ranks, m.ReloadModules(list(sources)))
         busy = [rank for rank in ranks if self._host.run_on(rank)]
         for rank in busy:
             answers.pop(rank).add_done_callback(partial(self._note_late_reload, rank))

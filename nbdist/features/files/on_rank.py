@@ -14,13 +14,24 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from nbdist.errors import NbdistError, describe
-from nbdist.features.files.messages import ReloadModules
+from nbdist.features.files.imported import Imported
+from nbdist.features.files.messages import ReloadModules, ReportModules
 from nbdist.rank.rank_host import RankHost
 
 
 def install(host: RankHost) -> None:
     reloader = Reloader(host.folder, host.namespace)
-    host.errands.serve(ReloadModules, "a module's reload", lambda it: reloader.reload(it.paths))
+    imported = Imported(host.folder, host.send)
+
+    def reload(request: ReloadModules) -> list[str]:
+        try:
+            return reloader.reload(request.paths)
+        finally:
+            imported.report()
+
+    host.errands.serve(ReloadModules, "a module's reload", reload)
+    host.shell.events.register("post_execute", imported.report)
+    host.on(ReportModules, lambda *_: imported.repeat())
 
 
 class Reloader:
@@ -35,7 +46,8 @@ class Reloader:
         """Reload the modules that changed, and after them the uploaded ones that import those."""
         importlib.invalidate_caches()
         for path in paths:
-            self._note_if_changed(_key(self._folder / path))
+            with contextlib.suppress(FileNotFoundError):  # A rank's own code has deleted it.
+                self._note_if_changed(_key(self._folder / path))
         changed = self._changed
         for file in changed:
             # Bytecode is matched to its source by size and whole seconds, so it can be stale.
@@ -85,7 +97,7 @@ class Reloader:
             vars(module).update(before)
             raise NbdistError(
                 f"{module.__name__} arrived, but its old code stays in use, as reloading it raised "
-                f"{describe(error).rstrip('.: ')}. Mend it, and upload it again."
+                f"{describe(error).rstrip('.: ')}. Mend it, and upload or share it again."
             ) from None
         # So that `from helpers import train` in an earlier cell gets the new code too.
         successors = {

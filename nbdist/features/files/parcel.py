@@ -1,0 +1,48 @@
+"""What an upload sends: files of the laptop, under the names that they take on the machines."""
+
+import posixpath
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from nbdist.disk import copying, paths
+from nbdist.disk.listing import list_files
+from nbdist.errors import NbdistError
+from nbdist.protocol.chunks import Entry
+
+
+@dataclass(frozen=True)
+class Parcel:
+    folder: Path
+    entries: list[Entry]
+    ignored: list[str]
+    originals: dict[Entry, Entry] = field(default_factory=dict)  # Of those that `--as` renames.
+
+    def place_of(self, entry: Entry) -> Path:
+        return self.folder / self.originals.get(entry, entry).path
+
+    def read(self, entry: Entry, offset: int) -> memoryview:
+        return copying.read_chunk(self.folder, self.originals.get(entry, entry), offset)
+
+
+def pack_parcel(typed: list[str | Path], name: str | None, pulse: copying.Pulse) -> Parcel:
+    if name is None:
+        listing = list_files(Path.cwd(), typed, pulse)
+        return Parcel(Path.cwd(), listing.entries, listing.ignored)
+    source, target = paths.typed_place(typed[0]), paths.placed_name(name)
+    if source.is_dir():
+        listing = list_files(source, ["."], pulse)
+        originals = {replace(it, path=_joined(target, it.path)): it for it in listing.entries}
+        return Parcel(source, list(originals), listing.ignored, originals)
+    if not source.is_file():
+        raise NbdistError(f"There is no file or folder {source}: check the path.")
+    if target == "." or name.endswith(("/", "\\")):
+        target = paths.portable(_joined(target, source.name))
+    original = copying.describe_file(source.parent, source.name, pulse)
+    renamed = replace(original, path=target)
+    return Parcel(source.parent, [renamed], [], {renamed: original})
+
+
+def _joined(folder: str, path: str) -> str:
+    return posixpath.normpath(posixpath.join(folder, path))

@@ -1,0 +1,139 @@
+"""What one copy of a share holds. SQLite lets all processes of a machine take turns at it."""
+
+import contextlib
+import hashlib
+import os
+import secrets
+import sqlite3
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from nbdist.disk.copying import Pulse
+from nbdist.errors import NbdistError
+from nbdist.features.share.rule import Version, key_of
+from nbdist.machine.folders import config_folder
+
+FORMAT = 1
+_SLICE_SECONDS = 0.1
+
+Stamp = tuple[int, ...]  # Changes whenever a file does. A folder's is empty.
+
+
+class Holding(Struct, array_like=True, frozen=True):
+    version: Version
+    path: str  # As this disk spells it.
+    stamp: Stamp | None  # None if it is deleted, or out of the share's sight.
+
+
+_decode = msgspec.msgpack.Decoder(Holding | None).decode
+
+
+def ledger_file(folder: Path, laptop: str = "") -> Path:
+    """Outside the folder, which libraries list and delete. A worker has one for each laptop."""
+    name = hashlib.sha256(os.fsencode(os.path.realpath(folder)) + laptop.encode()).hexdigest()
+    return config_folder() / "shares" / f"{name[:32]}.sqlite"
+
+
+class Ledger:
+    """Read and write it inside `turn`."""
+
+    def __init__(self, file: Path) -> None:
+        self.copy = ""  # Its name in clocks.
+        self.serial = 0
+        self.holdings: dict[str, Holding] = {}  # By key, in the order of their changes.
+        self.stamps: dict[str, Stamp] = {}  # By path, of all that is in sight.
+        self._serials: dict[str, int] = {}
+        self._file, self._lock = file, threading.Lock()
+        self._database: sqlite3.Connection | None = None
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+
+    @contextlib.contextmanager
+    def turn(self, pulse: Pulse) -> Iterator[None]:
+        """An error undoes nothing, as each entry tells of something that has happened on disk."""
+        try:
+            with self._lock:
+                database = self._connect()
+                try:
+                    while not _unless_busy(database, "BEGIN IMMEDIATE"):
+                        pulse()
+                    self._catch_up(database)
+                    yield
+                finally:
+                    while database.in_transaction:
+                        _unless_busy(database, "COMMIT")
+        except sqlite3.Error as error:
+            raise NbdistError(
+                f"Cannot use the share's record, {self._file} ({error}): check the free space, or "
+                "delete that file and share the folder again."
+            ) from None
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._database is None:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            self._database = sqlite3.connect(
+                self._file, _SLICE_SECONDS, isolation_level=None, check_same_thread=False
+            )
+        return self._database
+
+    def _catch_up(self, database: sqlite3.Connection) -> None:
+        (form,) = database.execute("PRAGMA user_version").fetchone()
+        if form == 0:
+            database.execute("CREATE TABLE copy (name TEXT)")
+            database.execute("INSERT INTO copy VALUES ('')")
+            database.execute("CREATE TABLE files (serial INTEGER PRIMARY KEY, key UNIQUE, holding)")
+            database.execute(f"PRAGMA user_version = {FORMAT}")
+        elif form != FORMAT:
+            raise NbdistError(
+                f"{self._file} is from a later nbdist release: upgrade, or delete it."
+            )
+        (self.copy,) = database.execute("SELECT name FROM copy").fetchone()
+        news = "SELECT serial, key, holding FROM files WHERE serial > ? ORDER BY serial"
+        for serial, key, packed in database.execute(news, [self.serial]).fetchall():
+            self._remember(serial, key, _decode(packed))
+
+    def rename_copy(self, prefix: str) -> None:
+        self.copy = prefix + secrets.token_hex(6)
+        self._connect().execute("UPDATE copy SET name = ?", [self.copy])
+
+    def put(self, holding: Holding) -> None:
+        self._write(key_of(holding.path), holding)
+
+    def forget(self, key: str) -> None:
+        self._write(key, None)
+
+    def since(self, serial: int) -> Iterator[tuple[int, Holding]]:
+        if serial < self.serial:
+            for key, holding in self.holdings.items():
+                if self._serials[key] > serial:
+                    yield self._serials[key], holding
+
+    def _write(self, key: str, holding: Holding | None) -> None:
+        row = self.serial + 1, key, msgspec.msgpack.encode(holding)
+        self._connect().execute("INSERT OR REPLACE INTO files VALUES (?, ?, ?)", row)
+        self._remember(self.serial + 1, key, holding)
+
+    def _remember(self, serial: int, key: str, holding: Holding | None) -> None:
+        if old := self.holdings.pop(key, None):
+            self.stamps.pop(old.path, None)
+        if holding:
+            self._serials[key], self.holdings[key] = serial, holding
+            if holding.stamp is not None:
+                self.stamps[holding.path] = holding.stamp
+        self.serial = serial
+
+
+def _unless_busy(database: sqlite3.Connection, statement: str) -> bool:
+    try:
+        database.execute(statement)
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+            raise
+        return False
+    return True

@@ -1,0 +1,110 @@
+"""Requests to one copy of a share: an agent's over the link, or a rank's over the group."""
+
+from msgspec import Struct
+
+from nbdist.features.share.rule import Version
+from nbdist.protocol.encoding import Message, Request
+
+
+class Site(Struct, frozen=True):
+    """Where one machine keeps its copy."""
+
+    name: str  # From the working folder.
+    folder: str
+    ledger: str
+    without: tuple[str, ...]  # Folders inside it that are shares of their own.
+
+
+class State(Struct):
+    copy: str
+    serial: int  # Of its latest change.
+    files: int
+    notes: list[str]
+
+
+class Changes(Struct):
+    versions: list[Version]
+    until: int  # The serial to ask from next.
+    complete: bool
+
+
+class Want(Struct, array_like=True):
+    version: Version
+    held: Version | None  # A shorter file that may be its beginning.
+
+
+class Span(Struct, array_like=True):
+    version: Version
+    start: int  # The receiver has what comes before.
+    offset: int
+    length: int
+
+
+class Receipt(Struct):
+    wants: list[Want] = []
+    changed: int = 0  # Files written or deleted.
+    notes: list[str] = []
+    problems: dict[str, str] = {}  # By path: why it is not up to date.
+    refused: list[str] = []  # Paths that ranks may not change on the laptop.
+
+
+class Open(Request[Site], tag="share.open"):
+    share: str
+    laptop: str  # The name of the laptop's copy.
+    without: tuple[str, ...]
+    resumed: bool  # The machine has been at work in it ever since an earlier notebook shared it.
+    must_be_ours: bool  # It is on the laptop, where a folder of that name may be the user's own.
+
+
+class Close(Message, tag="share.close"):
+    share: str
+
+
+class Scan(Request[State], tag="share.scan"):
+    share: str
+    amid_writes: bool  # A cell may be halfway through a file.
+
+
+class ListChanges(Request[Changes], tag="share.changes"):
+    share: str
+    since: int
+
+
+class Consider(Request[Receipt], tag="share.consider"):
+    """Does all that needs no data, and asks for the rest."""
+
+    share: str
+    versions: list[Version]
+
+
+class MatchBeginnings(Request[list[int]], tag="share.match"):
+    """Answered with how many bytes of each need not be sent."""
+
+    share: str
+    wants: list[Want]
+
+
+class Read(Request[list[bytes | None]], tag="share.read"):
+    """None stands for a file that has shrunk or gone."""
+
+    share: str
+    spans: list[Span]
+
+
+class Write(Request[Receipt], tag="share.write"):
+    """A file's spans come in order, and its last puts it in place."""
+
+    share: str
+    spans: list[Span]
+    data: list[bytes | None]
+
+
+class Shares(Message, tag="share.shares"):
+    """To a rank before a cell: what its barriers keep in step."""
+
+    sites: list[Site]
+    machines: list[int]  # By rank: the same number for those that work in one folder.
+    on_laptop: bool
+
+
+CopyRequest = Scan | ListChanges | Consider | MatchBeginnings | Read | Write

@@ -1,0 +1,287 @@
+"""Doing to a copy's files what the rule says, so that each is whole and none is lost."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from nbdist.disk.copying import PARTIAL_SUFFIX, Pulse, chunk_at, offsets
+from nbdist.disk.leaving_out import DISPOSABLE, is_clutter, is_environment
+from nbdist.disk.paths import portable
+from nbdist.errors import NbdistError
+from nbdist.features.share import messages as m
+from nbdist.features.share.folder_copy import Copy
+from nbdist.features.share.ledger import Holding
+from nbdist.features.share.rule import Ruling, Version, is_laptops_own, key_of, name_aside, rule_on
+from nbdist.features.share.survey import stamp_at
+from nbdist.machine.whole_files import replace
+
+_WORTH_COPYING_BYTES = 2**16  # From a file here with the same content, as after a rename.
+_ABANDONED_SECONDS = 3600
+
+
+class _Draft:
+    """A file, or the new end of one, on its way in."""
+
+    def __init__(self, folder: Path, version: Version, start: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        if shutil.disk_usage(folder).free < version.size - start:
+            raise OSError(0, "The disk is full")
+        self.version, self.start, self.end = version, start, start
+        # Not beside its target: libraries take a checkpoint's folder for the checkpoint.
+        self.place = folder / f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}"
+        self.file, self.digest = self.place.open("xb"), hashlib.sha256()
+
+    def add(self, data: bytes | memoryview) -> None:
+        self.file.write(data)
+        self.digest.update(data)
+        self.end += len(data)
+
+    def seal(self) -> bool:
+        """False if the sender's file changed meanwhile. Its next scan tells of that."""
+        if self.end - self.start > _WORTH_COPYING_BYTES:  # Too slow for each of many small files.
+            self.file.flush()
+            os.fsync(self.file.fileno())
+        self.file.close()
+        return self.digest.digest() == self.version.digest
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self.file.close()
+        with contextlib.suppress(OSError):
+            self.place.unlink()
+
+
+class Receiver:
+    """`guarded` is for what ranks send to a folder on the laptop."""
+
+    def __init__(self, copy: Copy, pulse: Pulse, guarded: bool) -> None:
+        self._copy, self._ledger, self._folder = copy, copy.ledger, copy.folder
+        self._pulse, self._guarded = pulse, guarded
+        self._draft: _Draft | None = None
+        self._receipt = m.Receipt()
+
+    def close(self) -> None:
+        if self._draft:
+            self._draft.discard()
+            self._draft = None
+
+    def sweep(self) -> None:
+        """Remove the drafts of processes that were killed."""
+        for place in self._folder.glob(f".*{PARTIAL_SUFFIX}"):
+            with contextlib.suppress(OSError):
+                if time.time() - place.stat().st_mtime > _ABANDONED_SECONDS:
+                    place.unlink()
+
+    def consider(self, versions: list[Version]) -> m.Receipt:
+        self._receipt = m.Receipt()
+        with self._ledger.turn(self._pulse):
+            twins = {
+                it.version.digest: it
+                for it in self._ledger.holdings.values()
+                if it.stamp and it.version.size > _WORTH_COPYING_BYTES
+            }
+            for version in versions:
+                with self._attempt(version):
+                    if not self._settle(version):
+                        self._obtain(version, twins.get(version.digest))
+        return self._receipt
+
+    def write(self, spans: list[m.Span], pieces: list[bytes | None]) -> m.Receipt:
+        self._receipt = m.Receipt()
+        with self._ledger.turn(self._pulse):
+            for span, data in zip(spans, pieces, strict=True):
+                with self._attempt(span.version):
+                    self._write(span, data)
+        return self._receipt
+
+    @contextlib.contextmanager
+    def _attempt(self, version: Version) -> Iterator[None]:
+        self._pulse()
+        try:
+            yield
+        except OSError as error:
+            self.close()
+            self._receipt.problems[version.path] = (
+                f"Cannot {'delete' if version.digest is None else 'write'} "
+                f"{self._copy.shown(version.path)} ({error.strerror or error}): check the free "
+                "space and the permissions, and that no program holds it open."
+            )
+
+    def _obtain(self, version: Version, twin: Holding | None) -> None:
+        if twin:
+            self.close()
+            draft = self._draft = _Draft(self._folder, version, 0)
+            with contextlib.suppress(FileNotFoundError):
+                for data in self._chunks(twin.path, version.size):
+                    draft.add(data)
+            arrived = draft.seal() and self._settle(version, draft)
+            self.close()
+            if arrived:
+                return
+        held = self._ledger.holdings.get(key_of(version.path))
+        shorter = held and held.stamp and 0 < held.version.size < version.size
+        self._receipt.wants.append(m.Want(version, held.version if held and shorter else None))
+
+    def _chunks(self, path: str, size: int) -> Iterator[memoryview]:
+        with open(self._folder / path, "rb") as file:
+            for offset in offsets(size):
+                self._pulse()
+                yield chunk_at(file, offset, size)
+
+    def _write(self, span: m.Span, data: bytes | None) -> None:
+        version = span.version
+        if span.offset == span.start:
+            self.close()
+            self._draft = _Draft(self._folder, version, span.start)
+            if span.start and (held := self._ledger.holdings.get(key_of(version.path))):
+                for chunk in self._chunks(held.path, span.start):
+                    self._draft.digest.update(chunk)
+        draft = self._draft
+        if data is None or draft is None or (draft.version, draft.end) != (version, span.offset):
+            self.close()
+            return
+        draft.add(data)
+        if draft.end >= version.size:
+            if draft.seal() and not self._settle(version, draft):
+                raise OSError(0, "It changed here meanwhile")
+            self.close()
+
+    def _settle(self, theirs: Version, draft: _Draft | None = None) -> bool:
+        """False if that takes data which `draft` does not have."""
+        held = self._ledger.holdings.get(key_of(theirs.path))
+        if not rule_on(held.version if held else None, theirs) or not self._has_place_for(theirs):
+            return True
+        held = self._copy.note(held.path if held and held.stamp else theirs.path, self._pulse)
+        mine = held.version if held else None
+        if (ruling := rule_on(mine, theirs)) is None:
+            return True
+        version = ruling.version
+        same = version.digest == (mine.digest if mine else None)
+        renamed = mine and mine.path != version.path and version.digest is not None
+        if self._guarded and (renamed or not same) and is_laptops_own(version.path):
+            self._receipt.refused.append(version.path)
+        elif same:
+            self._keep(held, version, bool(renamed))
+        elif held and version.digest is None:
+            self._delete(held, version)
+        elif version.path.endswith("/"):
+            with self._dated(version):
+                (self._folder / version.path).mkdir(exist_ok=True)
+                os.utime(self._folder / version.path, ns=(version.modified, version.modified))
+            self._ledger.put(Holding(version, version.path, ()))
+        else:
+            return draft is not None and self._install(held, ruling, draft)
+        return True
+
+    def _has_place_for(self, version: Version) -> bool:
+        """A sender is not believed: nothing is written where this copy would not look."""
+        path = version.path.removesuffix("/")
+        names = path.split("/")
+        try:
+            is_sound = portable(path) == path and not any(map(is_clutter, names))
+        except NbdistError:
+            is_sound = False
+        is_folder = path != version.path
+        if not is_sound or (version.digest is not None and is_folder == bool(version.digest)):
+            return False
+        above = [self._folder.joinpath(*names[:depth]) for depth in range(1, len(names))]
+        folders = [*above, self._folder / path] if is_folder else above
+        if any(f"{path}/".startswith(f"{inner}/") for inner in self._copy.site.without):
+            return False
+        if folders and (
+            any(map(is_environment, folders))
+            or key_of(os.path.realpath(folders[-1])) != key_of(str(folders[-1]))
+        ):
+            raise OSError(0, "A link or a virtual environment is in its way")
+        return True
+
+    def _keep(self, held: Holding | None, version: Version, renamed: bool) -> None:
+        path, stamp = (held.path, held.stamp) if held else (version.path, None)
+        if renamed and stamp is not None:  # Only the case of its letters differs.
+            (self._folder / version.path).parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(OSError):
+                os.rename(self._folder / path, self._folder / version.path)
+                path, stamp = version.path, stamp_at(self._folder, version.path)
+        self._ledger.put(Holding(version, path, stamp))
+
+    def _delete(self, held: Holding, version: Version) -> None:
+        place = self._folder / held.path
+        if held.path.endswith("/"):
+            if DISPOSABLE.issuperset(os.listdir(place)):  # Otherwise the next scan brings it back.
+                shutil.rmtree(place)
+        else:
+            with self._dated(held.version):
+                place.unlink()
+            self._receipt.changed += 1
+        self._ledger.put(Holding(version, held.path, None))
+
+    def _install(self, held: Holding | None, ruling: Ruling, draft: _Draft) -> bool:
+        version, old = ruling.version, held if held and held.stamp else None
+        if draft.start and (old is None or old.version.size != draft.start):
+            return False
+        path = old.path if old and old.version.path == version.path else version.path
+        target = self._folder / path
+        with self._dated(version):
+            if old and (draft.start or old.version.size == 0) and self._can_extend(old, path):
+                # In place, since TensorBoard and `tail -f` keep reading the file that they opened.
+                with open(draft.place, "rb") as end, open(target, "ab") as file:
+                    shutil.copyfileobj(end, file)
+                os.utime(target, ns=(version.modified, version.modified))
+            else:
+                self._replace(old, ruling, draft, target)
+        self._ledger.put(Holding(version, path, stamp_at(self._folder, path)))
+        self._receipt.changed += 1
+        return True
+
+    def _can_extend(self, old: Holding, path: str) -> bool:
+        place = self._folder / path
+        return old.path == path and not place.is_symlink() and place.stat().st_nlink == 1
+
+    def _replace(self, old: Holding | None, ruling: Ruling, draft: _Draft, target: Path) -> None:
+        version = ruling.version
+        if old and draft.start:
+            end = draft.place.read_bytes()
+            shutil.copyfile(self._folder / old.path, draft.place)
+            with open(draft.place, "ab") as file:
+                file.write(end)
+        if version.executable and not self._guarded:
+            mode = draft.place.stat().st_mode
+            draft.place.chmod(mode | (mode & 0o444) >> 2)
+        os.utime(draft.place, ns=(version.modified, version.modified))
+        if old and ruling.keep_both and not draft.start:
+            self._set_aside(old)
+        elif old and self._folder / old.path != target:
+            replace(self._folder / old.path, target)
+        replace(draft.place, target)
+
+    def _set_aside(self, loser: Holding) -> None:
+        for attempt in itertools.count():
+            path = name_aside(loser.version, attempt)
+            there = self._copy.note(path, self._pulse)
+            if not os.path.lexists(self._folder / path):
+                break
+            if there and there.version.digest == loser.version.digest:
+                return
+        replace(self._folder / loser.path, self._folder / path)
+        self._copy.note(path, self._pulse)
+        self._receipt.notes.append(
+            f"{self._copy.shown(loser.path)} was changed in two places. Both versions are kept: "
+            f"the one from here is {self._copy.shown(path)}."
+        )
+
+    @contextlib.contextmanager
+    def _dated(self, version: Version) -> Iterator[None]:
+        """Trainer finds its oldest checkpoint by the folders' times, so arrival must not count."""
+        parent = (self._folder / version.path).parent
+        before = parent.stat().st_mtime_ns if parent.is_dir() else 0
+        parent.mkdir(parents=True, exist_ok=True)
+        yield
+        if parent != self._folder:
+            with contextlib.suppress(OSError):
+                os.utime(parent, ns=(latest := max(before, version.modified), latest))
