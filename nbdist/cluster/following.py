@@ -48,6 +48,9 @@ class Follower:
             raise run.refusal
         if run.execution.failed or not run.done:
             recoveries = self._recoveries(time.monotonic() + _RECOVERY_SECONDS)
+            if news := diagnosis.went_on_without(run.execution, self._server.attendance.hosts):
+                self._screen.say(news)
+                return
             if run.stopping and run.done and not run.execution.deaths:
                 lines = diagnosis.interruption(run.execution, self._surroundings(), (), recoveries)
                 self._screen.say("\n".join([f"Cell {run.cell.number} has now stopped.", *lines]))
