@@ -26,8 +26,9 @@ from nbdist.protocol import messages as m
 from nbdist.protocol.encoding import Job, pack, reply_type
 from nbdist.protocol.reports import Cell, Recovery
 
-_RUNS_KEPT = 32  # For output from threads that outlive their cell.
+_RUNS_KEPT = 32  # For %dist_output, and for threads that outlive their cell.
 _UNCLAIMED_KEPT = 8
+_NOTICE_LINES = 12
 
 R = TypeVar("R")
 
@@ -54,11 +55,20 @@ class Run:
     announced: bool = False
     # Called on the follower's thread, at each frame and bell. True: wait no more for absent ranks.
     attend: Callable[["Run"], bool] = lambda run: False
+    recalled: bool = False  # It began before the notebook restarted.
+    renumbered: dict[int, int] = field(default_factory=dict)  # Today's numbers, to those it knew.
     bell: SimpleQueue[None] = field(default_factory=SimpleQueue)
 
     @property
     def cell(self) -> Cell:
         return self.execution.cell
+
+    @property
+    def has_something_to_show(self) -> bool:
+        return not (self.done and self.output.is_blank) or self.execution.failed
+
+    def number_then(self, rank: int) -> int:
+        return self.renumbered.get(rank, rank)
 
     def results(self, job: Job[R]) -> dict[int, R]:
         """What `job` returned on each rank."""
@@ -113,12 +123,16 @@ class Runs:
         self.unclaimed.append(run)
 
     def stop(self, run: Run) -> None:
-        run.stopping = True
+        run.stopping = run.announced = True
         self._server.loop.post(lambda: self._stop(run))
 
     def awaiting_wait(self) -> list[Run]:
         """The runs that nobody is following, less those that were stopped and have ended."""
         return [run for run in list(self.unclaimed) if not (run.done and run.stopping)]
+
+    def kept(self) -> list[Run]:
+        """The oldest first."""
+        return sorted(self._runs.copy().values(), key=lambda run: run.cell.id)
 
     def run_on(self, rank: int) -> Run | None:
         """The one that the rank is busy with."""
@@ -160,6 +174,7 @@ class Runs:
             self._finish(run)
             return
         self._register(run)
+        self.latest = run
         self._server.tell(CellBegan(cell))
 
     def _stop(self, run: Run) -> None:
@@ -170,10 +185,19 @@ class Runs:
             self._finish(run)
 
     def _register(self, run: Run) -> None:
-        self.latest = self._runs[run.cell.id] = run
+        self._runs[run.cell.id] = run
         spare = [old for old in self._runs.values() if old.done and old is not run]
         if len(spare) > _RUNS_KEPT:
-            del self._runs[min(spare, key=lambda old: old.lingering).cell.id]
+            least = min(spare, key=lambda old: (old.lingering, not old.output.is_blank))
+            del self._runs[least.cell.id]
+
+    def recall(self, cell: Cell) -> Run:
+        """The run of a cell that an agent remembers."""
+        if (run := self._runs.get(cell.id)) is None:
+            run = self._new_run(cell, [])
+            run.done = run.recalled = True
+            self._register(run)
+        return run
 
     def _adopt(self, member: Member) -> None:
         """Take over the cells that a restarted notebook finds on its workers."""
@@ -182,15 +206,11 @@ class Runs:
         self._last_id = max(self._last_id, held.last_cell)
         for slot, cell in held.unreported.items():
             rank = member.ranks[slot]
-            run = self._runs.get(cell.id)
-            if run is None:
-                run = self._new_run(cell, [])
-                self.unclaimed.append(run)
+            self.latest = run = self.recall(cell)
             run.execution.running |= {rank}
-            self._register(run)
-            with run.output.editing(rank) as transcript:
-                gap = "[output that reached the notebook before it restarted is not shown again]\n"
-                transcript.write("stderr", gap)
+            run.done = False
+            if run not in self.unclaimed:
+                self.unclaimed.append(run)
 
     def run_for(self, cell: int, rank: int) -> Run | None:
         """Where output belongs: in its own cell if that can still show it."""
@@ -202,21 +222,22 @@ class Runs:
         run = self.run_for(text.cell, caller.rank)
         self.logs.write(caller.rank, run.cell.number if run else 0, text.text)
         if run:
-            with run.output.editing(caller.rank) as transcript:
-                transcript.write(text.stream, text.text)
+            with run.output.editing(run.number_then(caller.rank)) as transcript:
+                transcript.write(text.stream, text.text, text.blocks)
 
     def _on_display(self, display: m.Display, caller: Caller) -> None:
         if display.update:
             for run in self._runs.values():
-                run.output.update(caller.rank, display.data, display.metadata, display.id)
+                rank = run.number_then(caller.rank)
+                run.output.update(rank, display.data, display.metadata, display.id)
         elif target := self.run_for(display.cell, caller.rank):
             self.logs.write(caller.rank, target.cell.number, f"{display.data.get('text/plain')}\n")
-            with target.output.editing(caller.rank) as transcript:
+            with target.output.editing(target.number_then(caller.rank)) as transcript:
                 transcript.display(display.data, display.metadata, display.id)
 
     def _on_clear(self, clear: m.Clear, caller: Caller) -> None:
         if run := self._runs.get(clear.cell):
-            with run.output.editing(caller.rank) as transcript:
+            with run.output.editing(run.number_then(caller.rank)) as transcript:
                 transcript.clear(clear.wait)
 
     def _on_prompt(self, prompt: m.Prompt, caller: Caller) -> None:
@@ -247,6 +268,9 @@ class Runs:
         if run:
             run.execution.on_death(loss.rank, loss.death)
             self._finish_if_over(run)
+            if run in self.unclaimed and run.stopping and not run.announced:
+                run.announced = True  # %dist_wait passes over a cell that was stopped.
+                self.notices.append(_cut_short(run, loss))
         if loss.is_news and (run is None or run.stopping):
             self.notices.append(
                 describe_death([loss.rank], loss.death, {loss.rank: loss.member.host})
@@ -271,3 +295,12 @@ class Runs:
     def _finish(self, run: Run) -> None:
         run.done = True
         run.bell.put(None)
+
+
+def _cut_short(run: Run, loss: Mourn) -> str:
+    number, lines = run.cell.number, run.output.text().splitlines()
+    news = f"Background cell {number} was cut short, as rank {loss.rank} {loss.death.how}."
+    if not lines:
+        return news
+    pointer = f"`%dist_output {number}` shows all its output, which ends:"
+    return "\n".join([f"{news} {pointer}", *lines[-_NOTICE_LINES:]])

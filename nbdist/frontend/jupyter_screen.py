@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from nbdist.frontend.late_output import as_one
 from nbdist.output.cell_output import CellOutput
 from nbdist.output.merge import Bundle
 from nbdist.output.screen import Panel, Screen, Viewer
@@ -20,7 +21,9 @@ _FIRST_FRAME_SECONDS = 0.015  # A quick cell then needs only its final frame.
 _FRAME_SECONDS = 0.1
 _BYTES_PER_SECOND = 400_000
 _LIVE_HEAD_LINES, _LIVE_TAIL_LINES = 50, 250
-_ONE_MAGIC = re.compile(r"%%(distributed|rank)\b(?s:.*)|%(distributed|debug|dist_run)\b.*")
+_ONE_MAGIC = re.compile(
+    r"%%(distributed|rank)\b(?s:.*)|%(distributed|debug|dist_run|dist_wait|dist_output)\b.*"
+)
 _EMPTY = Bundle({}, {})
 
 
@@ -110,8 +113,11 @@ class NotebookScreen(ShellScreen):
         self._drawn_late.add(viewer)
 
     def _on_cell(self, info: Any) -> None:
-        self._request = self._kernel.get_parent("shell")
         self._viewers = []
+        self._shows_only_viewers = False
+        if not info.store_history:  # An editor's own request, whose output nobody will see.
+            return
+        self._request = self._kernel.get_parent("shell")
         self._shows_only_viewers = bool(_ONE_MAGIC.fullmatch(info.raw_cell.strip()))
         # Between cells, a client such as nbclient was not listening at all.
         for viewer in list(self._drawn_late):
@@ -141,6 +147,7 @@ class _Viewer(Viewer):
         self._screen, self._output = screen, output
         self._panels: list[_Panel] = []
         self._drawn = (0, "")
+        self._figure_at: int | None = None
         self._next_frame = time.monotonic() + _FIRST_FRAME_SECONDS
         self._late_lock = threading.Lock()
         self._late_pending = False
@@ -150,7 +157,7 @@ class _Viewer(Viewer):
         if state == self._drawn or (started < self._next_frame and not now):
             return
         self._drawn = state
-        bundles = [_shortened(bundle) for bundle in self._output.bundles()]
+        bundles = [_shortened(bundle) for bundle in self._bundles()]
         if note and bundles and bundles[-1].is_text:
             note = f"{bundles.pop().text}\n{note}"
         sent = self._draw([*bundles, Bundle.of_text(note)] if note else bundles)
@@ -160,9 +167,9 @@ class _Viewer(Viewer):
         self._next_frame = started + pause
 
     def finish(self, lingering: bool = False) -> None:
-        self._output.on_change = self._schedule_late
+        self._output.listeners.append(self._schedule_late)
         with self._late_lock:
-            bundles = self._output.bundles()
+            bundles = self._bundles()
             # A widget's callbacks may print, too.
             lingering = lingering or any(WIDGET_VIEW in bundle.data for bundle in bundles)
             if lingering and not (bundles and bundles[-1].is_text):
@@ -174,9 +181,10 @@ class _Viewer(Viewer):
             self._late_pending = False
             if not self._panels:
                 return
-            bundles, last = self._output.bundles(), len(self._panels) - 1
+            last = len(self._panels) - 1
+            bundles = self._bundles()
             if len(bundles) > last + 1:
-                bundles[last:] = [Bundle.of_text("\n".join(it.text for it in bundles[last:]))]
+                bundles[last:] = [as_one([it for it in bundles[last:] if it.data])]
             self._draw(bundles, again)
         if not again:
             self._screen.note_late(self)
@@ -184,7 +192,21 @@ class _Viewer(Viewer):
     def forget_panels(self) -> None:
         """The next frame goes into new displays."""
         self._draw([])
-        self._panels, self._drawn = [], (0, "")
+        self._panels, self._drawn, self._figure_at = [], (0, ""), None
+
+    def _bundles(self) -> list[Bundle]:
+        """The plot goes below the displays that exist when it is first drawn, and stays there."""
+        merged, figure = self._output.merged(), self._output.figure()
+        if figure is None:
+            return merged
+        if self._figure_at is None:
+            self._figure_at = len(self._panels)
+        above, below = merged[: self._figure_at], merged[self._figure_at :]
+        if below and not below[0].is_text:  # Its label goes with it.
+            text, _, label = above.pop().text.rpartition("\n")
+            above.append(Bundle.of_text(text) if text else _EMPTY)
+            below.insert(0, Bundle.of_text(label))
+        return [*above, *[_EMPTY] * (self._figure_at - len(above)), figure, *below]
 
     def _schedule_late(self) -> None:
         if not self._late_pending:

@@ -10,14 +10,16 @@ from nbdist.api import NotebookCluster
 from nbdist.cluster import status
 from nbdist.errors import NbdistError
 from nbdist.frontend.jupyter_screen import WIDGET_VIEW, NotebookScreen
+from nbdist.frontend.understudy import understudy
 from nbdist.notebook import dashboard_rows as rows
 from nbdist.notebook.state import Notebook
 from nbdist.output.merge import Bundle
 from nbdist.output.screen import Panel
 
 _REFRESH_SECONDS = 1.0
+_DOUBLE_CLICK_SECONDS = 0.6
 _CONFIRM_SECONDS = 5.0
-_RESTART, _CONFIRM, _RESTARTING = "Restart", "Lose variables?", "Restarting…"
+_RESTART, _PAUSE, _CONFIRM, _RESTARTING = "Restart", "…", "Lose variables?", "Restarting…"
 
 _latest: WeakKeyDictionary[Notebook, "_Dashboard"] = WeakKeyDictionary()
 
@@ -47,6 +49,7 @@ class _Dashboard:
         self._ended = threading.Event()
         self._lock = threading.Lock()
         self._problem = ""
+        self._copy, self._copied = cluster.host.screen.panel(), list[str]()
         self._lines = [widgets.HTML() for _ in range(len(statuses) + 1)]
         self._footer = widgets.HTML()
         cells = [self._lines[0], widgets.HTML()]
@@ -59,10 +62,10 @@ class _Dashboard:
         grid = widgets.GridBox(cells, layout=layout)
         box = widgets.VBox([grid, self._footer], layout={"max_width": "80em"})
         self._widgets = [box, grid, self._footer, *cells]
-        self._draw(statuses)
 
         # The plain table rides along, for whatever cannot show widgets.
         panel.show(Bundle(status.render(statuses).data | {WIDGET_VIEW: box.get_view_spec()}, {}))
+        self._draw(statuses)
         cluster.host.on_close(self.end, "The cluster has since been shut down.")
         threading.Thread(target=self._refresh, name="nbdist-dashboard", daemon=True).start()
 
@@ -73,6 +76,7 @@ class _Dashboard:
                 return
             self._ended.set()
         self._panel.show(status.render(self._statuses, why))
+        self._copy.show(Bundle({}, {}))
         for widget in self._widgets:
             for part in (widget, widget.layout, getattr(widget, "style", None)):
                 if part is not None:
@@ -81,7 +85,10 @@ class _Dashboard:
     def _refresh(self) -> None:
         while not self._ended.wait(_REFRESH_SECONDS):
             try:
-                self._draw(self._cluster.status(self._stacks))
+                statuses = self._cluster.status(self._stacks)
+                if len(statuses) != len(self._statuses):
+                    self.end("The cluster's size has since changed: run %dist_status --live again.")
+                self._draw(statuses)
             except NbdistError:  # Shut down meanwhile.
                 return
 
@@ -92,16 +99,22 @@ class _Dashboard:
                 for line, html in zip(self._lines, rows.lines(statuses), strict=True):
                     line.value = html
                 self._footer.value = rows.footer(statuses, self._problem)
+                # Not at every reading, or the notebook would never count as saved.
+                if (states := [it.state for it in statuses]) != self._copied:
+                    self._copied = states
+                    self._copy.show(understudy(status.render(statuses), "%dist_status --live"))
 
     def _on_click(self, button: Any, rank: int) -> None:
         if button.description == _RESTART:
-            button.description, button.button_style = _CONFIRM, "danger"
-            timer = threading.Timer(_CONFIRM_SECONDS, _withdraw_question, [button])
-            timer.daemon = True
-            timer.start()
+            button.description = _PAUSE  # The second half of a double click is no answer.
+            self._cluster.host.later(_DOUBLE_CLICK_SECONDS, lambda: self._ask(button))
         elif button.description == _CONFIRM:
             button.description, button.button_style, button.disabled = _RESTARTING, "", True
             threading.Thread(target=self._restart, args=(button, rank), daemon=True).start()
+
+    def _ask(self, button: Any) -> None:
+        button.description, button.button_style = _CONFIRM, "danger"
+        self._cluster.host.later(_CONFIRM_SECONDS, lambda: _withdraw_question(button))
 
     def _restart(self, button: Any, rank: int) -> None:
         self._problem = ""

@@ -1,13 +1,13 @@
 """`%dist_explore`: choose a collective and its values, and see it run on the real ranks."""
 
 import math
-from typing import Any
 
 import ipywidgets as widgets
 
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.errors import NbdistError
 from nbdist.features.journal.on_cluster import draw_apart
+from nbdist.frontend.understudy import understudy
 from nbdist.output.merge import Bundle
 
 _REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX")
@@ -27,6 +27,8 @@ OPERATIONS = {
     "all_to_all": "out = torch.empty_like(x)\ndist.all_to_all_single(out, x)",
 }
 _SPLITTING = ("scatter", "reduce_scatter", "all_to_all")
+_WATCH_SECONDS = 0.5
+_WRAP = "<style>.nbdist-wraps{white-space:normal!important;line-height:1.4!important}</style>"
 
 
 def parse_values(text: str, size: int, operation: str) -> list[list[float]]:
@@ -57,7 +59,8 @@ def _parse_number(word: str, rank: int) -> float:
 class Explorer:
     def __init__(self, host: ClusterHost) -> None:
         self._host = host
-        self._size = size = host.attendance.size
+        self._copy = host.screen.panel()
+        size = host.attendance.size
         narrow = {"layout": {"width": "220px"}}
         self._operation = widgets.Dropdown(description="operation", options=[*OPERATIONS], **narrow)
         self._reduction = widgets.Dropdown(description="reduction", options=_REDUCTIONS, **narrow)
@@ -66,7 +69,8 @@ class Explorer:
         self._values = widgets.Textarea(
             "\n".join(lines), description="values", rows=min(size, 8), continuous_update=False
         )
-        self._problem = widgets.Label()
+        self._problem = widgets.Label(layout={"height": "auto"})
+        self._problem.add_class("nbdist-wraps")
         self._code = widgets.HTML()
         self._picture = widgets.Image(format="svg+xml", layout={"align_self": "flex-start"})
         # The values are taken when their box loses the focus, which this also brings about.
@@ -79,26 +83,40 @@ class Explorer:
         below = widgets.HBox([self._values, again])
         self._box = widgets.VBox([top, below, self._problem, self._code, self._picture])
 
-    def display_data(self) -> dict[str, Any]:
+    def show(self) -> None:
         """The widget, with its first picture for wherever widgets cannot show."""
-        return {**self._box._repr_mimebundle_(), **self._run().data}
+        picture = self._run()
+        self._host.screen.panel().show(Bundle(self._box._repr_mimebundle_() | picture.data, {}))
+        self._copy.show(understudy(picture, "%dist_explore"))
 
     def _on_change(self, _: object) -> None:
         try:
-            self._run()
+            self._copy.show(understudy(self._run(), "%dist_explore"))
         except NbdistError as error:
             self._problem.value = str(error)
-            self._picture.layout.display = "none"
+            if self._ranks_are_busy():
+                self._withdraw_when_free(self._problem.value)
+
+    def _ranks_are_busy(self) -> bool:
+        return not self._host.closed and bool(self._host.attendance.ranks_in("busy"))
+
+    def _withdraw_when_free(self, problem: str) -> None:
+        if self._problem.value != problem:
+            return
+        if self._ranks_are_busy():
+            self._host.later(_WATCH_SECONDS, lambda: self._withdraw_when_free(problem))
+        else:
+            self._problem.value = "The ranks are free again. Press Run to draw these choices."
 
     def _run(self) -> Bundle:
         template = OPERATIONS[self._operation.value]
         self._reduction.disabled = "{reduction}" not in template
         self._root.disabled = "{root}" not in template
         code = template.format(reduction=self._reduction.value, root=self._root.value)
-        self._code.value = f'<pre style="line-height:1.4;margin:0 8px">{code}</pre>'
-        values = parse_values(self._values.value, self._size, self._operation.value)
+        values = parse_values(self._values.value, self._host.attendance.size, self._operation.value)
         source = f"x = torch.tensor({values!r}[rank], device=device)\n{code}"
         picture = draw_apart(self._host, source)
         self._picture.value = picture.data["image/svg+xml"].encode()
-        self._problem.value, self._picture.layout.display = "", None
+        self._code.value = f'{_WRAP}<pre style="line-height:1.4;margin:0 8px">{code}</pre>'
+        self._problem.value = ""
         return picture

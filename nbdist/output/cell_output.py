@@ -16,7 +16,7 @@ _CHARS_PER_LINE = 100
 class CellOutput:
     def __init__(self, ranks: Sequence[int], log_of: Callable[[int], str]) -> None:
         self.version = 0
-        self.on_change: Callable[[], None] = lambda: None
+        self.listeners: list[Callable[[], None]] = []  # Told of each change.
         self._log_of = log_of
         self._lines = max(200, min(_LINES_PER_RANK, _LINES_IN_ALL // max(1, len(ranks))))
         self._transcripts: dict[int, Transcript] = {}
@@ -30,7 +30,7 @@ class CellOutput:
                 self._transcripts[rank] = Transcript(self._lines, self._lines * _CHARS_PER_LINE)
             yield self._transcripts[rank]
             self.version += 1
-        self.on_change()
+        self._announce()
 
     def update(
         self, rank: int, data: dict[str, Any], metadata: dict[str, Any], display_id: str
@@ -41,32 +41,40 @@ class CellOutput:
             if not (transcript and transcript.update(data, metadata, display_id)):
                 return
             self.version += 1
-        self.on_change()
+        self._announce()
 
     @property
     def is_cut(self) -> bool:
         with self._lock:
             return any(transcript.cut for transcript in self._transcripts.values())
 
-    def bundles(self) -> list[Bundle]:
+    @property
+    def is_blank(self) -> bool:
+        with self._lock:
+            return not (self._figure or any(it.head for it in self._transcripts.values()))
+
+    def figure(self) -> Bundle | None:
+        return self._figure() if self._figure else None
+
+    def merged(self) -> list[Bundle]:
+        """Text and rich displays in turns, beginning with text."""
         displays: dict[str, Bundle] = {}
         with self._lock:
             items = {
                 rank: self._items(rank, transcript.head, transcript.cut, transcript.tail, displays)
                 for rank, transcript in self._transcripts.items()
             }
-        # Above the text, so that it stays in one place while the lines below it grow.
-        return [*([self._figure()] if self._figure else []), *merge(items, displays)]
+        return merge(items, displays)
 
     def set_figure(self, draw: Callable[[], Bundle]) -> None:
         """Give the cell a picture of all ranks, or say that it has changed. Drawn when shown."""
         with self._lock:
             self._figure = draw
             self.version += 1
-        self.on_change()
+        self._announce()
 
     def text(self) -> str:
-        return "\n".join(bundle.text for bundle in self.bundles())
+        return "\n".join(bundle.text for bundle in (self.figure(), *self.merged()) if bundle)
 
     def text_of(self, rank: int) -> str:
         """One rank's output, without labels."""
@@ -74,7 +82,15 @@ class CellOutput:
             transcript = self._transcripts.get(rank) or Transcript()
             return "\n".join(entry.text for entry in (*transcript.head, *transcript.tail))
 
+    def position(self) -> dict[int, int]:
+        """A `seen` that takes in everything so far."""
+        with self._lock:
+            return {rank: transcript.serial for rank, transcript in self._transcripts.items()}
+
     def take_new(self, seen: dict[int, int], unfinished_too: bool) -> str:
+        return "\n".join(bundle.text for bundle in self.take_new_bundles(seen, unfinished_too))
+
+    def take_new_bundles(self, seen: dict[int, int], unfinished_too: bool) -> list[Bundle]:
         """For a screen that cannot redraw: what follows `seen`, which it advances."""
         displays: dict[str, Bundle] = {}
         items = {}
@@ -92,7 +108,11 @@ class CellOutput:
                 if head or tail:
                     seen[rank] = max(entry.serial for entry in (*head, *tail))
                     items[rank] = self._items(rank, head, missed, tail, displays)
-        return "\n".join(bundle.text for bundle in merge(items, displays))
+        return merge(items, displays)
+
+    def _announce(self) -> None:
+        for listener in self.listeners:
+            listener()
 
     def _items(
         self,

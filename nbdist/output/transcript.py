@@ -74,7 +74,7 @@ class Transcript:
         self.cut = 0  # Entries dropped between the two.
         self._max_lines, self._max_chars = max_lines, max_chars
         self._cost = 0
-        self._serial = 0
+        self.serial = 0
         self._cursors: dict[str, _Cursor] = {}
         self._clear_pending = False
         self._has_display_ids = False
@@ -82,15 +82,22 @@ class Transcript:
     def write(self, stream: str, text: str, blocks: Iterable[tuple[int, int]] = ()) -> None:
         """`blocks` are the stretches of `text` whose lines were printed in one piece."""
         self._clear_if_pending()
-        cursor = self._cursors.get(stream) or self._cursors.setdefault(stream, _Cursor(stream))
-        done = 0
+        cursor, done = self._cursor_of(stream), 0
         for start, end in blocks:
             second_line = text.find("\n", start, end) + 1 or end
             self._write(cursor, text[done:second_line])
-            cursor.in_block = True
-            self._write(cursor, text[second_line:end])
-            cursor.in_block, done = False, end
+            self.write_line(stream, text[second_line:end], continues=True)
+            done = end
         self._write(cursor, text[done:])
+
+    def write_line(self, stream: str, text: str, continues: bool) -> None:
+        cursor = self._cursor_of(stream)
+        cursor.in_block = continues
+        self._write(cursor, text)
+        cursor.in_block = False
+
+    def _cursor_of(self, stream: str) -> _Cursor:
+        return self._cursors.get(stream) or self._cursors.setdefault(stream, _Cursor(stream))
 
     def _write(self, cursor: _Cursor, text: str) -> None:
         pieces = _CONTROL.split(self._skip_flood(cursor, text))
@@ -187,8 +194,8 @@ class Transcript:
         line.text = text
 
     def _next_serial(self) -> int:
-        self._serial += 1
-        return self._serial
+        self.serial += 1
+        return self.serial
 
     def _append(self, entry: Entry) -> None:
         has_room = len(self.head) < self._max_lines // 2 and self._cost < self._max_chars // 2

@@ -122,3 +122,12 @@ def test_a_value_crosses_the_link_once_for_each_machine(local):
 
     assert 20 < int(sent.lines[-1]) < 30
     assert local.on_ranks("print(len(chunks) >> 20); del chunks").text == "[ranks 0-1] 20"
+
+
+def test_a_ddp_model_is_pulled_as_its_module(local):
+    local.on_ranks("wrapped = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))")
+
+    local.run("%dist_pull wrapped --ranks 0")
+
+    assert local.run("print(type(wrapped).__name__); del wrapped").text == "Linear"
+    local.on_ranks("del wrapped")

@@ -119,6 +119,41 @@ def test_a_callback_prints_and_fails_under_its_widget(local):
     assert later.text == "[ranks 0-1] later"
 
 
+def test_a_callbacks_table_stays_a_table(local):
+    cell, button = show(
+        local,
+        "from IPython.display import HTML\nbutton = w.Button()\n"
+        "button.on_click(lambda _: (print('<i>'), display(HTML('<b>rich</b>')))); button",
+    )
+
+    button.click()
+
+    html = local.pump_until(lambda: cell.outputs[-1].get("text/html"), "the table")
+    assert "<b>rich</b>" in html and "[rank 1] &lt;i&gt;" in html
+
+
+def test_after_a_reload_a_callback_prints_in_reply_to_the_click(local):
+    _, button = show(local, "button = w.Button(); button.on_click(lambda _: print('hi')); button")
+    button.send({"method": "request_state"})
+
+    click = button.send({"method": "custom", "content": {"event": "click"}})
+
+    def replies():
+        ours = (it for it in local.messages if it["parent_header"].get("msg_id") == click)
+        return "".join(it["content"].get("text", "") for it in ours)
+
+    assert local.pump_until(replies, "the print") == "[rank 1] hi\n"
+
+
+def test_the_timeline_outlasts_a_move_of_an_older_slider(local):
+    _, slider = show(local, "w.IntSlider()")
+    local.on_ranks(SUM)
+    slider.set(value=3)
+    slider.wait_until(lambda state: state["value"] == 3)
+
+    assert "No record" not in local.run("%dist_timeline").text
+
+
 @pytest.mark.parametrize("stuck", ["time.sleep(600)", "dist.recv(torch.ones(1), 0)"])
 def test_a_stuck_callback_is_explained_and_stop_ends_it(local, stuck):
     made, button = show(

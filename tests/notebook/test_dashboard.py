@@ -50,6 +50,17 @@ def test_the_dashboard_follows_the_ranks_until_a_newer_one_takes_over(local):
     assert rows[0].is_closed
 
 
+def test_a_double_click_on_restart_only_asks(local):
+    local.on_ranks("kept = 1")
+    _, _, (_, button), _ = open_dashboard(local)
+
+    button.click()
+    button.click()
+
+    button.wait_until(lambda state: state["description"] == "Lose variables?")
+    assert local.on_ranks("kept").text == "[ranks 0-1] 1"
+
+
 @pytest.mark.slow
 def test_restart_asks_first_and_spares_the_other_rank(notebook):
     notebook.run("%dist_init -n 2 --device cpu")

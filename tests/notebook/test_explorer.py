@@ -4,6 +4,7 @@ import pytest
 
 from nbdist.errors import NbdistError
 from nbdist.notebook.explorer import OPERATIONS, parse_values
+from tests.support.frontend import Model
 from tests.support.pictures import drawn_values, pictures
 
 AFTER = {  # With root 1 and MAX, for the lines "1 20" and "3 4".
@@ -48,6 +49,10 @@ class Browser:
     def picture(self):
         return bytes(self._latest("ImageModel")["buffers"][0]).decode()
 
+    def picture_state(self):
+        image = Model(self._notebook, self._ids["ImageModel"]).state
+        return image, Model(self._notebook, image["layout"].removeprefix("IPY_MODEL_")).state
+
     def problem(self):
         return self._latest("LabelModel")["content"]["data"]["state"]["value"]
 
@@ -79,6 +84,19 @@ def test_wrong_values_are_explained_until_they_are_mended(local):
 
     assert complaint == "'exit()', on rank 1's line, is not a finite number."
     assert browser.problem() == "" and drawn_values(browser.picture())[1] == (["2"], ["3"])
+
+
+def test_busy_ranks_leave_the_picture_and_the_complaint_goes_with_them(local):
+    browser = Browser(local)
+    first = browser.picture_state()
+    local.on_ranks("import time; time.sleep(600)", "--background")
+
+    browser.set("operation", index=1)
+    complaint = browser.problem()
+    local.run("%dist_interrupt")
+
+    assert "%dist_wait" in complaint and browser.picture_state() == first
+    local.pump_until(lambda: "free again" in browser.problem(), "the complaint to go")
 
 
 @pytest.mark.parametrize(

@@ -276,3 +276,42 @@ def test_a_native_flood_can_be_stopped_too(local):
     cell.wait_for_text("more lines")
 
     assert "stopped at" in cell.stop().settle()
+
+
+def test_tables_that_begin_and_end_alike_stay_whole(local):
+    cell = local.on_ranks("print(f'name\\n{rank}\\nend'); print('done')")
+
+    assert cell.lines == [
+        *(f"[rank {rank}] {line}" for rank in (0, 1) for line in ("name", rank, "end")),
+        "[ranks 0-1] done",
+    ]
+
+
+def test_an_editors_hidden_request_gets_no_late_output(local):
+    first = local.on_ranks(
+        f"import os, threading, time\ndef later():\n"
+        f"    {until_released('hidden')}\n    print('late')\n"
+        "threading.Thread(target=later).start()"
+    )
+    hidden = local.begin("pass", store_history=False).wait()
+    heard = hidden.messages
+
+    (local.folder / "hidden").touch()
+
+    first.wait_for_text(r"\[ranks 0-1\] late")
+    assert hidden.messages == heard
+
+
+def test_a_plot_that_begins_late_moves_no_display(local):
+    cell = local.begin(
+        f"%%distributed\nimport nbdist, os, time\nprint('early')\n{until_released('plot')}\n"
+        "nbdist.log(loss=1); display({'text/html': 'table'}, raw=True)"
+    )
+    cell.wait_for_text(r"\[ranks 0-1\] early")
+
+    (local.folder / "plot").touch()
+
+    shown = [output for output in cell.wait().outputs if output]
+    assert shown[0]["text/plain"].startswith("[ranks 0-1] early")
+    assert sum("image/svg+xml" in output for output in shown) == 1
+    assert shown[shown.index({"text/html": "table"}) - 1]["text/plain"].endswith("[ranks 0-1]")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from pathlib import Path
 
 from jupyter_client import BlockingKernelClient
@@ -72,6 +73,7 @@ class Notebook:
         self.answers = []  # What the user types at the next prompts.
         self.prompts = []
         self.comm_messages = []
+        self.messages = deque(maxlen=200)  # The latest, of every kind.
         self._host, self._python, self._load = host, python, load
         self._env = {"NBDIST_HOME": str(self.folder / ".nbdist")} | (env or {})
         self.start()
@@ -139,9 +141,9 @@ class Notebook:
         else:
             self.process.send_signal(2)
 
-    def begin(self, code):
+    def begin(self, code, **options):
         cell = Cell(self, code)
-        self._cells[self.client.execute(code, stop_on_error=False)] = cell
+        self._cells[self.client.execute(code, stop_on_error=False, **options)] = cell
         return cell
 
     def run(self, code, timeout=None):
@@ -182,6 +184,7 @@ class Notebook:
         kind, content = message["msg_type"], message["content"]
         cell = self._cells.get(message["parent_header"].get("msg_id")) or Cell(self)
         cell.messages += 1
+        self.messages.append(message)
         display_id = content.get("transient", {}).get("display_id")
         if kind == "update_display_data":
             self._displays.get(display_id, {}).clear()

@@ -1,4 +1,4 @@
-"""From a rank to the notebook."""
+"""Between a rank and the notebook."""
 
 from collections.abc import Sequence
 
@@ -45,3 +45,9 @@ class Logged(Request[None], tag="metrics.logged"):
 
     cell: int
     curves: dict[str, Curve]
+
+
+class GetCurves(Request[dict[str, Curve]], tag="metrics.get_curves"):
+    """From a notebook that has restarted since the cell began."""
+
+    cell: int

@@ -11,10 +11,11 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from nbdist.errors import NbdistError
-from nbdist.features.metrics.messages import Curve, Logged, Span
+from nbdist.features.metrics.messages import Curve, GetCurves, Logged, Span
 
 if TYPE_CHECKING:  # `log` also works outside a rank, where its kernel would be slow to import.
     from nbdist.rank.rank_host import RankHost
@@ -32,12 +33,13 @@ def install(host: "RankHost") -> None:
     global _logbook
     _logbook = Logbook(host, host.origin)
     host.every(_SEND_SECONDS, _logbook.offer)
+    host.serve(GetCurves, _logbook.curves)
     # This comes before the cell's end is reported, so the saved picture is complete.
     host.shell.events.register("post_execute", _logbook.flush)
 
 
 def log(*, step: Any = None, **values: Any) -> None:
-    """Add a point to each named curve, in the plot above the running cell's output.
+    """Add a point to each named curve, in the plot in the running cell's output.
 
     Values are numbers or one-element tensors. `step` is the horizontal position; without it,
     each name counts its own values. Outside a rank this does nothing.
@@ -122,6 +124,12 @@ class Logbook:
         if refused:  # Not worth ending a training run for.
             message = f"nbdist.log plots {MAX_NAMES} names in a cell: {refused!r} and any"
             print(message, "further ones are left out.", file=sys.stderr)
+
+    def curves(self, asked: GetCurves) -> dict[str, Curve]:
+        with self._lock:
+            return {
+                name: deepcopy(it.curve) for name, it in self._cells.get(asked.cell, {}).items()
+            }
 
     def offer(self) -> None:
         """Send, unless the notebook has yet to answer: nothing piles up while it is away."""

@@ -5,6 +5,8 @@ Chunks move on the listener's thread. Only the main thread touches variables.
 
 from typing import Any, TypeVar
 
+from torch.nn.parallel import DistributedDataParallel
+
 from nbdist.errors import NbdistError
 from nbdist.features.values import messages as m
 from nbdist.packing.layout import Layout
@@ -60,6 +62,8 @@ class _Values:
         value = self._namespace[name]
         for attribute in attributes:
             value = getattr(value, attribute)
+        if isinstance(value, DistributedDataParallel):  # The wrapper cannot leave its group.
+            value = value.module
         packed = self._transfers[request.transfer] = Packed({request.name: value})
         return packed.layout
 

@@ -6,7 +6,7 @@ from nbdist.protocol.encoding import Request
 
 
 class CommMessage(Request[None], tag="widgets.comm"):
-    """One of Jupyter's comm messages, in either direction. A rank's is answered once handled."""
+    """One of Jupyter's comm messages, in either direction. Answered once it is handled."""
 
     kind: Literal["comm_open", "comm_msg", "comm_close"]
     json: bytes  # Its content, metadata, and the header of the browser's message behind it.

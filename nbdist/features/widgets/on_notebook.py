@@ -3,10 +3,12 @@
 import json
 import sys
 from collections.abc import Callable
+from concurrent.futures import wait
 from typing import Any, Literal
 
 import comm
 from comm.base_comm import BaseComm
+from IPython.display import publish_display_data
 from jupyter_client.jsonutil import json_default
 
 from nbdist.cluster.cluster_host import ClusterHost
@@ -16,8 +18,11 @@ from nbdist.features.widgets.messages import CommMessage
 from nbdist.frontend.jupyter_screen import NotebookScreen
 from nbdist.frontend.notebook_host import NotebookHost
 from nbdist.net.switchboard import Caller
+from nbdist.output.cell_output import CellOutput
 
 Kind = Literal["comm_msg", "comm_close"]
+
+_CALLBACK_SECONDS = 2
 
 
 class _StandIn(BaseComm):
@@ -26,6 +31,8 @@ class _StandIn(BaseComm):
     def __init__(self, rank: int, content: dict[str, Any], relay: Callable[..., None]) -> None:
         super().__init__(content["target_name"], comm_id=content["comm_id"], primary=False)
         self.rank, self._relay = rank, relay
+        self.output: CellOutput | None = None  # Its cell's, where its callbacks print.
+        self.page_was_reloaded = False
 
     def publish_msg(self, *_: Any, **__: Any) -> None:
         """Only the rank speaks for it."""
@@ -65,6 +72,8 @@ class _Relay:
         content = body["content"]
         if relayed.kind == "comm_open":
             stand_in = _StandIn(caller.rank, content, self._from_browser)
+            if run := self._cluster.run_on(caller.rank):
+                stand_in.output = run.output
             self._stand_ins[stand_in.comm_id] = stand_in
             self._manager.register_comm(stand_in)
             _prepare_for_reload()
@@ -83,13 +92,31 @@ class _Relay:
         relayed = CommMessage(kind, text, [bytes(it) for it in message.get("buffers") or ()])
         if kind == "comm_close":
             self._forget(stand_in.comm_id)
+        is_reload = message["content"].get("data", {}).get("method") == "request_state"
+        stand_in.page_was_reloaded |= is_reload
+        is_free = self._cluster.attendance.state(stand_in.rank) == "idle"
         try:
-            self._cluster.messenger.send([stand_in.rank], relayed)
+            if stand_in.page_was_reloaded and stand_in.output and is_free and not is_reload:
+                self._relay_and_show(stand_in.rank, relayed, stand_in.output)
+            else:
+                self._cluster.messenger.send([stand_in.rank], relayed)
         except NbdistError:
             print(
                 f"That is too large for a widget on rank {stand_in.rank}: use %dist_upload.",
                 file=sys.stderr,
             )
+
+    def _relay_and_show(self, rank: int, relayed: CommMessage, output: CellOutput) -> None:
+        """A reloaded page updates no older display, but hears the replies to its own message."""
+        seen = output.position()
+        answer = self._cluster.messenger.call([rank], relayed)[rank]
+        wait([answer], _CALLBACK_SECONDS)
+        answer.cancel()
+        for bundle in output.take_new_bundles(seen, unfinished_too=True):
+            if bundle.is_text:
+                print(bundle.text, flush=True)
+            else:
+                publish_display_data(*bundle)
 
     def _close(self, rank: int | None) -> None:
         for comm_id, stand_in in reversed(list(self._stand_ins.items())):

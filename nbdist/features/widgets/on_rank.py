@@ -23,7 +23,7 @@ class _Widgets:
         self._outbox = CommOutbox(host)
         self._capture: Capture | None = None
         self._made_in: dict[str, int] = {}  # Each comm's cell, where its callbacks print.
-        self._inbox: deque[Message] = deque()
+        self._inbox: deque[tuple[Message, Caller]] = deque()
         self._lock = threading.Lock()
         self._in_callback = False
 
@@ -51,20 +51,20 @@ class _Widgets:
             print("\n".join(lines), file=sys.stderr)
         return self._in_callback
 
-    def _receive(self, relayed: CommMessage, _: Caller) -> None:
+    def _receive(self, relayed: CommMessage, caller: Caller) -> None:
         message = json.loads(relayed.json)
         message |= {"msg_type": relayed.kind, "buffers": [memoryview(it) for it in relayed.buffers]}
         with self._lock:
             # A dragged slider would otherwise queue a slow callback for every step.
-            if self._inbox and _supersedes(message, self._inbox[-1]):
-                self._inbox.append(merge_updates(self._inbox.pop(), message))
+            if self._inbox and _supersedes(message, self._inbox[-1][0]):
+                self._inbox.append((merge_updates(self._inbox.pop()[0], message), caller))
                 return
-            self._inbox.append(message)
+            self._inbox.append((message, caller))
         self._host.on_main(self._handle_next)
 
     async def _handle_next(self) -> None:
         with self._lock:
-            message = self._inbox.popleft()
+            message, caller = self._inbox.popleft()
         kernel, comm_id = self._host.kernel, message["content"]["comm_id"]
         try:
             if comm_id in self._made_in:
@@ -77,6 +77,8 @@ class _Widgets:
             if message["msg_type"] == "comm_close":
                 self._made_in.pop(comm_id, None)
             self._outbox.flush()
+            sys.stdout.flush()
+            caller.reply()
 
     def _call_back(self, message: Message) -> None:
         handle = self._host.kernel.shell_handlers[message["msg_type"]]

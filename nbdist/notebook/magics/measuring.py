@@ -61,5 +61,4 @@ class MeasuringMagics(NotebookMagics):
         from nbdist.notebook.explorer import Explorer  # ipywidgets is slow to import.
 
         parse_line("%dist_explore", line)
-        data = Explorer(self.notebook.api.host).display_data()
-        self.notebook.shell.display_pub.publish(data)
+        Explorer(self.notebook.api.host).show()

@@ -1,0 +1,77 @@
+"""Finds a cell's output in the notebook's record or else in the agents', and shows it again."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from nbdist.cluster.attendance import Member
+from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.cluster.roster_events import Admit
+from nbdist.cluster.runs import Run
+from nbdist.errors import NbdistError
+from nbdist.features.replay.messages import Recall, Recalled
+from nbdist.net.switchboard import Caller
+from nbdist.output.snapshot import restore_snapshot
+from nbdist.wording import first_few
+
+
+class Replay:
+    def __init__(self, host: ClusterHost, complete: Callable[[Run], object]) -> None:
+        """`complete` adds to a recalled run what no transcript holds, such as its plot."""
+        self._host, self._complete = host, complete
+        self._unasked: dict[bytes, int] = {}  # By member, its last cell from an earlier notebook.
+        host.listen(Admit, lambda it: self._on_admit(it.member))
+        host.on(Recalled, self._on_recalled)
+
+    def show(self, number: int | None) -> Run:
+        """The cell with that number, or else the last one that has something to show."""
+        self._host.check_open()
+        self._recall_the_rest()
+        self._host.say_notices()
+        runs = self._choose(number)
+        for run in runs:
+            if run.recalled:
+                self._complete(run)
+            self._host.follow(run)
+        return runs[-1]
+
+    def _choose(self, number: int | None) -> list[Run]:
+        """A cell may hold several `%distributed` lines. A restarted notebook repeats numbers."""
+        kept = self._host.runs.kept()
+        worth = [run for run in kept if run.has_something_to_show]
+        if not (named := [run for run in worth if number in (None, run.cell.number)]):
+            numbers = list(dict.fromkeys(str(run.cell.number) for run in reversed(worth)))
+            if not numbers:
+                raise NbdistError("No output is kept: no cell has shown anything on these ranks.")
+            raise NbdistError(
+                f"No output is kept for cell {number}. There is some for {first_few(numbers)}, "
+                "and %dist_output alone shows the last."
+            )
+        last = named[-1]
+        return [
+            run
+            for run in named
+            if (run.cell.number, run.recalled) == (last.cell.number, last.recalled)
+        ]
+
+    def _recall_the_rest(self) -> None:
+        for member in self._host.attendance.machines:
+            if member.present and (last := self._unasked.get(member.id)):
+                with suppress(NbdistError):  # The other machines' output is still worth showing.
+                    self._host.messenger.ask_agent(member, Recall(0, last))
+                    del self._unasked[member.id]
+
+    def _on_admit(self, member: Member) -> None:
+        if (held := member.hello.held) is None:
+            return
+        self._unasked[member.id] = held.last_cell
+        if held.unreported:  # So that %dist_wait shows these from their start.
+            first = min(cell.id for cell in held.unreported.values())
+            self._host.messenger.send_agent(member, Recall(first, held.last_cell))
+
+    def _on_recalled(self, recalled: Recalled, caller: Caller) -> None:
+        run = self._host.runs.recall(recalled.cell)
+        rank = run.number_then(caller.rank)
+        if recalled.end and rank not in run.execution.running:
+            run.execution.ends.setdefault(rank, recalled.end)
+        with run.output.editing(rank) as transcript:
+            restore_snapshot(transcript, recalled.output)

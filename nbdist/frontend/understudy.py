@@ -1,0 +1,29 @@
+"""What takes a widget's place when its kernel is gone, as in a notebook that is opened again.
+
+Jupyter saves only a widget's id, and then shows an error for it. So a plain copy is saved below
+the widget, hidden, with a style that swaps the two once JupyterLab finds the widget dead.
+"""
+
+import time
+
+from nbdist.frontend.jupyter_screen import WIDGET_VIEW
+from nbdist.frontend.late_output import html_of
+from nbdist.output.merge import Bundle
+
+_OUTPUT = ".jp-OutputArea-child"
+_VIEW = f'[data-mime-type="{WIDGET_VIEW}"]'
+_DEAD = f"{_VIEW}:not(:has(*)),.jupyter-widgets-disconnected"
+_STYLE = (
+    f"{_OUTPUT}:has({_DEAD}):has(+{_OUTPUT} .nbdist-understudy){{display:none}}"
+    f"{_OUTPUT}:has({_DEAD})+{_OUTPUT} .nbdist-understudy{{display:block!important}}"
+)
+
+
+def understudy(content: Bundle, magic: str) -> Bundle:
+    """For the display right after the widget's. `magic` brings the widget back."""
+    note = f"Not live: this is from {time.strftime('%H:%M on %d %B')}. {magic} starts it again."
+    copy = f"{html_of(content)}<div><em>{note}</em></div>"
+    html = (
+        f'<style>{_STYLE}</style><div class="nbdist-understudy" style="display:none">{copy}</div>'
+    )
+    return Bundle({"text/plain": "", "text/html": html}, {})
