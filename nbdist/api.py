@@ -18,6 +18,7 @@ from nbdist.features.checkpoints import on_cluster as checkpoints
 from nbdist.features.files import on_cluster as files
 from nbdist.features.map import on_cluster as maps
 from nbdist.features.metrics import on_cluster as metrics
+from nbdist.features.replay.on_cluster import Replay
 from nbdist.features.resync.on_cluster import resync
 from nbdist.features.scripts.on_cluster import job_that_runs
 from nbdist.features.values import on_cluster as values_feature
@@ -68,6 +69,7 @@ class Cluster:
                 feature.install(host)
             self._files = files.install(host)
             self._maps = maps.install(host)
+            self._replay = Replay(host, lambda run: metrics.recall(host, run))
             install_more(host)
 
         self._session = Session.start(settings, screen, timeout, install)
@@ -130,6 +132,10 @@ class Cluster:
         run = self._session.wait()
         return _result(run) if run else Result("", {})
 
+    def output(self, cell: int | None = None) -> Result:
+        """Show a cell's output again, and raise its error: the last that had any, by default."""
+        return _result(self._replay.show(cell))
+
     def interrupt(self) -> None:
         """Stop all that the ranks are running. Raises RemoteError if a rank will not stop."""
         self._session.interrupt()
@@ -142,6 +148,7 @@ class Cluster:
         """Give these ranks fresh kernels. The others keep their variables."""
         restarted = self._session.restart(ranks)
         self._host.screen.say(f"Restarted {name_ranks(restarted)}, with no variables.")
+        self._host.say_notices()
 
     def resync(self, *names: str, source: int = 0) -> None:
         """Copy these models' or optimizers' state from rank `source` to the others."""

@@ -4,9 +4,11 @@ from nbdist.agent.agent import Agent
 from nbdist.features.checkpoints import on_agent as checkpoints
 from nbdist.features.checkpoints.outbox import Outbox
 from nbdist.features.files import on_agent as files
+from nbdist.features.replay import on_agent as replay
 
 
 def run_with_features(agent: Agent, outbox: Outbox) -> None:
     files.install(agent.host)
     checkpoints.install(agent.host, outbox)
+    replay.install(agent.host)
     agent.run()

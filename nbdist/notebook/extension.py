@@ -11,6 +11,7 @@ from nbdist.frontend.routing import is_plain, with_spaced_rank
 from nbdist.notebook.magics.lifecycle import LifecycleMagics
 from nbdist.notebook.magics.measuring import MeasuringMagics
 from nbdist.notebook.magics.nbdistributed import NbdistributedMagics
+from nbdist.notebook.magics.replaying import ReplayingMagics
 from nbdist.notebook.magics.running import RunningMagics
 from nbdist.notebook.magics.serving import ServingMagics
 from nbdist.notebook.magics.transfers import TransferMagics
@@ -19,6 +20,7 @@ from nbdist.notebook.state import Notebook, NotebookMagics
 _MAGICS: list[type[NotebookMagics]] = [
     LifecycleMagics,
     RunningMagics,
+    ReplayingMagics,
     TransferMagics,
     MeasuringMagics,
     NbdistributedMagics,
