@@ -70,7 +70,7 @@ def stream(chosen):
 
 
 def teach_storages(library):
-    """A CPU build refuses to resize or clone a CUDA storage, which FSDP2 and deepcopy do."""
+    """A CPU build cannot resize, clone or load a CUDA storage, as FSDP2, deepcopy and load do."""
     cpu_resize, cpu_clone = torch.UntypedStorage.resize_, torch.UntypedStorage.clone
     library.simulated_resize.restype = ctypes.c_bool
 
@@ -84,10 +84,17 @@ def teach_storages(library):
     def clone(storage):
         if storage.device.type != "cuda":
             return cpu_clone(storage)
-        fresh = torch.empty(storage.nbytes(), dtype=torch.uint8, device=storage.device)
+        return copy_to(storage, storage.device)
+
+    def load(storage, location):
+        return copy_to(storage, location) if location.startswith("cuda") else None
+
+    def copy_to(storage, device):
+        fresh = torch.empty(storage.nbytes(), dtype=torch.uint8, device=device)
         return fresh.untyped_storage().copy_(storage)
 
     torch.UntypedStorage.resize_, torch.UntypedStorage.clone = resize_, clone
+    torch.serialization.register_package(1, lambda storage: None, load)
 
 
 def install(library):
