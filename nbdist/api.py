@@ -21,6 +21,7 @@ from nbdist.features.metrics import on_cluster as metrics
 from nbdist.features.replay.on_cluster import Replay
 from nbdist.features.resync.on_cluster import resync
 from nbdist.features.scripts.on_cluster import job_that_runs
+from nbdist.features.share import on_cluster as share
 from nbdist.features.values import on_cluster as values_feature
 from nbdist.output.screen import Screen
 from nbdist.protocol.frames import DEFAULT_PORT
@@ -70,6 +71,7 @@ class Cluster:
             self._files = files.install(host)
             self._maps = maps.install(host)
             self._replay = Replay(host, lambda run: metrics.recall(host, run))
+            self._sharing = share.install(host, self._files.reload)
             install_more(host)
 
         self._session = Session.start(settings, screen, timeout, install)
@@ -164,9 +166,15 @@ class Cluster:
         """A variable, on CPU: its value from one rank, or a list in rank order from several."""
         return values_feature.pull(self._host, name, ranks)
 
-    def upload(self, *paths: str | Path) -> None:
-        """Copy files and folders to each machine's working folder, if they have changed."""
-        self._files.upload(list(paths))
+    def upload(self, *paths: str | Path, name: str | None = None) -> None:
+        """Copy what has changed to each machine's working folder. `name` is `--as`."""
+        self._files.upload(list(paths), name)
+
+    def share(
+        self, *folders: str | Path, name: str | None = None, stop: bool = False
+    ) -> dict[str, Path]:
+        """Keep folders the same here and on every machine. Returns all that are, by name."""
+        return self._sharing.share(folders, name, stop)
 
     def download(self, path: str | Path, ranks: RankSpec = 0, *, to: str | Path = ".") -> None:
         """Copy a file or folder from these ranks' working folder."""

@@ -16,6 +16,7 @@ from nbdist.features.map import on_rank as maps
 from nbdist.features.metrics import on_rank as metrics
 from nbdist.features.resync import on_rank as resync
 from nbdist.features.scripts import on_rank as scripts
+from nbdist.features.share import on_rank as share
 from nbdist.features.spawning import on_rank as spawning
 from nbdist.features.values import on_rank as values
 from nbdist.features.widgets import on_rank as widgets
@@ -49,6 +50,7 @@ _FEATURES = (
     metrics,
     resync,
     scripts,
+    share,
     spawning,
     values,
     widgets,

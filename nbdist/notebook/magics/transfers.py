@@ -8,6 +8,8 @@ from nbdist.errors import NbdistError
 from nbdist.frontend.arguments import flag, magic_parser, parse_line, split_line, switch
 from nbdist.notebook.state import NotebookMagics
 
+_AS_NAME = flag("--as", dest="name", metavar="NAME")
+
 
 @magics_class
 class TransferMagics(NotebookMagics):
@@ -73,12 +75,36 @@ class TransferMagics(NotebookMagics):
 
         Only what changed is sent, .gitignore is honoured, and changed modules are reloaded.
 
+        --as NAME  send one path from anywhere on the laptop, under this name
+
         Example::
 
             %dist_upload helpers.py "my data" configs/*.yaml
+            %dist_upload ~/datasets/flowers --as data
         """
-        paths = parse_line("%dist_upload", line, flag("paths", nargs="+", metavar="PATH")).paths
-        self.notebook.api.upload(*paths)
+        parser = magic_parser("%dist_upload", flag("paths", nargs="+", metavar="PATH"), _AS_NAME)
+        flags = parser.parse_intermixed_args(split_line(line))
+        self.notebook.api.upload(*flags.paths, name=flags.name)
+
+    @line_magic
+    def dist_share(self, line: str) -> None:
+        """Keep folders the same on the laptop and on every machine. Alone, it lists them.
+
+        What a rank writes there is on every machine after a barrier, or when its cell ends. What
+        you change on the laptop is there when the next cell starts, and changed modules reload.
+
+        --as NAME  share one folder from anywhere on the laptop, under this name
+        --stop     end these shares, or all; every copy stays
+
+        Example::
+
+            %dist_share runs
+            %dist_share ~/datasets/flowers --as data
+        """
+        folders = flag("folders", nargs="*", metavar="FOLDER")
+        parser = magic_parser("%dist_share", folders, _AS_NAME, switch("--stop"))
+        flags = parser.parse_intermixed_args(split_line(line))
+        self.notebook.api.share(*flags.folders, name=flags.name, stop=flags.stop)
 
     @line_magic
     def dist_download(self, line: str) -> None:
