@@ -17,17 +17,17 @@ class Execution:
     ends: dict[int, CellEnd] = field(default_factory=dict)
     deaths: dict[int, Died] = field(default_factory=dict)
     waits: dict[int, Wait | None] = field(default_factory=dict)
-    disconnected: frozenset[int] = frozenset()  # As the other ranks saw it.
+    lost: frozenset[tuple[int, int]] = frozenset()  # A witness, and a rank that it takes for gone.
 
     def on_activity(self, rank: int, activity: Activity) -> None:
         if rank in self.running:
             self.waits[rank] = activity.wait
-            self._note_lost(activity.lost)
+            self.on_lost(rank, activity.lost)
 
     def on_end(self, rank: int, end: CellEnd) -> None:
         if rank in self.running:
             self.ends[rank] = end
-            self._note_lost([*end.lost, *end.group.left_behind])
+            self.on_lost(rank, end.lost)
             self._leave(rank)
 
     def on_death(self, rank: int, death: Died) -> None:
@@ -35,17 +35,20 @@ class Execution:
             self.deaths[rank] = death
             self._leave(rank)
 
+    def on_lost(self, witness: int, ranks: Iterable[int]) -> None:
+        others = {pair for pair in self.lost if pair[0] != witness}
+        self.lost = frozenset(others).union((witness, rank) for rank in ranks)
+
     def is_over(self, unreachable: Collection[int]) -> bool:
         """Silence alone may be the laptop's Wi-Fi: a rank is gone only if its peers lost it too."""
-        return all(rank in unreachable and rank in self.disconnected for rank in self.running)
+        lost = {rank for _, rank in self.lost}
+        lost.update(*(end.group.left_behind for end in list(self.ends.values())))
+        return all(rank in unreachable and rank in lost for rank in self.running)
 
     @property
     def failed(self) -> bool:
         ends = list(self.ends.values())
         return bool(self.deaths) or any(end.fault or end.group.error for end in ends)
-
-    def _note_lost(self, ranks: Iterable[int]) -> None:
-        self.disconnected = self.disconnected.union(ranks)
 
     def _leave(self, rank: int) -> None:
         self.waits.pop(rank, None)

@@ -61,7 +61,7 @@ class Coordinator:
         self._hosts_threads = set(threading.enumerate())  # Those from before any user code ran.
         # What a call needs on its way. Only `World` and `PointToPoint` reach past these.
         self.lock: AbstractContextManager[None] = self.mesh
-        self.address, self.hosts = address, self.matcher.hosts
+        self.hosts = self.matcher.hosts
         self.open, self.announce = self.matcher.open, self.matcher.announce
         self.take_turn, self.fail = self.matcher.take_turn, self.matcher.fail
         self.blame, self.submit = self.matcher.blame, self.workers.submit
@@ -69,6 +69,11 @@ class Coordinator:
         self.has_room = self.mesh.has_room
         self.mesh.on_message = self._on_message
         self.mesh.on_tick = lambda: self.watch.tick(time.time())
+        self.mesh.on_found = self.matcher.peer_returned
+
+    @property
+    def address(self) -> str:
+        return self.mesh.peer.address
 
     def send(self, rank: int, message: Message) -> None:
         if rank != self.rank:

@@ -10,7 +10,8 @@ import torch
 
 from nbdist.group.coordinator import Coordinator, GivenUp
 from nbdist.group.movers import moving
-from nbdist.group.movers.gloo import GlooGroup, GlooMover, build_group
+from nbdist.group.movers.gloo import GlooGroup, build_group
+from nbdist.group.movers.gloo_mover import GlooMover
 from nbdist.group.movers.ring import MeshMover
 from nbdist.group.operations import Layout, Plan, lay_out
 from nbdist.group.recorder import sample
@@ -192,7 +193,7 @@ class Lane:
     def _gloo_state(self, gloo: GlooGroup | None) -> str | None:
         """Needs the lock. None, from any member, sends the call over the mesh."""
         coordinator = self._coordinator
-        if not coordinator.use_gloo:
+        if not coordinator.use_gloo or not coordinator.mesh.are_direct(self._members):
             return None
         if gloo:
             return gloo.state

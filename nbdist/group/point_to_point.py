@@ -97,7 +97,11 @@ class PointToPoint:
 
     def forget(self, rank: int) -> None:
         """The rank has died. Needs the lock, as do the private methods but the worker's."""
-        self._offers = {key: at for key, at in self._offers.items() if at[0] != rank}
+        coordinator = self._coordinator
+        fault = coordinator.blame(rank, "was out of reach, and was taken for gone")
+        for key in [key for key, (source, _) in self._offers.items() if source == rank]:
+            del self._offers[key]
+            coordinator.send(rank, Failed(key, fault))  # It may be alive after all, and waiting.
 
     def _offer(self, end: _End) -> None:
         call, (data, _, spec) = end.call, end.part

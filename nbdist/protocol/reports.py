@@ -20,6 +20,15 @@ class Peer(Struct, frozen=True):
     key: bytes
     store: tuple[str, int] | None = None  # Where its default store is, for a new rank to share.
     protocol: int = 1  # The mesh's. Release 0.1.0 names none.
+    moves: int = 0  # How often its address has changed.
+
+
+class RelayTicket(Struct, frozen=True):
+    """Where a rank reaches the notebook's relay, and what lets it in."""
+
+    address: str
+    port: int
+    secret: bytes
 
 
 class Cell(Struct, frozen=True):

@@ -46,7 +46,8 @@ def meshes():
             mesh = Mesh(rank, "pc", "127.0.0.1")
             mesh.heard = []
             mesh.on_message = lambda rank, message: mesh.heard.append(message.value)
-            mesh.on_lost, mesh.on_tick = lambda rank: None, lambda: None
+            mesh.on_lost = mesh.on_found = lambda rank: None
+            mesh.on_tick = lambda: None
             mesh.start()
             stack.callback(mesh.close)
             return mesh

@@ -320,8 +320,16 @@ class Matcher:
             if needed:
                 self.fail(call, fault)
         if midway:
-            for records in self._early_records.values():
-                records.pop(rank, None)
+            for key, records in self._early_records.items():
+                if records.pop(rank, None):  # It may be alive after all, and waiting.
+                    self._early_faults.setdefault(key, fault)
+                    self._send(rank, Failed(key, fault))
+
+    def peer_returned(self, rank: int) -> None:
+        """It was taken for dead. It is told of every call that failed meanwhile."""
+        fault = self.dead.pop(rank, None)
+        if self.running and fault and self.running.left.get(rank) is fault:
+            del self.running.left[rank]
 
     def called_from_thread(self, call: Call) -> list[int]:
         """Ranks that `call` waits for, and where one of the user's threads waits in its group."""

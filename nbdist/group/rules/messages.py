@@ -4,7 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-MESH_PROTOCOL = 3  # Raised by any change to these messages.
+from nbdist.protocol.reports import Peer
+
+MESH_PROTOCOL = 4  # Raised by any change to these messages.
 
 # Names one operation on all of its ranks: (lane, cell id, position in that lane and cell).
 Key = tuple[str, int, int]
@@ -87,7 +89,7 @@ class Chunk(_Message, tag="chunk"):
 
 
 class StoreValue(_Message, tag="store_value"):
-    """A rendezvous entry of the Gloo group that this operation is building."""
+    """A rendezvous entry of this operation's Gloo group, or how a transfer over it ended."""
 
     key: Key
     name: str
@@ -149,7 +151,8 @@ class Verdict(_Message, tag="verdict"):
 class Hello(_Message, tag="hello"):
     """Opens a connection: send everything that is unacknowledged again, this way."""
 
-    key: bytes
+    peer: Peer  # The sender, who may have moved.
+    is_relayed: bool
 
 
 class Letter(_Message, tag="letter"):

@@ -18,8 +18,8 @@ decode_frame = msgspec.msgpack.Decoder(_Frame).decode
 class MeshDelivery(Ledger):
     """One end of a pair."""
 
-    def numbered(self, message: Message) -> bytes:
-        """The frame for a message that must arrive."""
+    def numbered(self, message: Message | None) -> bytes:
+        """The frame for a message that must arrive. Without one it asks for an acknowledgement."""
         frame = _encode((self.sent + 1, self.received, message))
         self.keep(frame)
         self.owed = 0

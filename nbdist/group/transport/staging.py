@@ -160,6 +160,10 @@ class Staging:
             self._buffers.give_back(self._borrowed)
         self._borrowed, self._to_write = [], []
 
+    def forfeit(self) -> None:
+        """Reuse none of the buffers so far: an abandoned transfer may still write to them."""
+        self._borrowed = []
+
     def write_sparse(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
         """This gives `tensor` new memory, which must belong to the stream that will use it."""
         stream = self._callers_streams.get(tensor.device)

@@ -1,0 +1,129 @@
+"""The relay: a port on which pairs of ticket holders are joined, byte for byte.
+
+It has threads and sockets of its own, so a tensor never queues ahead of Stop.
+"""
+
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from nbdist.net.splicing import GO, TICKET_BYTES, WAIT, WAIT_SECONDS, splice
+from nbdist.protocol.reports import Peer
+
+_TICKET_SECONDS = 5
+_MOST_STRANGERS = 128  # Connections that have yet to show a ticket.
+
+
+@dataclass(eq=False)
+class _End:
+    own: Peer
+    other: Peer
+    connection: socket.socket
+    ended: threading.Event = field(default_factory=threading.Event)
+    has_partner: threading.Event = field(default_factory=threading.Event)
+    partner: "_End | None" = None
+
+    @property
+    def keys(self) -> tuple[bytes, bytes]:
+        return self.own.key, self.other.key
+
+
+class Exchange:
+    def __init__(self, address: str, on_joined: Callable[[Peer, Peer], None]) -> None:
+        self._on_joined = on_joined
+        self._listener = socket.create_server((address, 0))
+        self._listener.settimeout(WAIT_SECONDS)
+        self.port: int = self._listener.getsockname()[1]
+        self._lock = threading.Lock()
+        self._tickets: dict[tuple[int, int], tuple[bytes, Peer, Peer]] = {}  # By the two ranks.
+        self._ends: dict[tuple[bytes, bytes], _End] = {}
+        self._strangers = threading.Semaphore(_MOST_STRANGERS)
+        self._is_closed = False
+        threading.Thread(target=self._accept, name="nbdist-relay", daemon=True).start()
+
+    def issue(self, own: Peer, other: Peer) -> bytes:
+        """A secret that lets one connection in, once. It voids the pair's earlier one."""
+        secret = secrets.token_bytes(TICKET_BYTES)
+        with self._lock:
+            self._tickets[own.rank, other.rank] = secret, own, other
+        return secret
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._tickets.clear()
+            for end in self._ends.values():
+                end.ended.set()
+
+    def _accept(self) -> None:
+        with self._listener:
+            while not self._is_closed:
+                with suppress(OSError):
+                    connection, _ = self._listener.accept()
+                    if not self._strangers.acquire(blocking=False):
+                        connection.close()
+                        continue
+                    threading.Thread(
+                        target=self._serve, args=(connection,), name="nbdist-relay", daemon=True
+                    ).start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        if (end := self._admit(connection)) is None:
+            connection.close()
+        elif not self._hand_over(end):
+            with suppress(OSError):
+                self._carry(end)
+            self._dismiss(end)
+
+    def _admit(self, connection: socket.socket) -> _End | None:
+        """None for a stranger."""
+        connection.settimeout(_TICKET_SECONDS)
+        shown = b""
+        with suppress(OSError):
+            while len(shown) < TICKET_BYTES and (
+                more := connection.recv(TICKET_BYTES - len(shown))
+            ):
+                shown += more
+        self._strangers.release()
+        with self._lock:
+            for ranks, (secret, own, other) in self._tickets.items():
+                if secrets.compare_digest(secret, shown):
+                    del self._tickets[ranks]
+                    return _End(own, other, connection)
+        return None
+
+    def _hand_over(self, end: _End) -> bool:
+        """Whether its partner was waiting. That one's thread then serves both."""
+        with self._lock:
+            if former := self._ends.get(end.keys):
+                former.ended.set()  # Its rank gave it up, perhaps where no packet could say so.
+            self._ends[end.keys] = end
+            if self._is_closed:
+                end.ended.set()
+            waiting = self._ends.get(end.keys[::-1])
+            if not waiting or waiting.partner or waiting.ended.is_set():
+                return False
+            end.partner, waiting.partner, end.ended = waiting, end, waiting.ended
+            waiting.has_partner.set()
+            return True
+
+    def _carry(self, end: _End) -> None:
+        while not end.partner and not end.ended.is_set():
+            end.connection.sendall(WAIT)
+            end.has_partner.wait(WAIT_SECONDS)
+        if end.partner:
+            self._on_joined(end.own, end.other)
+            end.connection.sendall(GO)
+            end.partner.connection.sendall(GO)
+            splice(end.connection, end.partner.connection, end.ended)
+
+    def _dismiss(self, end: _End) -> None:
+        with self._lock:
+            end.ended.set()
+            for each in filter(None, (end, end.partner)):
+                each.connection.close()
+                if self._ends.get(each.keys) is each:
+                    del self._ends[each.keys]

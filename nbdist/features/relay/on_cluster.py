@@ -1,0 +1,53 @@
+"""Opens the relay when a rank first asks for it, and says so once two ranks use it."""
+
+import threading
+
+from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.features.relay.exchange import Exchange
+from nbdist.features.relay.messages import GetTicket, Lost, Moved
+from nbdist.machine.firewall import firewall_advice
+from nbdist.net.switchboard import Caller
+from nbdist.protocol.reports import Peer, RelayTicket
+
+
+def install(host: ClusterHost) -> None:
+    relay = _Relay(host)
+    host.on(GetTicket, relay.give_ticket)
+    host.on(Moved, lambda moved, _: host.messenger.send(host.attendance.in_group, moved))
+    host.on(Lost, relay.note_lost)
+
+
+class _Relay:
+    def __init__(self, host: ClusterHost) -> None:
+        self._host = host
+        self._exchange: Exchange | None = None
+        self._said: set[str] = set()
+        self._saying = threading.Lock()
+
+    def give_ticket(self, request: GetTicket, caller: Caller) -> None:
+        host = self._host
+        if self._exchange is None:
+            self._exchange = Exchange(host.settings.address or "0.0.0.0", self._announce)
+            host.on_close(self._exchange.close)
+        address = host.attendance.hosts[caller.rank].dialled
+        secret = self._exchange.issue(request.own, request.other)
+        caller.reply(RelayTicket(address, self._exchange.port, secret))
+
+    def _announce(self, one: Peer, other: Peer) -> None:
+        known = self._host.attendance.hosts
+        hosts = [known[rank] for rank in sorted((one.rank, other.rank)) if rank in known]
+        lines = [
+            f"{' and '.join(it.name for it in hosts)} cannot reach each other, so their traffic "
+            "goes through this notebook, still encrypted: it is slower, and this machine must "
+            "stay awake. If a firewall is the cause, its rule makes the way direct.",
+            *(f"On {it.name}: {firewall_advice(it.system, it.python)}" for it in hosts),
+        ]
+        with self._saying:
+            if lines[0] not in self._said:
+                self._host.notices.append("\n".join(it for it in lines if it not in self._said))
+                self._said.update(lines)
+
+    def note_lost(self, lost: Lost, caller: Caller) -> None:
+        """The witness may have finished the cell, or never have been in it."""
+        for run in filter(None, map(self._host.run_on, range(self._host.attendance.size))):
+            run.execution.on_lost(caller.rank, lost.ranks)

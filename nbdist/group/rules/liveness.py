@@ -1,0 +1,95 @@
+"""Tells a peer that is gone from one behind a cut, and says when to dial it afresh. Pure.
+
+Silence proves nothing, however long. An ended process has its connections closed for it, so a peer
+is gone only if a connection closed and the peer cannot be reached afterwards. Windows' firewall
+hides a closed port, so a refusal may never come; and Windows also closes connections that a cut has
+stalled. But that takes it many seconds, in which nothing is heard: a connection that closes soon
+after a sign of life was closed by the far end.
+"""
+
+import enum
+
+_PING_AFTER = 3
+_TROUBLED_AFTER = 6
+_RECENT = 8
+_FIRST_DIAL = 3  # How long a new peer gets, before the relay is tried too.
+_GONE_IF_REFUSED_FOR = 0.5
+_GONE_IF_SILENT_FOR = 10
+# A new connection loses the frame that was on its way, which on a slow link is seconds of work.
+_CUT_IF_FAILING_FOR = 6
+_STALE_AFTER = 30
+
+
+class Knock(enum.Enum):
+    """What became of a plain connection to the peer's port."""
+
+    OPEN = enum.auto()
+    REFUSED = enum.auto()
+    SILENT = enum.auto()
+    RELAY_OPEN = enum.auto()  # The relay answered, which says nothing of the peer.
+    NO_NETWORK = enum.auto()  # The fault is on this side.
+
+
+class Finding(enum.Enum):
+    GONE = enum.auto()
+    DIAL_AGAIN = enum.auto()  # After a cut, TCP may wait minutes before it tries again.
+
+
+class Liveness:
+    def __init__(self, now: float) -> None:
+        self._heard = self._dialled = now
+        self._reached = now - _RECENT + _FIRST_DIAL
+        self._has_closed = self._closed_by_peer = False
+        self._failing_since: float | None = None
+        self._streak: tuple[Knock, float] | None = None  # The latest outcome, and since when.
+
+    def on_heard(self, now: float) -> None:
+        self._heard = self._reached = self._dialled = now
+        self._failing_since = self._streak = None
+
+    def on_closure(self, now: float) -> None:
+        self._has_closed = True
+        self._closed_by_peer |= now - self._reached < _RECENT
+
+    def on_proof_of_life(self) -> None:
+        """It has answered something that was sent after the latest closure."""
+        self._has_closed = self._closed_by_peer = False
+
+    def on_new_address(self) -> None:
+        """At either end. That explains whatever has closed."""
+        self._has_closed = self._closed_by_peer = False
+        self._failing_since = self._streak = None
+
+    def wants_ping(self, now: float) -> bool:
+        return now - self._heard > _PING_AFTER
+
+    def wants_relay(self, now: float) -> bool:
+        return now - self._reached > _RECENT
+
+    def is_troubled(self, now: float) -> bool:
+        return self._has_closed or now - self._heard > _TROUBLED_AFTER
+
+    def on_knock(self, knock: Knock, began: float, now: float) -> Finding | None:
+        began = max(began, self._heard)
+        if not self._streak or self._streak[0] is not knock:
+            self._streak = knock, began
+        if knock in (Knock.OPEN, Knock.RELAY_OPEN):
+            return self._on_open(knock, now)
+        if self._failing_since is None:
+            self._failing_since = began
+        lasted = now - self._streak[1]
+        if knock is Knock.NO_NETWORK:
+            self._closed_by_peer = False
+        elif knock is Knock.REFUSED:
+            return Finding.GONE if self._has_closed and lasted >= _GONE_IF_REFUSED_FOR else None
+        return Finding.GONE if self._closed_by_peer and lasted >= _GONE_IF_SILENT_FOR else None
+
+    def _on_open(self, knock: Knock, now: float) -> Finding | None:
+        if knock is Knock.OPEN:
+            self._reached = now
+        failing_since, self._failing_since = self._failing_since, None
+        was_cut = failing_since is not None and now - failing_since >= _CUT_IF_FAILING_FOR
+        if not was_cut and now - self._dialled < _STALE_AFTER:
+            return None
+        self._dialled = now
+        return Finding.DIAL_AGAIN
