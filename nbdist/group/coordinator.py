@@ -22,6 +22,7 @@ from nbdist.group.thread_pool import Workers
 from nbdist.group.torch_autograd import is_waiting_for_backward
 from nbdist.group.transport.mesh import Mesh
 from nbdist.group.transport.staging import HostBuffers
+from nbdist.machine import clock
 from nbdist.protocol.reports import Outcome
 from nbdist.ranks import name_with_hosts
 
@@ -68,7 +69,7 @@ class Coordinator:
         self.sleep, self.notify = self.mesh.pause, self.mesh.notify
         self.has_room = self.mesh.has_room
         self.mesh.on_message = self._on_message
-        self.mesh.on_tick = lambda: self.watch.tick(time.time())
+        self.mesh.on_tick = lambda: self.watch.tick(clock.now())
         self.mesh.on_found = self.matcher.peer_returned
 
     @property
@@ -99,7 +100,7 @@ class Coordinator:
         check_not_alone(kind, ranks)
         if not run or threading.get_ident() != run.thread:
             if origin := self._origin.call:
-                call = Call(kind, ranks, origin.where, origin.cell, time.time(), origin.thread)
+                call = Call(kind, ranks, origin.where, origin.cell, clock.now(), origin.thread)
                 call.started_by = origin.started_by
                 return call, {}
             if run := self.current_cell():
@@ -113,7 +114,7 @@ class Coordinator:
                         "Start a new thread on every rank."
                     )
         where = callsite.name_line(frame, self.cell_number_of)
-        call = Call(kind, ranks, where, run, time.time(), thread)
+        call = Call(kind, ranks, where, run, clock.now(), thread)
         call.started_by = started_by
         return call, frame.f_globals if frame else {}
 
@@ -163,7 +164,7 @@ class Coordinator:
         run = self.current_cell()
         if not run:
             return None
-        blocked = Blocked(call, time.time())
+        blocked = Blocked(call, clock.now())
         if not limited:
             run.blocked = blocked
         return blocked

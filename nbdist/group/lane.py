@@ -21,6 +21,7 @@ from nbdist.group.rules.messages import Record, Shares, Signature
 from nbdist.group.transport.reductions import check_reducible, combine
 from nbdist.group.transport.staging import Staging, dtype_name, memory_of, spec_of
 from nbdist.group.work import note_half_written, wait_for
+from nbdist.machine import clock
 
 # Tensors ride inside the records while no member's share, nor their total, is larger than this.
 INLINE_SHARE = 64 << 10
@@ -230,7 +231,7 @@ class Lane:
         coordinator.announce(call, announced)
         while not call.is_matched():
             coordinator.pause(call)
-        call.stage, call.matched = Stage.MOVING, time.time()
+        call.stage, call.matched = Stage.MOVING, clock.now()
         records = [call.records[rank] for rank in members]
         if fault := check_collective(members, records, coordinator.hosts):
             call.fault = fault  # Every member finds the same, so nobody needs telling.

@@ -7,7 +7,6 @@ only once its recv has been called.
 
 import functools
 import itertools
-import time
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -22,6 +21,7 @@ from nbdist.group.rules.checks import check_send
 from nbdist.group.rules.messages import NO_CELL, Accept, Failed, Key, Message, Offer
 from nbdist.group.transport.staging import Part, Staging, is_direct
 from nbdist.group.work import Work, note_half_written
+from nbdist.machine import clock
 
 _LANE = "rank "  # A key's lane is this and the rank that made the key.
 
@@ -149,7 +149,7 @@ class PointToPoint:
 
     def _proceed(self, end: _End, stream: bool) -> None:
         call = end.call
-        call.stage, call.matched = Stage.MOVING, time.time()
+        call.stage, call.matched = Stage.MOVING, clock.now()
         if not stream and is_direct(end.tensor):
             self._complete(end)
             return

@@ -1,10 +1,9 @@
 """What a cell's communication did and how long it took, in bounded memory."""
 
-import time
-
 from nbdist.group.operations import Layout
 from nbdist.group.rules.calls import Call
 from nbdist.group.transport.reductions import as_tensor
+from nbdist.machine import clock
 from nbdist.protocol.reports import Journal, Operation, Sample
 
 _LISTED = 2000
@@ -30,7 +29,7 @@ class Recorder:
     def __init__(self, rank: int, capture: bool = False) -> None:
         self.ended: float | None = None
         self._rank = rank
-        self._started = time.time()
+        self._started = clock.now()
         self.samples_left = _SAMPLED if capture else 0
         self._count = 0
         self._waiting = self._transferring = 0.0
@@ -46,7 +45,7 @@ class Recorder:
         self._count += 1
         if self._count > _LISTED:
             return
-        ranks, now = call.ranks, time.time()
+        ranks, now = call.ranks, clock.now()
         if not call.is_collective:
             ranks = (self._rank, ranks[0]) if call.kind == "send" else (ranks[0], self._rank)
         self._operations.append(
@@ -69,7 +68,7 @@ class Recorder:
         )
 
     def add_wait(self, since: float, matched: float) -> None:
-        now = time.time()
+        now = clock.now()
         matched = min(max(matched or now, since), now)
         self._waiting += matched - since
         self._transferring += now - matched
@@ -79,7 +78,7 @@ class Recorder:
     def journal(self) -> Journal:
         return Journal(
             self._started,
-            self.ended or time.time(),
+            self.ended or clock.now(),
             self._waiting,
             self._transferring,
             self._count,

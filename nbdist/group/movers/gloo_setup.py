@@ -15,6 +15,7 @@ from nbdist.group.movers.gloo import GlooGroup, build_group
 from nbdist.group.rules.calls import Call, Stage
 from nbdist.group.rules.messages import Fault, Record, Signature
 from nbdist.group.rules.phrases import rank_table
+from nbdist.machine import clock
 from nbdist.machine.gloo_rule import gloo_conflict, system_name
 
 _ARRIVAL_SECONDS = 10
@@ -22,9 +23,9 @@ _ARRIVAL_SECONDS = 10
 
 def form_gloo(coordinator: Coordinator, generation: str, size: int) -> GlooGroup:
     """All ranks call this together. It succeeds on all of them, or raises on all."""
-    call = Call("form", tuple(range(size)), "", None, time.time())
+    call = Call("form", tuple(range(size)), "", None, clock.now())
     call.deadline = time.monotonic() + _ARRIVAL_SECONDS
-    confirmation = Call("form", call.ranks, "", None, time.time())
+    confirmation = Call("form", call.ranks, "", None, clock.now())
     with coordinator.lock:
         coordinator.open(call, f"form {generation}")
         coordinator.open(confirmation, f"form {generation}")
