@@ -1,5 +1,9 @@
-"""How a remote cell feels, beside ipyparallel and nbdistributed."""
+"""How a remote cell feels, beside ipyparallel and nbdistributed.
 
+`python -m benchmarks.cells` times only nbdist's small cells, beside a plain one.
+"""
+
+import tempfile
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -30,6 +34,25 @@ def measure(folder: Path) -> None:
     _resting(folder / "resting")
 
 
+def measure_alone(folder: Path) -> None:
+    cells = {
+        "a plain print": "print(1)",
+        "a print on one rank": "%%distributed --ranks 0\nprint(1)",
+        "a print on both": "%%distributed\nprint(1)",
+        "an all_reduce and its print": f"%%distributed\n{SMALL_CELL}",
+    }
+    with notebook_in(folder) as notebook:
+        notebook.run(TOOLS["nbdist"].start)
+        times = in_turns(40, {name: partial(_whole, notebook, it) for name, it in cells.items()})
+    for name, seconds in times.items():
+        report(name, {"nbdist": seconds}, "ms", f"{seconds / times['a plain print']:.2f}x")
+
+
+def _whole(notebook: Notebook, code: str) -> float:
+    time.sleep(0.05)  # People do not run cells back to back.
+    return timed(lambda: notebook.run(code))
+
+
 def _ratio(figures: dict[str, float]) -> float:
     return figures["nbdist"] / figures["ipyparallel"]
 
@@ -42,8 +65,7 @@ def _start(folder: Path, name: str) -> float:
 
 def _small_cells(notebooks: dict[str, Notebook]) -> None:
     def whole(name: str, code: str) -> float:
-        time.sleep(0.05)  # People do not run cells back to back.
-        return timed(lambda: notebooks[name].run(code))
+        return _whole(notebooks[name], code)
 
     def first_output(name: str) -> float:
         started = time.perf_counter()
@@ -98,3 +120,8 @@ def _resting(folder: Path) -> None:
         report("idle", loads, "%", at_most(1, max(loads.values()), "%"))
         megabytes = processes["agent"].memory_info().rss / 1e6
         report("memory", {"agent": megabytes}, "MB", at_most(80, megabytes, " MB"))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        measure_alone(Path(scratch))
