@@ -16,6 +16,11 @@ from nbdist.ranks import format_ranks, name_ranks, name_with_hosts
 SLOW_SECONDS = 3
 _FULL_TRACEBACKS = 3
 _LAST_LINES = 12
+# How torch, Trainer, Accelerate, Lightning and peft say that a checkpoint is not there.
+_NO_CHECKPOINT = re.compile(
+    r"FileNotFoundError|No such file or directory|(directory|folder).* does not exist"
+    r"|valid checkpoint|no file named|Can't find '|metadata is None"
+)
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -226,6 +231,13 @@ def _headline(fault: Fault) -> str:
 
 def _hint(rank: int, fault: Fault, surroundings: Surroundings) -> str:
     host = surroundings.hosts[rank]
+    if _lacks_a_file(fault, surroundings.hosts.values()):
+        return (
+            f"Rank {rank} works in {host.folder} on {host.name}, and machines do not share files "
+            f"unless told to: `%dist_share {_folder_of(fault.missing)}` keeps a folder the same on "
+            "all of them, at each barrier and cell. Once only, %dist_download fetches a file from "
+            "the rank that has it, and %dist_upload sends it on."
+        )
     if not fault.missing:
         return ""
     if fault.name == "NameError" and surroundings.has_variable(fault.missing):
@@ -236,12 +248,20 @@ def _hint(rank: int, fault: Fault, surroundings: Surroundings) -> str:
         if path := surroundings.path_of_module(fault.missing.partition(".")[0]):
             return f"{path} lies beside the notebook, not on {host.name}: `%dist_upload {path}`."
         return f"To install a package on {host.name}: `%distributed --ranks {rank} %pip install …`."
-    if fault.name == "FileNotFoundError":
-        return (
-            f"Rank {rank} works in {host.folder} on {host.name}, and machines do not share files: "
-            "%dist_download fetches one from the rank that has it, and %dist_upload sends it on."
-        )
     return ""
+
+
+def _lacks_a_file(fault: Fault, hosts: Iterable[Host]) -> bool:
+    if fault.name == "FileNotFoundError" and fault.missing:
+        return True
+    apart = len({(host.name, host.address, host.folder) for host in hosts}) > 1
+    return apart and bool(_NO_CHECKPOINT.search(f"{fault.name}: {fault.message}"))
+
+
+def _folder_of(missing: str) -> str:
+    """The one to share, where the path tells it and it can be typed bare."""
+    found = re.match(r"(?:\.[/\\])?(\w[\w.-]*)[/\\]", missing)
+    return found[1] if found else "FOLDER"
 
 
 def _aftermath(

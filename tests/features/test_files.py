@@ -47,7 +47,8 @@ def test_a_broken_edit_is_reported_and_the_old_code_stays(remote):
     error = remote.fail("%dist_upload fragile.py", "NbdistError")
 
     assert "rank 0 (" in error and "ZeroDivisionError" in error
-    assert remote.on_ranks("fragile.value").text == "[ranks 0-1] 1"
+    note, value = remote.on_ranks("fragile.value").lines
+    assert "fragile.py is older than the laptop's" in note and value == "[ranks 0-1] 1"
     write(remote.folder, {"fragile.py": "value = 3"})
     assert remote.run("%dist_upload fragile.py\n%distributed fragile.value").text.endswith("] 3")
 
@@ -187,3 +188,33 @@ def test_a_rank_cannot_write_outside_the_notebook_s_folder(remote):
     assert "../out.pt is outside the working folder" in error
     assert "../out.pt did not reach the notebook" in unchecked.text
     assert not (remote.folder.parent / "out.pt").exists()
+
+
+@pytest.mark.parametrize("fixture", ["remote", "local"])
+def test_a_cell_that_runs_with_an_older_module_says_so(request, fixture):
+    notebook = request.getfixturevalue(fixture)
+    write(notebook.folder, {"aging.py": "rate = 1"})
+    notebook.run("%dist_upload aging.py")
+    assert notebook.on_ranks("import aging").text == ""
+    write(notebook.folder, {"aging.py": "rate = 22"})
+
+    for _ in range(2):
+        said = notebook.on_ranks("aging.rate").text
+        assert said.count("aging.py is older than the laptop's: `%dist_upload aging.py`") == 1
+    notebook.run("%dist_upload aging.py")
+
+    assert notebook.on_ranks("aging.rate").text == "[ranks 0-1] 22"
+
+
+def test_upload_as_places_a_file_or_a_folder_from_anywhere_without_finders_clutter(
+    remote, tmp_path
+):
+    clutter = {"set/._a.csv": "", "set/Icon\r": ""} if os.name == "posix" else {}
+    write(tmp_path, {"set/a.csv": "1", "notes.txt": "2"} | clutter)
+
+    remote.run(f'%dist_upload "{tmp_path}/set" --as placed')
+    remote.run(f'%dist_upload --as placed/b.csv "{tmp_path}/notes.txt"')
+
+    for worker in remote.workers:
+        placed = {it.name: it.read_text() for it in (worker.folder / "placed").iterdir()}
+        assert placed == {"a.csv": "1", "b.csv": "2"}

@@ -15,6 +15,7 @@ from nbdist.features.share import messages as m
 from nbdist.features.share.ledger import Holding, Ledger, Stamp
 from nbdist.features.share.rule import LAPTOP, Version, advanced, key_of
 from nbdist.features.share.survey import Survey, stamp_at, stamp_of
+from nbdist.machine.folders import config_folder, log_folder
 from nbdist.wording import first_few
 
 _PAGE = 1000
@@ -27,7 +28,10 @@ _TRICKLE_BYTES = 2**20  # A log grows by less between two scans, and a checkpoin
 class Copy:
     def __init__(self, site: m.Site) -> None:
         self.site, self.folder, self.ledger = site, Path(site.folder), Ledger(Path(site.ledger))
-        self._survey = Survey(self.folder, site.without, self._leave_out)
+        ours = [it.resolve() for it in (config_folder(), log_folder())]  # Keys are among them.
+        inner = [it.relative_to(self.folder) for it in ours if it.is_relative_to(self.folder)]
+        self.without = [*site.without, *(it.as_posix() for it in inner)]
+        self._survey = Survey(self.folder, self.without, self._leave_out)
         self._left_out: set[str] = set()
         self._unsaid: dict[str, list[str]] = {}  # What was left out, by the reason.
         self._unsettled: dict[str, int] = {}  # Sizes of the files being written at the last scan.

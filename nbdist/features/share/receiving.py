@@ -192,7 +192,7 @@ class Receiver:
             return False
         above = [self._folder.joinpath(*names[:depth]) for depth in range(1, len(names))]
         folders = [*above, self._folder / path] if is_folder else above
-        if any(f"{path}/".startswith(f"{inner}/") for inner in self._copy.site.without):
+        if any(key_of(f"{path}/").startswith(key_of(f"{it}/")) for it in self._copy.without):
             return False
         if folders and (
             any(map(is_environment, folders))
