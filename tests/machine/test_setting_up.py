@@ -1,5 +1,11 @@
 """What `run.py` installs. No test has a card, so these are its decisions."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pynvml
 import pytest
 
 import run
@@ -50,3 +56,30 @@ def test_ranks_without_torch_say_what_to_do(monkeypatch, intel, advice):
 
     with pytest.raises(NbdistError, match=advice):
         torch_build.require_torch()
+
+
+def test_the_worker_command_installs_torch_before_nbdist_and_each_package_once(
+    tmp_path, monkeypatch
+):
+    ran = []
+    monkeypatch.setattr(run, "VENV", tmp_path)
+    monkeypatch.setattr(run, "PYTHON", Path(sys.executable))
+    monkeypatch.setattr(run, "in_venv", lambda *words, **_: ran.append(" ".join(words)) or 0)
+    choose, work = "-c import run; run.install_torch_for_cards()", "-m nbdist worker"
+
+    assert (run.main("worker", "--code", "CODE"), run.main("worker")) == (0, 0)
+
+    assert ran == [
+        *("-m pip install --quiet nvidia-ml-py>=12", choose, "-m pip install --quiet -e ."),
+        *(f"{work} --code CODE", choose, work),
+    ]
+
+
+def test_choosing_torch_needs_no_package_but_the_drivers(tmp_path):
+    (tmp_path / "pynvml.py").write_text(Path(pynvml.__file__).read_text())
+    program = "import run; run.pip_install = print; run.install_torch_for_cards()"
+    bare = os.environ | {"PYTHONPATH": str(tmp_path)}
+
+    shown = subprocess.check_output([sys.executable, "-Sc", program], cwd=run.ROOT, env=bare)
+
+    assert b"torch" in shown
