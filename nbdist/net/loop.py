@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import logging
+import threading
 import time
 import traceback
 from collections import deque
@@ -45,6 +46,7 @@ class Loop:
         self._timer_order = itertools.count()
         self._bell = Bell()
         self._stopped = False
+        self._thread: int | None = None
         self.watch(self._bell.descriptor, self._bell.silence)
 
     def watch(self, source: zmq.Socket | int, reader: Task) -> None:
@@ -58,7 +60,10 @@ class Loop:
     def after(self, seconds: float, task: Task) -> None:
         """Safe from any thread."""
         timer = time.monotonic() + seconds, next(self._timer_order), task
-        self.post(lambda: heapq.heappush(self._timers, timer))
+        if threading.get_ident() == self._thread:  # Every cell sets timers: spare the wake-ups.
+            heapq.heappush(self._timers, timer)
+        else:
+            self.post(lambda: heapq.heappush(self._timers, timer))
 
     def every(self, seconds: float, task: Task) -> None:
         def repeat() -> None:
@@ -92,6 +97,7 @@ class Loop:
         self.post(lambda: None)
 
     def run(self) -> None:
+        self._thread = threading.get_ident()
         while not self._stopped:
             # Windows delivers Ctrl-C only between polls, so never sleep for long.
             pause = min(self._timers[0][0] - time.monotonic(), 1) if self._timers else 1
