@@ -1,0 +1,253 @@
+"""Real folders and ledgers, with no network between them."""
+
+import hashlib
+import io
+import itertools
+import os
+import random
+import shutil
+import sqlite3
+import sys
+import zipfile
+from contextlib import closing
+
+import pytest
+
+from nbdist.errors import NbdistError
+from nbdist.features.share import messages as m
+from nbdist.features.share.carrying import Carriage, Desk
+from nbdist.features.share.folder_copy import Copy
+from nbdist.features.share.rule import Version
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="links, and names by case")
+
+
+class Machine:
+    def __init__(self, folder, laptop=False):
+        self.folder, self._laptop, self.desk, self._heard = folder, laptop, None, {}
+        self._times = itertools.count(10**18 + 1, 10**9)
+        self.open(trusted=True)
+
+    def open(self, trusted):
+        if self.desk:
+            self.desk.close()
+        site = m.Site("runs", str(self.folder), f"{self.folder}.sqlite", ())
+        self.desk = Desk(Copy(site), lambda: None, guarded=self._laptop)
+        self.desk.copy.open(lambda: None, laptop=self._laptop, trusted=trusted)
+
+    def write(self, path, content):
+        (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / path).write_bytes(content)
+        os.utime(self.folder / path, ns=(0, next(self._times)))
+
+    def files(self):
+        found = (it for it in self.folder.rglob("*") if it.is_file())
+        return {it.relative_to(self.folder).as_posix(): it.read_bytes() for it in found}
+
+    def fetch(self, other, amid_writes=False, source=None):
+        state = other.desk(m.Scan("", amid_writes))
+        carriage = Carriage("", source or other.desk, self.desk, 2**16, notes=state.notes)
+        self._heard[state.copy] = carriage.carry(self._heard.get(state.copy, 0))
+        return carriage
+
+
+@pytest.fixture
+def machines(tmp_path):
+    made = [Machine(tmp_path / name, name == "laptop") for name in ("laptop", "pc", "other")]
+    yield made
+    for machine in made:
+        machine.desk.close()
+
+
+def settle(*machines):
+    for _ in range(3):
+        for one, other in itertools.permutations(machines, 2):
+            one.fetch(other)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 9))]
+)
+def test_nothing_is_lost_on_real_disks(machines, seed):
+    chance, precious = random.Random(seed), set()
+    for step in range(50):
+        one, other = chance.sample(machines, 2)
+        path, deed = chance.choice(["a", "d/a", "d/e/b"]), chance.random()
+        before = one.files()
+        if deed < 0.4:
+            one.fetch(other)
+        elif deed < 0.8:
+            one.write(path, (before.get(path, b"") if deed < 0.55 else b"") + b"<%d>" % step)
+        elif deed < 0.9:
+            shutil.rmtree(one.folder / "d", ignore_errors=True)
+        else:
+            one.open(trusted=deed < 0.95)
+        if deed >= 0.4:
+            after = set(one.files().values())
+            precious = (precious | after - set(before.values())) - (set(before.values()) - after)
+
+    settle(*machines)
+
+    laptop, *others = (it.files() for it in machines)
+    assert others == [laptop, laptop]
+    assert all(any(it.startswith(kept) for it in laptop.values()) for kept in precious)
+
+
+def test_a_growing_file_sends_its_new_part_and_a_renamed_one_nothing(machines):
+    laptop, pc, _ = machines
+    pc.write("tmp/log", start := os.urandom(200_000))
+    assert laptop.fetch(pc).sent_bytes == 200_000
+    pc.write("tmp/log", start + b"more")
+    assert laptop.fetch(pc).sent_bytes == 4
+
+    os.rename(pc.folder / "tmp", pc.folder / "done")
+
+    assert laptop.fetch(pc).sent_bytes == 0
+    assert laptop.files() == {"done/log": start + b"more"}
+    assert os.listdir(laptop.folder) == ["done"]
+
+
+def test_a_checkpoint_that_is_half_written_waits_and_so_does_the_old_ones_deletion(machines):
+    laptop, pc, _ = machines
+    with zipfile.ZipFile(whole := io.BytesIO(), "w") as archive:
+        archive.writestr("data.pkl", "weights")
+    pc.write("1.pt", b"old")
+    laptop.fetch(pc)
+    pc.write("2.pt", whole.getvalue()[:40])
+    (pc.folder / "1.pt").unlink()
+
+    for _ in range(2):
+        laptop.fetch(pc, amid_writes=True)
+    assert laptop.files() == {"1.pt": b"old"}
+    pc.write("2.pt", whole.getvalue())
+    laptop.fetch(pc, amid_writes=True)
+
+    assert laptop.files() == {"2.pt": whole.getvalue()}
+
+
+def test_a_file_that_changes_on_its_way_leaves_the_old_one_and_follows(machines):
+    laptop, pc, _ = machines
+    pc.write("a", b"old")
+    laptop.fetch(pc)
+    pc.write("a", b"1" * 100_000)
+
+    def meddling(request):
+        answer = pc.desk(request)
+        if isinstance(request, m.Read):
+            pc.write("a", b"2" * 100_000)
+        return answer
+
+    laptop.fetch(pc, source=meddling)
+    assert laptop.files() == {"a": b"old"}
+    laptop.fetch(pc)
+    assert laptop.files() == pc.files()
+
+
+def test_a_late_file_does_not_make_its_folder_the_newest(machines):
+    laptop, pc, _ = machines
+    pc.write("1/rng", b"x")
+    laptop.write("1/weights", b"x")
+    os.utime(laptop.folder / "1", (10**9 + 50, 10**9 + 50))
+
+    laptop.fetch(pc)
+
+    assert (laptop.folder / "1").stat().st_mtime == 10**9 + 50
+
+
+def test_a_file_may_become_a_folder_and_back(machines):
+    laptop, pc, _ = machines
+    pc.write("x", b"file")
+    laptop.fetch(pc)
+    (pc.folder / "x").unlink()
+    pc.write("x/y", b"inside")
+    assert not laptop.fetch(pc).problems
+    assert laptop.files() == {"x/y": b"inside"}
+    shutil.rmtree(pc.folder / "x")
+    pc.write("x", b"again")
+
+    assert not laptop.fetch(pc).problems
+    assert laptop.files() == {"x": b"again"}
+
+
+def test_what_happened_on_a_pc_between_shares_deletes_and_replaces_nothing(machines):
+    laptop, pc, _ = machines
+    laptop.write("tidied", b"kept")
+    laptop.write("tools.py", b"ours")
+    pc.fetch(laptop)
+    (pc.folder / "tidied").unlink()
+    pc.write("tools.py", b"another project's")
+
+    pc.open(trusted=False)
+    pc._heard.clear()
+    settle(laptop, pc)
+
+    assert laptop.files() == {"tidied": b"kept", "tools.py": b"ours"}
+    assert laptop.files().items() < pc.files().items()
+
+
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])
+def test_what_a_gitignore_comes_to_list_is_left_alone_not_deleted(machines, start):
+    laptop, pc, _ = machines
+    for path in "data/a", "._x", "v/pyvenv.cfg":
+        laptop.write(path, b"1")
+    pc.fetch(laptop)
+    laptop.write(".gitignore", start + b"data/\r\n")
+    laptop.write("data/b", b"2")
+
+    notes = pc.fetch(laptop).notes
+
+    assert pc.files().keys() == {"data/a", ".gitignore"}
+    assert "Not shared: runs/data/. A .gitignore lists it" in notes[0]
+
+
+@linux_only
+def test_names_by_case_and_links_out_are_named_and_a_change_of_case_is_carried(machines, tmp_path):
+    laptop, pc, _ = machines
+    laptop.write("d/a", b"1")
+    pc.fetch(laptop)
+    laptop.write("d/A", b"2")
+    laptop.write("12:30", b"3")
+    (laptop.folder / "out").symlink_to(tmp_path / "laptop.sqlite")
+    notes = " ".join(pc.fetch(laptop).notes)
+    assert all(name in notes for name in ("runs/d/A", "runs/12:30", "runs/out"))
+    assert pc.files() == {"d/a": b"1"}
+
+    os.replace(laptop.folder / "d/a", laptop.folder / "d/A")
+    os.rename(laptop.folder / "d", laptop.folder / "D")
+    settle(laptop, pc)
+
+    assert pc.files() == {"D/A": b"1"}
+    assert laptop.files()["D/A"] == b"1"
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "path", ["../x", "/x", "link/x", "venv/x.pth", ".git/config", "a.py", "__pycache__/x"]
+)
+def test_the_laptop_writes_nothing_where_a_rank_may_not(machines, tmp_path, path):
+    laptop, *_ = machines
+    laptop.write("venv/pyvenv.cfg", b"")
+    (laptop.folder / "link").symlink_to(tmp_path)
+    version = Version(path, {"x": 1}, hashlib.sha256(b"!").digest(), 1)
+
+    assert not laptop.desk(m.Consider("", [version])).wants
+    laptop.desk(m.Write("", [m.Span(version, 0, 0, 1)], [b"!"]))
+
+    assert not (laptop.folder / path).exists()
+
+
+def test_a_copy_gives_out_only_its_own_files(machines):
+    _, pc, _ = machines
+    span = m.Span(Version("../pc.sqlite", {}, b"?", 1), 0, 0, 1)
+
+    assert pc.desk(m.Read("", [span])) == [None]
+
+
+def test_a_ledger_of_a_later_release_is_refused(machines):
+    _, pc, _ = machines
+    with closing(sqlite3.connect(f"{pc.folder}.sqlite")) as ledger:
+        assert ledger.execute("PRAGMA user_version").fetchone() == (1,)
+        ledger.execute("PRAGMA user_version = 2")
+
+    with pytest.raises(NbdistError, match="from a later nbdist release"):
+        pc.open(trusted=True)
