@@ -4,15 +4,30 @@ import ast
 import contextlib
 import keyword
 import re
+from functools import cache
 from typing import Any
 
 from IPython.core.magic import line_cell_magic, line_magic, magics_class, no_var_expand
 
 from nbdist.errors import NbdistError, Stopped
 from nbdist.features.map.on_cluster import UnknownFunction
-from nbdist.frontend.arguments import flag, parse_line, split_statement, split_words, switch
+from nbdist.frontend.arguments import (
+    flag,
+    magic_parser,
+    parse_line,
+    split_line,
+    split_statement,
+    split_words,
+    switch,
+)
 from nbdist.notebook.state import NotebookMagics
-from nbdist.options import seconds
+from nbdist.options import Parser, seconds
+
+
+@cache  # Building it would be a noticeable part of a small cell's time.
+def _cell_parser(name: str) -> Parser:
+    switches = map(switch, ("--solo", "--show", "--background"))
+    return magic_parser(name, flag("--ranks"), flag("--timeout", type=seconds), *switches)
 
 
 @magics_class
@@ -38,18 +53,11 @@ class RunningMagics(NotebookMagics):
             total
         """
         name = "%distributed" if cell is None else "%%distributed"
-        known = (
-            flag("--ranks"),
-            flag("--timeout", type=seconds),
-            switch("--solo"),
-            switch("--show"),
-            switch("--background"),
-        )
         if cell is None:
             line, cell = split_statement(line, switches=("--solo", "--show", "--background"))
             if not cell:
                 raise NbdistError("Give a statement to run, as in `%distributed print(rank)`.")
-        flags = parse_line(name, self.notebook.shell.var_expand(line), *known)
+        flags = _cell_parser(name).parse_args(split_line(self.notebook.shell.var_expand(line)))
         self.notebook.api.run(cell, **vars(flags))
 
     @line_magic
