@@ -1,6 +1,7 @@
 """The notebook and each worker on a host of its own, in network namespaces."""
 
 import re
+from contextlib import contextmanager
 
 import pytest
 
@@ -8,6 +9,57 @@ from tests.support.ops import check_ops
 from tests.support.workers import LARGE_SUM, SUM, lan
 
 pytestmark = pytest.mark.slow
+
+TRAIN = """
+torch.manual_seed(0)
+alone, data = torch.nn.Linear(300, 300), torch.randn(2, 4, 300)
+model = torch.nn.parallel.DistributedDataParallel(__import__("copy").deepcopy(alone))
+for each, batch in ((alone, data), (model, data[rank])):
+    optimizer = torch.optim.SGD(each.parameters(), lr=1)
+    for _ in range(3):
+        optimizer.zero_grad(); each(batch).square().mean().backward(); optimizer.step()
+print(torch.allclose(alone.weight, model.module.weight, atol=1e-5))
+"""
+SUMS = """
+import os, pathlib
+step, x = 0, torch.zeros(10**6)
+while not x[0]:
+    step += 1
+    x.fill_(step + rank)[0] = os.path.exists("enough")
+    dist.all_reduce(x)
+    assert x[1:].eq(2 * step + 1).all()
+    pathlib.Path("summed").touch()
+"""
+
+
+@contextmanager
+def summing(cluster):
+    """Large sums run, and must all be right. Gives a function that waits for a few more."""
+    folder = cluster.workers[1].folder
+
+    def progress():
+        for _ in range(3):
+            (folder / "summed").unlink(missing_ok=True)
+            cluster.pump_until(lambda: cell.done or (folder / "summed").exists(), "a sum")
+
+    cell = cluster.begin(f"%%distributed{SUMS}")
+    progress()
+    try:
+        yield progress
+    finally:
+        (folder / "enough").touch()
+    assert cell.wait().error is None, cell.traceback
+    (folder / "enough").unlink()
+
+
+def assert_a_killed_worker_is_named(cluster, call, worker=1):
+    """That worker has rank 1."""
+    cell = cluster.begin(f"%%distributed\nimport time\nprint('in')\ntime.sleep(600 * rank)\n{call}")
+    cell.wait_for_text(r"\[ranks 0-1\] in")
+
+    cluster.workers[worker].kill()
+
+    assert re.search(r"rank 1 \(\S+\): the machine is gone", cell.wait().traceback)
 
 
 def awkward(laptop, first, second):
@@ -94,12 +146,51 @@ def test_a_machine_out_of_reach_is_shown_as_gone_and_comes_back_whole(cluster):
     ]
 
 
-def test_workers_that_cannot_reach_each_other_are_named_with_the_firewall_rule(tmp_path):
-    with lan(tmp_path, lambda _, first, second: first.cut(second)) as notebook:
-        text = notebook.started.traceback
+def test_a_cell_goes_on_when_a_pc_gets_a_new_address(cluster):
+    with summing(cluster) as progress:
+        cluster.hosts[1].change_address()
+        progress()
 
-    assert re.search(r"rank 0 \(host1, .*\) and rank 1 \(host2, .*\) cannot reach each other", text)
-    assert "ufw allow" in text
+
+def test_a_cell_goes_on_when_the_connections_between_pcs_are_reset(cluster):
+    with summing(cluster) as progress:
+        cluster.hosts[1].reset_connections(cluster.hosts[2])
+        progress()
+
+
+def test_a_cut_that_heals_costs_nothing_even_if_a_firewall_then_rejects(cluster):
+    _, first, second = cluster.hosts
+    with summing(cluster) as progress:
+        first.reject_incoming(second)
+        first.reset_connections(second)
+        progress()
+        first.heal()
+        first.cut(second)
+        progress()  # Through the notebook.
+        first.heal()
+
+
+def test_a_killed_worker_whose_firewall_sends_no_resets_is_named(cluster):
+    """The last test of its cluster."""
+    cluster.hosts[1].send_no_resets()
+
+    assert_a_killed_worker_is_named(cluster, "dist.all_reduce(torch.ones(10**5))", worker=0)
+
+
+def test_workers_that_cannot_reach_each_other_train_through_the_notebook(tmp_path):
+    def firewalls(_, *pcs):
+        for pc in pcs:
+            pc.block_incoming()
+            pc.send_no_resets()
+
+    with lan(tmp_path, firewalls) as notebook:
+        assert notebook.started.error is None, notebook.started.traceback
+        said = notebook.started.text
+        assert said.count("host1 and host2 cannot reach each other") == 1
+        assert "must stay awake" in said and "ufw allow" in said
+        assert notebook.on_ranks(TRAIN).text == "[ranks 0-1] True"
+
+        assert_a_killed_worker_is_named(notebook, "dist.recv(torch.ones(1), 1)")
 
 
 def test_a_pc_behind_a_firewall_joins_the_laptops_own_rank_over_zmq(tmp_path):

@@ -117,8 +117,11 @@ def ending(future):
 class Ranks:
     """A cluster made of the given processes."""
 
-    def __init__(self, processes, transport, plain=False, reroute=None):
-        """`reroute(rank, peer)` may change where `rank` dials that peer."""
+    def __init__(self, processes, transport, plain=False, reroute=None, apart=False):
+        """`reroute(rank, peer)` may change where `rank` dials that peer.
+
+        Ranks that are `apart` each have a loopback address of their own, as if on a network.
+        """
         self.processes = list(processes)
         self.transport, self.plain, self.size = transport, plain, len(self.processes)
         self._reroute = reroute or (lambda rank, peer: peer)
@@ -131,7 +134,10 @@ class Ranks:
             use_libuv=False,
             master_listen_fd=listener.detach(),
         )
-        opening = [at.ask("open", rank, self.size, self._port) for rank, at in enumerate(processes)]
+        opening = [
+            at.ask("open", rank, self.size, self._port, f"127.0.0.{rank + 2 if apart else 1}")
+            for rank, at in enumerate(processes)
+        ]
         self.peers = [future.result(PATIENCE) for future in opening]
         assert not any(self.connect())
         if transport:

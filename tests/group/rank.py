@@ -37,10 +37,10 @@ class Rank:
         if self.in_cell:
             raise KeyboardInterrupt
 
-    def open(self, rank, size, port):
+    def open(self, rank, size, port, address="127.0.0.1"):
         self.close()
         store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=30), use_libuv=False)
-        self.world = World(rank, size, f"pc{rank}", "127.0.0.1", store, self.device)
+        self.world = World(rank, size, f"pc{rank}", address, store, self.device)
         self.world.cell_number_of = lambda name: int(name[5:]) if name[:5] == "cell-" else None
         self.namespace = {"torch": torch, "dist": dist, "time": time, "world": self.world}
         self.namespace.update(rank=rank, world_size=size, device=self.device, __name__="__cell__")

@@ -6,8 +6,8 @@ import threading
 
 
 class Relay:
-    def __init__(self, port):
-        self._port = port
+    def __init__(self, port, address="127.0.0.1"):
+        self._target = address, port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.flowing = threading.Event()
@@ -20,7 +20,7 @@ class Relay:
         with contextlib.suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
-                far = socket.create_connection(("127.0.0.1", self._port))
+                far = socket.create_connection(self._target)
                 for pair in ((near, far), (far, near)):
                     threading.Thread(target=self._pump, args=pair, daemon=True).start()
                 self.connections += [near, far]

@@ -1,0 +1,64 @@
+"""Who gets through the notebook's relay."""
+
+import socket
+from contextlib import ExitStack
+
+import pytest
+
+from nbdist.features.relay.exchange import Exchange
+from nbdist.net.splicing import GO, TICKET_BYTES, WAIT
+from nbdist.protocol.reports import Peer
+from tests.support.waiting import HANG_SECONDS
+
+A, B, C = (Peer(rank, "pc", "127.0.0.1", 1, b"key%d" % rank) for rank in range(3))
+
+
+@pytest.fixture
+def exchange():
+    with ExitStack() as stack:
+        exchange = Exchange("127.0.0.1", lambda *pair: None)
+        stack.callback(exchange.close)
+
+        def show(ticket):
+            connection = socket.create_connection(("127.0.0.1", exchange.port), HANG_SECONDS)
+            connection.sendall(ticket)
+            return stack.enter_context(connection)
+
+        exchange.show = show
+        yield exchange
+
+
+def outcome(connection):
+    while (answer := connection.recv(1)) == WAIT:
+        pass
+    return answer
+
+
+def test_a_pair_is_joined_to_each_other_only_and_parts_together(exchange):
+    pairs = (C, A), (A, B), (B, A)
+    third, one, other = (exchange.show(exchange.issue(*pair)) for pair in pairs)
+
+    assert outcome(one) == outcome(other) == GO
+    one.sendall(b"x")
+    other.sendall(b"y")
+    assert (one.recv(1), other.recv(1), third.recv(1)) == (b"y", b"x", WAIT)
+    one.close()
+    assert other.recv(1) == b""
+
+
+def test_a_ticket_that_is_unknown_outdated_or_used_lets_nobody_in(exchange):
+    outdated, used = exchange.issue(A, B), exchange.issue(A, B)
+    assert exchange.show(used).recv(1) == WAIT
+
+    for ticket in (bytes(TICKET_BYTES), outdated, used):
+        assert exchange.show(ticket).recv(1) == b""
+
+
+def test_a_rank_that_comes_again_ends_its_stalled_connection(exchange):
+    stalled, other = (exchange.show(exchange.issue(*pair)) for pair in ((A, B), (B, A)))
+    assert outcome(stalled) == outcome(other) == GO
+
+    again = exchange.show(exchange.issue(A, B))
+
+    assert other.recv(1) == b""
+    assert outcome(exchange.show(exchange.issue(B, A))) == outcome(again) == GO

@@ -1,0 +1,66 @@
+"""Telling a peer that is gone from one behind a cut."""
+
+import pytest
+
+from nbdist.group.rules.liveness import Finding, Knock, Liveness
+
+
+def findings(liveness, knock, start, end):
+    """By the second, with a knock in each."""
+    found = {now: liveness.on_knock(knock, now - 1, now) for now in range(start + 1, end + 1)}
+    return {now: finding for now, finding in found.items() if finding}
+
+
+@pytest.fixture
+def peer():
+    liveness = Liveness(0)
+    liveness.on_heard(0)
+    return liveness
+
+
+@pytest.mark.parametrize(("knock", "second"), [(Knock.REFUSED, 3), (Knock.SILENT, 12)])
+def test_a_peer_that_closed_and_stays_away_is_gone(peer, knock, second):
+    peer.on_closure(2)
+
+    assert min(findings(peer, knock, 2, 20).items()) == (second, Finding.GONE)
+
+
+@pytest.mark.parametrize("knock", [Knock.SILENT, Knock.REFUSED, Knock.NO_NETWORK])
+def test_a_cut_of_any_length_proves_nothing_and_ends_with_a_new_connection(peer, knock):
+    assert findings(peer, knock, 6, 3600) == {}
+    assert findings(peer, Knock.OPEN, 3600, 3610) == {3601: Finding.DIAL_AGAIN}
+
+
+def test_a_connection_that_the_system_gave_up_during_a_cut_proves_nothing(peer):
+    peer.on_closure(19)
+
+    assert findings(peer, Knock.SILENT, 19, 3600) == {}
+
+
+def test_nor_does_one_that_closed_when_this_machine_lost_its_network(peer):
+    peer.on_closure(1)
+
+    assert findings(peer, Knock.NO_NETWORK, 1, 2) == findings(peer, Knock.SILENT, 2, 100) == {}
+
+
+def test_one_refusal_is_not_a_death(peer):
+    peer.on_closure(1)
+
+    assert peer.on_knock(Knock.REFUSED, 1, 1.01) is None
+    assert findings(peer, Knock.OPEN, 1, 5) == {}
+
+
+def test_a_busy_peer_needs_no_relay_and_its_later_end_is_noticed(peer):
+    assert findings(peer, Knock.OPEN, 6, 25) == {}
+    assert not peer.wants_relay(26)
+
+    peer.on_closure(26)
+
+    assert Finding.GONE in findings(peer, Knock.SILENT, 26, 40).values()
+
+
+def test_an_open_relay_is_no_sign_of_the_peer(peer):
+    findings(peer, Knock.RELAY_OPEN, 6, 25)
+    peer.on_closure(26)
+
+    assert findings(peer, Knock.SILENT, 26, 100) == {}
