@@ -13,11 +13,9 @@ from tests.support.workers import free_ports
 
 DDP_STEP = Path(__file__).with_name("ddp_step.py")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
-_SIZES = {
-    "16 bytes": (16, 300, 0.8),
-    "16 KiB": (2**14, 300, 1.25),
-    "24 MiB": (24 * 2**20, 10, 1.05),
-}
+# 64 KiB is the largest that rides inside the check, and 24 MiB is a bucket of DDP's.
+_SIZES = sorted({*(4**power for power in range(2, 14)), 2**15, 2**17, 24 * 2**20})
+_BYTES_PER_TURN = 96 * 2**20
 _TIMING = """
 import statistics, time
 data, times = torch.zeros({size} // 4), []
@@ -44,6 +42,11 @@ def time_ddp(notebook: Notebook, *arguments: str) -> float:
     return seconds_in(notebook.run(f'%dist_run "{DDP_STEP}" {" ".join(arguments)}', 600).text)
 
 
+def _in_units(size: int) -> str:
+    power = (size.bit_length() - 1) // 10
+    return f"{size >> 10 * power} {('bytes', 'KiB', 'MiB')[power]}"
+
+
 def _time_torchrun() -> float:
     flags = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_ports()}"
     env = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -56,19 +59,20 @@ def measure(folder: Path) -> None:
         notebooks = {"guarded": guarded, "plain": plain}
         guarded.run("%dist_init -n 2 --device cpu --env OMP_NUM_THREADS=1")
         plain.run("%dist_init -n 2 --device cpu --env OMP_NUM_THREADS=1 --plain")
-        for name, (size, repeats, target) in _SIZES.items():
+        for size in _SIZES:
+            repeats = min(max(_BYTES_PER_TURN // size, 4), 100)
             times = in_turns(
-                21,
+                11,
                 {
                     kind: partial(time_all_reduce, it, size, repeats)
                     for kind, it in notebooks.items()
                 },
             )
             report(
-                f"all_reduce of {name}",
+                f"all_reduce of {_in_units(size)}",
                 times,
                 "µs",
-                at_most(target, times["guarded"] / times["plain"]),
+                at_most(1.1, times["guarded"] / times["plain"]),
             )
         times = in_turns(7, {"nbdist": partial(time_ddp, guarded), "torchrun": _time_torchrun})
         report("DDP step", times, "ms", at_most(1.03, times["nbdist"] / times["torchrun"]))

@@ -10,7 +10,12 @@ import torch
 
 from nbdist.group.coordinator import Coordinator, GivenUp
 from nbdist.group.movers import moving
-from nbdist.group.movers.gloo import GlooGroup, build_group
+from nbdist.group.movers.gloo import (
+    GlooGroup,
+    build_group,
+    build_group_if_possible,
+    crosses_a_network,
+)
 from nbdist.group.movers.gloo_mover import GlooMover
 from nbdist.group.movers.ring import MeshMover
 from nbdist.group.operations import Layout, Plan, lay_out
@@ -42,6 +47,7 @@ class Lane:
     def __init__(self, coordinator: Coordinator, name: str, members: tuple[int, ...]) -> None:
         self.name = name
         self.gloo: GlooGroup | None = None
+        self._gloo_failed_at: int | None = None  # Not tried again until the network changes.
         self.jobs: deque[_Job] = deque()  # The first is running.
         self._coordinator = coordinator
         self._members = members
@@ -196,6 +202,8 @@ class Lane:
         coordinator = self._coordinator
         if not coordinator.use_gloo or not coordinator.mesh.are_direct(self._members):
             return None
+        if self._gloo_failed_at == coordinator.mesh.disturbances:
+            return None
         if gloo:
             return gloo.state
         if self.name != DEFAULT_GROUP:
@@ -248,8 +256,18 @@ class Lane:
             return MeshMover(self._coordinator, call, self._members)
         if gloo is None or len(states) > 1 or "" in states:
             self.gloo = None
-            gloo = self.gloo = build_group(self._coordinator, call)
+            gloo = self.gloo = self._build_gloo(call)
+        if gloo is None:
+            return MeshMover(self._coordinator, call, self._members)
         return GlooMover(self._coordinator, call, gloo, staging)
+
+    def _build_gloo(self, call: Call) -> GlooGroup | None:
+        coordinator = self._coordinator
+        with coordinator.lock:
+            before, may_be_cut = coordinator.mesh.disturbances, crosses_a_network(coordinator, call)
+        gloo = (build_group_if_possible if may_be_cut else build_group)(coordinator, call)
+        self._gloo_failed_at = None if gloo else before
+        return gloo
 
 
 def _shares(layout: Layout) -> Shares:

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from nbdist.group import torch_internals
 from nbdist.group.coordinator import Coordinator, GivenUp
+from nbdist.group.movers.poll import Poll
 from nbdist.group.rules.calls import Call
 from nbdist.group.rules.messages import StoreValue
 from nbdist.machine.addresses import LOOPBACK
@@ -42,6 +43,11 @@ def gloo_problem() -> str:
     except (RuntimeError, TorchChanged) as error:
         return f"Gloo does not start in torch {torch.__version__} here ({_first_line(error)})"
     return ""
+
+
+def crosses_a_network(coordinator: Coordinator, call: Call) -> bool:
+    """Needs the lock."""
+    return coordinator.mesh.addresses_of(call.ranks) != {LOOPBACK}
 
 
 def _first_line(error: Exception) -> str:
@@ -87,7 +93,7 @@ class GlooGroup:
         with coordinator.lock:
             self._disturbances = self._mesh.disturbances
             self._addresses = self._mesh.addresses_of(call.ranks)
-        self.crosses_a_network = self._addresses != {LOOPBACK}
+            self.crosses_a_network = crosses_a_network(coordinator, call)
         others = self._connections()
         self.native = torch_internals.gloo_group(
             self._store, self.rank, self.size, coordinator.address, _FOREVER
@@ -141,7 +147,26 @@ def _free_unstuck() -> None:
 
 
 def build_group(coordinator: Coordinator, call: Call) -> GlooGroup:
-    """All of the call's ranks call this. It runs on a thread, since Gloo may block for ever."""
+    """All of the call's ranks call this."""
+    result = _try_to_build(coordinator, call)
+    if isinstance(result, GlooGroup):
+        return result
+    advice = "Let Python through each machine's firewall, or use %dist_init --backend zmq."
+    fault = coordinator.blame(coordinator.rank, f"could not form a Gloo group ({result})", advice)
+    with coordinator.lock:
+        coordinator.fail(call, fault)
+    raise GivenUp
+
+
+def build_group_if_possible(coordinator: Coordinator, call: Call) -> GlooGroup | None:
+    """None, on all of the call's ranks, if the network kept any of them from building it."""
+    result = _try_to_build(coordinator, call)
+    group = result if isinstance(result, GlooGroup) else None
+    return group if Poll(coordinator, call, "built").all_say_yes(group is not None) else None
+
+
+def _try_to_build(coordinator: Coordinator, call: Call) -> GlooGroup | str:
+    """Or the reason why not. It runs on a thread, since Gloo may block for ever."""
     _free_unstuck()
     outcome: list[GlooGroup | str] = []
 
@@ -158,12 +183,4 @@ def build_group(coordinator: Coordinator, call: Call) -> GlooGroup:
     with coordinator.lock:
         while not outcome and time.monotonic() < deadline:
             coordinator.pause(call)
-        result = outcome[0] if outcome else f"no connection within {_CONNECT_SECONDS} s"
-        if isinstance(result, GlooGroup):
-            return result
-        advice = "Let Python through each machine's firewall, or use %dist_init --backend zmq."
-        fault = coordinator.blame(
-            coordinator.rank, f"could not form a Gloo group ({result})", advice
-        )
-        coordinator.fail(call, fault)
-        raise GivenUp
+    return outcome[0] if outcome else f"no connection within {_CONNECT_SECONDS} s"

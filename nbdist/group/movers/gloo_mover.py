@@ -16,9 +16,9 @@ import torch.distributed as dist
 from nbdist.group.coordinator import SLICE, Coordinator, GivenUp
 from nbdist.group.movers.gloo import CAN_FENCE, GlooGroup
 from nbdist.group.movers.moving import pack, unpack
+from nbdist.group.movers.poll import Poll
 from nbdist.group.movers.ring import MeshMover
 from nbdist.group.rules.calls import Call
-from nbdist.group.rules.messages import StoreValue
 from nbdist.group.transport.reductions import as_tensor
 from nbdist.group.transport.staging import Staging
 
@@ -29,7 +29,6 @@ _REDUCIBLE = {
 _SLICE = timedelta(seconds=SLICE)
 _CENSUS_SECONDS = 2  # How often a transfer asks the system for its connections.
 _EXPLANATION_SECONDS = 3
-_BROKEN = "transfer broken"
 
 
 class GlooMover:
@@ -98,8 +97,9 @@ class GlooMover:
             return False
         group.operations += 1
         work = start()
+        poll = Poll(self._coordinator, self._call, f"transfer {group.operations}")
         try:
-            symptom = self._wait(work)
+            symptom = self._wait(work, poll)
         except GivenUp:
             group.abandon(work)
             raise
@@ -107,11 +107,11 @@ class GlooMover:
             group.abandon(work)
             if not group.crosses_a_network or (CAN_FENCE and not work.is_completed()):
                 self._explain(symptom)
-        if group.crosses_a_network and not self._all_ended_well(not symptom):
+        if group.crosses_a_network and not poll.all_say_yes(not symptom):
             group.is_broken = True
         return not group.is_broken
 
-    def _wait(self, work: dist.Work) -> str:
+    def _wait(self, work: dist.Work, poll: Poll) -> str:
         """What went wrong, if anything."""
         group, next_census = self._group, time.monotonic() + _CENSUS_SECONDS
         while not work.is_completed():
@@ -120,7 +120,7 @@ class GlooMover:
                 return ""
             with self._coordinator.lock:
                 self._coordinator.raise_if_failed(self._call)
-            if group.was_disturbed or self._name(_BROKEN) in (self._call.entries or ()):
+            if group.was_disturbed or poll.has_a_no:
                 return "the network changed"
             if time.monotonic() > next_census:
                 next_census = time.monotonic() + _CENSUS_SECONDS
@@ -131,23 +131,6 @@ class GlooMover:
         except RuntimeError as error:
             return str(error).strip().partition("\n")[0] or "it closed"
         return ""
-
-    def _name(self, outcome: object) -> str:
-        return f"{outcome}/{self._group.operations}"
-
-    def _all_ended_well(self, here: bool) -> bool:
-        coordinator, call = self._coordinator, self._call
-        broken = self._name(_BROKEN)
-        awaited = {self._name(rank) for rank in call.ranks if rank != coordinator.rank}
-        outcome = StoreValue(call.key, self._name(coordinator.rank) if here else broken, b"")
-        with coordinator.lock:
-            for rank in call.ranks:
-                coordinator.send(rank, outcome)
-            while here and broken not in (entries := call.entries or {}):
-                if awaited <= entries.keys():
-                    return True
-                coordinator.pause(call)
-        return False
 
     def _explain(self, symptom: str) -> None:
         """Gloo saw a connection close. The reason, a Stop or a death, is probably on its way."""

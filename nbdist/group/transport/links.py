@@ -277,8 +277,10 @@ class Links:
         self.by_route[link.tunnel_dial.route] = link
 
     def _on_tunnel_up(self, link: Link, route: bytes) -> None:
-        link.tunnelled = route
-        self.dial_again(link)  # The handshake of a new one will show that the direct way is back.
+        """The direct connections are stalled. A new one's handshake will show when that ends."""
+        self.by_route.pop(link.accepted or b"", None)
+        link.tunnelled, link.accepted = route, None
+        self.dial_again(link)
 
     def close_tunnel(self, link: Link) -> None:
         if link.tunnel:
