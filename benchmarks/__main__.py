@@ -6,13 +6,14 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import cells, collectives, link, scale, soak
+from benchmarks import cells, collectives, link, scale, sharing, soak
 
 PARTS = {
     "cells": cells.measure,
     "collectives": collectives.measure,
     "link": link.measure,
     "scale": scale.measure,
+    "sharing": sharing.measure,
     "soak": soak.measure,
 }
 
