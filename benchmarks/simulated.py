@@ -26,7 +26,7 @@ class Machine:
         self._uplink = Uplink(loop, self, address, port + 1, key, keys.identity())
         for message in (m.Start, m.Form, m.Shutdown):
             self._board.serve(message, lambda _: None)
-        self._board.serve(m.GetLoad, lambda _: [m.Load()] * RANKS_PER_MACHINE)
+        self._board.serve(m.GetLoad, lambda _: dict.fromkeys(range(RANKS_PER_MACHINE), m.Load()))
         self._board.serve(ListCheckpoints, lambda _: [])
         self._board.serve(m.Connect, lambda _: [])
         self._board.serve(m.Seat, self._sit)

@@ -13,7 +13,7 @@ from functools import partial
 import zmq
 
 from nbdist.agent.agent_host import AgentHost
-from nbdist.agent.offer import Offer, rank_environment
+from nbdist.agent.offer import Offer, assign_gpus, rank_environment
 from nbdist.agent.rank_process import RankProcess
 from nbdist.agent.uplink import Uplink
 from nbdist.errors import NbdistError
@@ -65,7 +65,7 @@ class Agent:
         self._offer, self._notebook_address, self._say = offer, address, say
         self.host = AgentHost(self.board)
         self._kernels: dict[int, RankProcess] = {}
-        self._ranks: tuple[int, ...] = ()
+        self._ranks: dict[int, int] = {}  # By slot.
         self._starting: list[Caller] = []
         self._dropped: Counter[int] = Counter()
         self._last_news = ""
@@ -111,7 +111,12 @@ class Agent:
             address = address or address_towards(self._notebook_address)
         name, python, folder = socket.gethostname(), base_python(), os.getcwd()
         host = Host(name, platform.system(), python, folder, address, self._notebook_address)
-        return Hello(host, self._offer.procs, self._offer.first_rank, self._held())
+        claim, held = self._offer.first_rank, self._held()
+        if held is None:
+            return Hello(host, self._offer.procs, claim)
+        # Some of its ranks may have been removed, and the others numbered again.
+        claim = claim if claim == held.ranks[0] else None
+        return Hello(host, len(self._ranks), claim, held, tuple(self._ranks))
 
     def _held(self) -> Held | None:
         if not self._kernels:
@@ -124,7 +129,7 @@ class Agent:
         }
         used = tuple(slot for slot, kernel in self._kernels.items() if kernel.used)
         last_cell = max(kernel.cell.id if kernel.cell else 0 for kernel in self._kernels.values())
-        return Held(self._ranks, used, last_cell, unreported)
+        return Held(tuple(self._ranks.values()), used, last_cell, unreported)
 
     def say(self, news: str) -> None:
         if news != self._last_news:
@@ -139,6 +144,9 @@ class Agent:
             self._to_rank(kernel, pack(m.NewNotebook()))
 
     def on_refusal(self, reason: str) -> None:
+        if reason == m.REMOVED:
+            self._end_kernels()
+            self._uplink.discard_backlog()
         if self._has_served:  # It may hold variables, and the next %dist_init may want it.
             self.say(reason)
             return
@@ -169,18 +177,21 @@ class Agent:
     def _start(self, start: m.Start, caller: Caller) -> None:
         if self._offer.names_gpus:
             check_one_gpu_choice(start.env, "the worker's --gpus")
-        self._ranks = start.ranks
-        env = rank_environment(self._offer.procs, start.env) | self.host.rank_environment
+        self._ranks = dict(zip(start.slots, start.ranks, strict=True))
+        procs = max(self._offer.procs, max(start.slots) + 1)
+        cards = self._offer.gpus
+        if procs > len(cards):
+            cards += assign_gpus(procs, start.gpus, self._offer.device)[len(cards) :]
+        env = rank_environment(procs, start.env) | self.host.rank_environment
         for slot, kernel in list(self._kernels.items()):
             # Some variables count only at a process's start, and an unused kernel is no loss.
-            if slot in start.fresh or (kernel.env != env and not kernel.used):
+            is_unfit = kernel.env != env and not kernel.used
+            if slot not in start.slots or slot in start.fresh or is_unfit:
                 self._kernels.pop(slot).end()
-        for slot, gpu in enumerate(self._offer.gpus):
+        for slot in start.slots:
             if slot not in self._kernels:
                 token = secrets.token_hex(16)
-                launch = Launch(
-                    self._endpoint, token, slot, self._offer.procs, self._offer.device, gpu
-                )
+                launch = Launch(self._endpoint, token, slot, procs, self._offer.device, cards[slot])
                 self._kernels[slot] = RankProcess(
                     self.loop, launch, env, self._on_text, self._on_death
                 )
@@ -189,7 +200,8 @@ class Agent:
 
     def _report_if_started(self) -> None:
         if self._starting and all(kernel.pid for kernel in self._kernels.values()):
-            self.say(f"Running {name_ranks(self._ranks)} in {os.getcwd()}. Ctrl-C ends them.")
+            ranks = name_ranks(self._ranks.values())
+            self.say(f"Running {ranks} in {os.getcwd()}. Ctrl-C ends them.")
             while self._starting:
                 self._starting.pop().reply()
 
@@ -220,15 +232,15 @@ class Agent:
         while self._kernels:
             self._kernels.popitem()[1].end()
 
-    def _measure_load(self, _: m.GetLoad) -> list[m.Load]:
+    def _measure_load(self, _: m.GetLoad) -> dict[int, m.Load]:
         cards = {gpu.index: gpu for gpu in gpus()}
-        loads = []
-        for slot, index in enumerate(self._offer.gpus):
-            load = self._kernels[slot].load() if slot in self._kernels else m.Load()
+        loads = {}
+        for slot, kernel in self._kernels.items():
+            load, index = kernel.load(), kernel.launch.gpu
             if index is not None and (card := cards.get(index)):
                 load.gpu_percent, load.gpu_memory = card.load, card.memory_used
                 load.gpu_capacity = card.memory_total
-            loads.append(load)
+            loads[slot] = load
         return loads
 
     def _tick(self) -> None:

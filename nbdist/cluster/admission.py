@@ -21,8 +21,8 @@ def refusal(vacant: Collection[int], queued: Collection[Hello], hello: Hello) ->
     room = len(vacant) - sum(other.procs for other in queued)
     if room <= 0:
         return (
-            "The cluster is full. To add this machine, run %dist_shutdown and then "
-            "%dist_init with a larger --remote in the notebook."
+            "The cluster is full. To add this machine, run %dist_init again "
+            "with a larger --remote in the notebook."
         )
     if hello.procs > room:
         return (
@@ -42,6 +42,12 @@ def refusal(vacant: Collection[int], queued: Collection[Hello], hello: Hello) ->
                 "change --rank, or leave it out."
             )
     return ""
+
+
+def fills(vacant: Collection[int], queued: Collection[Hello]) -> bool:
+    """A machine that has come back meanwhile may have left less room than the queue needs."""
+    claims = {rank for hello in queued for rank in claimed(hello)}
+    return sum(hello.procs for hello in queued) == len(vacant) and claims <= set(vacant)
 
 
 def assign(vacant: Collection[int], queued: Mapping[K, Hello]) -> dict[K, tuple[int, ...]]:

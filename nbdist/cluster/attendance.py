@@ -20,7 +20,8 @@ class Member:
     key: bytes
     hello: Hello
     local: bool = False
-    ranks: tuple[int, ...] = ()  # By slot.
+    ranks: tuple[int, ...] = ()
+    slots: tuple[int, ...] = ()  # Its kernel for each of those. A slot outlasts a rank's number.
     away_ticks: int | None = None  # While it is out of reach: for how long it has been silent.
     left: bool = False  # Its process has ended. It keeps its seats until another takes them.
 
@@ -32,6 +33,10 @@ class Member:
     def present(self) -> bool:
         return self.away_ticks is None and not self.left
 
+    def rank_at(self, slot: int) -> int | None:
+        """None for a kernel that has been removed."""
+        return self.ranks[self.slots.index(slot)] if slot in self.slots else None
+
 
 @dataclass(frozen=True)
 class RankSeat:
@@ -42,6 +47,11 @@ class RankSeat:
     formed: int = 0  # The last attempt at forming that its kernel completed. 0: not in the group.
     fresh: bool = False  # Its kernel is to be replaced, even though it runs.
     cell: Cell | None = None
+    outdated: bool = False  # Its kernel's group is from before the cluster grew or shrank.
+
+    @property
+    def in_group(self) -> bool:
+        return bool(self.formed) and not self.outdated
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,8 @@ class Attendance:
     applicants: tuple[Hello, ...] = ()  # Admitted, and waiting for the other machines.
     forming: bool = False
     failure: str = ""  # Why the group last failed to form, until it has formed.
+    growing: bool = False  # More ranks are wanted, and have no seats yet.
+    resizes: int = 0  # Rank numbers from before this last changed are void.
 
     @property
     def size(self) -> int:
@@ -63,7 +75,7 @@ class Attendance:
             return "gone"
         if seat.cell:
             return "busy"
-        if seat.formed:
+        if seat.in_group:
             return "idle"
         return "starting" if self.forming or not self.failure else "dead"
 
@@ -74,7 +86,7 @@ class Attendance:
     @cached_property
     def in_group(self) -> frozenset[int]:
         """The ranks that have met the others, whether or not they are in reach now."""
-        return frozenset(rank for rank, seat in enumerate(self.seats) if seat.formed)
+        return frozenset(rank for rank, seat in enumerate(self.seats) if seat.in_group)
 
     def member_of(self, rank: int) -> Member:
         member = self.seats[rank].member
@@ -85,6 +97,10 @@ class Attendance:
     def machines(self) -> list[Member]:
         """The members, in the order of their ranks."""
         return sorted(self.members.values(), key=lambda member: member.ranks)
+
+    @property
+    def local_ranks(self) -> tuple[int, ...]:
+        return next((member.ranks for member in self.members.values() if member.local), ())
 
     @cached_property
     def hosts(self) -> Mapping[int, Host]:

@@ -55,8 +55,8 @@ class Formation:
         starts = {}
         for member in self._server.attendance.machines:
             if member.ranks[0] in order.ranks:
-                fresh = [slot for slot, rank in enumerate(member.ranks) if rank in order.fresh]
-                start = m.Start(member.ranks, self._settings.env, tuple(fresh))
+                fresh = [slot for slot in member.slots if member.rank_at(slot) in order.fresh]
+                start = m.Start(member.ranks, self._settings.env, tuple(fresh), member.slots)
                 starts[member.ranks[0]] = self._messenger.call_agent(member, start)
         self._messenger.gather(starts)
 

@@ -2,8 +2,10 @@
 
 Invariants, after every event:
 
-- A seat has at most one member, and no two seats share a member's slot. A member that has not left
-  has a seat for each of its slots, and a member is forgotten when it has no seat.
+- No two seats share a member's slot, and a member is forgotten when it has no seat. A seat that
+  has had a member always has one.
+- The size changes only while no rank that stays runs a cell. Those ranks keep their order, and
+  are out of the group until they have formed it at the new size.
 - A rank is in the group only while the kernel that completed an attempt at forming still lives.
 - A kernel's end is mourned once, and frees its rank of its cell.
 - One attempt at forming runs at a time.
@@ -11,28 +13,39 @@ Invariants, after every event:
   running, or one is due, or the retries are used up and `failure` says why.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+
+from msgspec import structs
 
 from nbdist.cluster import admission
 from nbdist.cluster import roster_events as e
 from nbdist.cluster.attendance import Attendance, Member, MemberId, RankSeat
-from nbdist.protocol.messages import Died
+from nbdist.protocol.messages import REMOVED, Died
 
 # Few, because a kernel that dies as it starts would otherwise be restarted for ever.
 RETRY_TICKS = (2, 5, 15, 60)
 _APPLICANT_TICKS = 3
-_REPLACED = "A fresh, empty kernel takes its place; the other ranks keep their variables"
+REPLACED = (
+    "A fresh, empty kernel takes its place; the other ranks keep their variables, "
+    "and `%dist_resync NAME…` copies them to it"
+)
 
 
 class Roster:
     def __init__(self, local: int, remote: int) -> None:
-        self._local = local
+        self._local = local  # Until the local agent has been seated.
         self._seats = [RankSeat()] * (local + remote)
         self._members: dict[MemberId, Member] = {}
         self._applicants: dict[MemberId, tuple[Member, int]] = {}  # With when it last spoke.
+        self._growth = e.GrowthAsked()
+        self._leaving: tuple[int, ...] = ()
+        self._removed: set[MemberId] = set()  # They may still run the kernels of removed ranks.
+        self._resizes = 0
         self._now = 0
         self._has_formed = False
         self._attempts = 0
+        self._is_void = False  # Sizes or addresses have changed since the latest attempt began.
         self._joining: set[int] | None = None  # The running attempt's ranks that still live.
         self._due: int | None = None  # When to look whether the group needs forming.
         self._retries = 0
@@ -44,9 +57,11 @@ class Roster:
         self.attendance = Attendance(
             tuple(self._seats),
             dict(self._members),
-            tuple(member.hello for member, _ in self._applicants.values()),
+            tuple(member.hello for member, _ in self._applicants.values() if not member.local),
             forming=self._joining is not None,
             failure=self._failure,
+            growing=self._growth != e.GrowthAsked(),
+            resizes=self._resizes,
         )
         return actions
 
@@ -67,17 +82,30 @@ class Roster:
                 self._members[name] = replace(self._members[name], away_ticks=None)
                 self._heal()
                 return [e.Readmit(self._members[name])]
+            case e.Moved(name, host):
+                hello = structs.replace(self._members[name].hello, host=host)
+                self._members[name] = replace(self._members[name], hello=hello)
+                self._is_void = True
+                self._heal()
             case e.MemberLeft(name, how):
                 self._applicants.pop(name, None)
                 return self._retire(name, how)
             case e.KernelDied(rank, death):
                 if self._seats[rank].formed:
                     self._heal()
-                death = Died(f"died with {death.how}. {_REPLACED}", death.last_output)
+                death = Died(f"died with {death.how}. {REPLACED}", death.last_output)
                 return [self._mourn(rank, death)]
             case e.RestartAsked(ranks):
                 self._want_group()
                 return [self._mourn(rank, Died("was restarted", ""), asked=True) for rank in ranks]
+            case e.GrowthAsked():
+                self._growth = event
+                self._applicants.clear()
+                return self._seat_applicants() if event.local else []
+            case e.RemovalAsked(ranks):
+                return self._dismiss(ranks)
+            case e.RemovalDone():
+                return self._close_ranks()
             case e.GroupWanted():
                 self._want_group()
             case e.FormingEnded(failure):
@@ -87,32 +115,72 @@ class Roster:
                 for name, (_, spoke) in list(self._applicants.items()):
                     if self._now - spoke > _APPLICANT_TICKS:
                         del self._applicants[name]
+                if self.attendance.growing:  # A machine that held it up may have come back.
+                    return self._seat_applicants()
         return []
 
     # Coming and going.
 
     def _on_application(self, member: Member, invited: bool) -> list[e.Action]:
-        if member.local:
-            return self._seat(member, tuple(range(self._local)))
-        if not invited and (ranks := self._former_ranks(member)):
-            return self._seat(member, ranks)
-        remote = range(self._local, len(self._seats))
-        vacant = self.attendance.ranks_in("gone", among=remote) if invited else []
+        if member.id in self._removed and member.hello.held:
+            return [e.TurnAway(member, REMOVED)]
+        if member.local and self._local:
+            ranks, self._local = range(self._local), 0
+            return self._seat(member, ranks, ranks)
+        if (member.local or not invited) and (former := self._former_self(member)):
+            return self._seat(member, former.ranks, former.slots)
         self._applicants.pop(member.id, None)
-        queued = {name: it.hello for name, (it, _) in self._applicants.items()}
-        if reason := admission.refusal(vacant, queued.values(), member.hello):
+        vacant = self._vacancies() if invited else []
+        queued = [it.hello for it, _ in self._applicants.values() if not it.local]
+        if not member.local and (reason := admission.refusal(vacant, queued, member.hello)):
             return [e.TurnAway(member, reason)]
-        self._applicants[member.id], queued[member.id] = (member, self._now), member.hello
-        if sum(hello.procs for hello in queued.values()) < len(vacant):
-            return [e.KeepWaiting(member)]
-        return [
-            action
-            for name, ranks in admission.assign(vacant, queued).items()
-            for action in self._seat(self._applicants.pop(name)[0], ranks)
-        ]
+        self._applicants[member.id] = member, self._now
+        return self._seat_applicants() or [e.KeepWaiting(member)]
 
-    def _former_ranks(self, newcomer: Member) -> tuple[int, ...]:
-        """Those that a restarted worker may take back without being invited."""
+    def _vacancies(self) -> list[int]:
+        """The ranks that other machines may take."""
+        local = self.attendance.local_ranks or range(self._local)
+        first_new = len(self._seats) + self._growth.local
+        gone = [rank for rank in self.attendance.ranks_in("gone") if rank not in local]
+        return [*gone, *range(first_new, first_new + self._growth.remote)]
+
+    def _seat_applicants(self) -> list[e.Action]:
+        """All of them, or none."""
+        growth, vacant, size = self._growth, self._vacancies(), len(self._seats)
+        applicants = {name: member for name, (member, _) in self._applicants.items()}
+        queued = {name: member.hello for name, member in applicants.items() if not member.local}
+        own = next((it for it in (self._members | applicants).values() if it.local), None)
+        if not admission.fills(vacant, queued.values()):
+            return []
+        if growth != e.GrowthAsked():
+            if any(seat.cell for seat in self._seats) or (growth.local and own is None):
+                return []
+            self._seats += [RankSeat()] * (growth.local + growth.remote)
+        self._applicants.clear()
+        self._growth = e.GrowthAsked()
+        actions: list[e.Action] = []
+        if own and growth.local:
+            actions += self._add_kernels(own, range(size, size + growth.local))
+        for name, ranks in admission.assign(vacant, queued).items():
+            hello = queued[name]
+            actions += self._seat(applicants[name], ranks, hello.slots or range(hello.procs))
+        if len(self._seats) > size:
+            actions.insert(0, self._resized({rank: rank for rank in range(size)}))
+        return actions
+
+    def _add_kernels(self, own: Member, ranks: range) -> list[e.Action]:
+        slots = sorted(set(range(len(own.slots) + len(ranks))).difference(own.slots))[: len(ranks)]
+        if own.id not in self._members:
+            return self._seat(own, ranks, slots)
+        for rank, slot in zip(ranks, slots, strict=True):
+            self._seats[rank] = RankSeat(own.id, slot, fresh=True)  # A removed one may linger.
+        self._match_members_to_seats()
+        return []
+
+    def _former_self(self, newcomer: Member) -> Member | None:
+        """The member whose ranks a restarted agent may take back without being invited."""
+        if newcomer.local:
+            return next((member for member in self._members.values() if member.local), None)
         hello = newcomer.hello
         gone = [
             member
@@ -120,26 +188,46 @@ class Roster:
             if member.key == newcomer.key
             and not member.present
             and hello.held is None
-            and hello.procs == len(member.ranks)
-            and hello.first_rank in (None, member.ranks[0])
+            and hello.procs in (member.hello.procs, len(member.ranks))
+            and hello.first_rank in (None, member.hello.first_rank, member.ranks[0])
         ]
         former = min(gone, key=lambda member: member.host != hello.host, default=None)
-        return former.ranks if former else ()
+        if former and max(former.slots) >= hello.procs:
+            return replace(former, slots=tuple(range(len(former.ranks))))
+        return former
 
-    def _seat(self, member: Member, ranks: tuple[int, ...]) -> list[e.Action]:
+    def _seat(self, member: Member, ranks: Sequence[int], slots: Sequence[int]) -> list[e.Action]:
         actions: list[e.Action] = []
         for rank in ranks:
-            actions += self._retire(self._seats[rank].member, f"lost its worker. {_REPLACED}")
-        # An agent that was given up for lost may come back under its old name, for other ranks.
-        self._seats = [RankSeat() if seat.member == member.id else seat for seat in self._seats]
+            actions += self._retire(self._seats[rank].member, f"lost its worker. {REPLACED}")
+        if member.id in self._members:
+            self._rename_former_self(member.id)
         cells = member.hello.held.unreported if member.hello.held else {}
-        for slot, rank in enumerate(ranks):
+        for rank, slot in zip(ranks, slots, strict=True):
             self._seats[rank] = RankSeat(member.id, slot, cell=cells.get(slot))
-        seated = {seat.member for seat in self._seats}
-        self._members = {name: it for name, it in self._members.items() if name in seated}
-        member = self._members[member.id] = replace(member, ranks=ranks)
+        self._members[member.id] = member
+        self._removed.discard(member.id)
+        self._match_members_to_seats()
         self._heal()
-        return [*actions, e.Admit(member)]
+        return [*actions, e.Admit(self._members[member.id])]
+
+    def _rename_former_self(self, name: MemberId) -> None:
+        """An agent that was given up for lost may come back under its old name, for other ranks."""
+        ghost = name
+        while ghost in self._members:
+            ghost += b"'"
+        self._members[ghost] = replace(self._members.pop(name), id=ghost)
+        self._seats = [replace(it, member=ghost) if it.member == name else it for it in self._seats]
+
+    def _match_members_to_seats(self) -> None:
+        held: dict[MemberId, dict[int, int]] = {}
+        for rank, seat in enumerate(self._seats):
+            if seat.member is not None:
+                held.setdefault(seat.member, {})[rank] = seat.slot
+        self._members = {
+            name: replace(self._members[name], ranks=tuple(slots), slots=tuple(slots.values()))
+            for name, slots in held.items()
+        }
 
     def _retire(self, name: MemberId | None, how: str) -> list[e.Action]:
         if name not in self._members or self._members[name].left:
@@ -154,10 +242,44 @@ class Roster:
         self._seats[rank] = RankSeat(seat.member, seat.slot, fresh=asked or seat.fresh)
         if self._joining:
             self._joining.discard(rank)
-        survivors = [at for at, other in enumerate(self._seats) if seat.formed and other.formed]
+        survivors = [at for at, it in enumerate(self._seats) if seat.in_group and it.in_group]
         is_news = not asked and bool(seat.formed or not self._has_formed)
         member = self._members[seat.member]
         return e.Mourn(rank, member, seat.slot, death, seat.cell, frozenset(survivors), is_news)
+
+    # Shrinking, and what it shares with growing.
+
+    def _dismiss(self, ranks: tuple[int, ...]) -> list[e.Action]:
+        assert 0 < len(ranks) < len(self._seats)
+        assert all(rank in ranks for rank, seat in enumerate(self._seats) if seat.cell)
+        self._leaving = ranks
+        actions: list[e.Action] = []
+        for member in list(self._members.values()):
+            if member.left:
+                continue
+            if set(ranks).issuperset(member.ranks):
+                self._members[member.id] = replace(member, left=True)
+                self._removed.add(member.id)
+                actions += [e.HangUp(member.id, "was removed"), e.TurnAway(member, REMOVED)]
+            ended = [rank for rank in member.ranks if rank in ranks]
+            actions += [self._mourn(rank, Died("was removed", ""), asked=True) for rank in ended]
+        return actions
+
+    def _close_ranks(self) -> list[e.Action]:
+        staying = [rank for rank in range(len(self._seats)) if rank not in self._leaving]
+        self._seats, self._leaving = [self._seats[rank] for rank in staying], ()
+        self._applicants.clear()
+        self._match_members_to_seats()
+        return [self._resized({old: new for new, old in enumerate(staying)})]
+
+    def _resized(self, numbers: dict[int, int]) -> e.Resized:
+        self._seats = [replace(seat, outdated=bool(seat.formed)) for seat in self._seats]
+        self._resizes += 1
+        self._is_void = True
+        if self._joining:
+            self._joining.clear()
+        self._want_group()
+        return e.Resized(numbers, len(self._seats))
 
     # Forming the group.
 
@@ -169,15 +291,16 @@ class Roster:
         self._due, self._retries = self._now, 0
 
     def _form_if_due(self) -> list[e.Action]:
-        if self._joining is not None or self._due is None or self._due > self._now:
+        if self._joining is not None or self._leaving or self._due is None or self._due > self._now:
             return []
         self._due = None
         ranks = self._present()
-        if all(self._seats[rank].formed == (self._attempts or -1) for rank in ranks):
+        latest = -1 if self._is_void else self._attempts or -1
+        if all(self._seats[rank].formed == latest for rank in ranks):
             return []
         # Counted at its start: even an attempt that fails makes its ranks give up on the absent.
         self._attempts += 1
-        self._joining = set(ranks)
+        self._joining, self._is_void = set(ranks), False
         return [e.FormGroup(ranks, frozenset(rank for rank in ranks if self._seats[rank].fresh))]
 
     def _on_forming_ended(self, failure: str) -> None:
@@ -186,7 +309,9 @@ class Roster:
         if not failure:
             self._has_formed = True
             for rank in joined:
-                self._seats[rank] = replace(self._seats[rank], formed=self._attempts, fresh=False)
+                self._seats[rank] = replace(
+                    self._seats[rank], formed=self._attempts, fresh=False, outdated=False
+                )
             self._want_group()  # A kernel may have died meanwhile.
         elif self._has_formed and self._due is None and self._retries < len(RETRY_TICKS):
             self._due = self._now + RETRY_TICKS[self._retries]

@@ -1,8 +1,10 @@
 """What the roster is told, and what it asks for in return."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nbdist.cluster.attendance import Member, MemberId
+from nbdist.protocol.frames import Host
 from nbdist.protocol.messages import Died
 from nbdist.protocol.reports import Cell
 
@@ -29,6 +31,14 @@ class Returned:
 
 
 @dataclass(frozen=True)
+class Moved:
+    """A member's address has changed, or the one by which it reaches the notebook."""
+
+    member: MemberId
+    host: Host
+
+
+@dataclass(frozen=True)
 class MemberLeft:
     """An agent has ended, and its ranks with it."""
 
@@ -45,6 +55,26 @@ class KernelDied:
 @dataclass(frozen=True)
 class RestartAsked:
     ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class GrowthAsked:
+    """Add so many ranks, all at once, when their machines have come. Zeros call that off."""
+
+    local: int = 0
+    remote: int = 0
+
+
+@dataclass(frozen=True)
+class RemovalAsked:
+    """End these ranks. `RemovalDone` follows at once, so listeners mourn them by their numbers."""
+
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class RemovalDone:
+    """Take their seats away, and number the other ranks again."""
 
 
 @dataclass(frozen=True)
@@ -77,9 +107,13 @@ Event = (
     Applied
     | WentQuiet
     | Returned
+    | Moved
     | MemberLeft
     | KernelDied
     | RestartAsked
+    | GrowthAsked
+    | RemovalAsked
+    | RemovalDone
     | GroupWanted
     | FormingEnded
     | CellBegan
@@ -131,6 +165,14 @@ class Mourn:
 
 
 @dataclass(frozen=True)
+class Resized:
+    """The cluster has grown or shrunk. No rank is running a cell, and removed ones were mourned."""
+
+    numbers: Mapping[int, int]  # By its old number, the new one of each rank that stays.
+    size: int
+
+
+@dataclass(frozen=True)
 class FormGroup:
     """Start these ranks' kernels if need be, and join them. Answer with `FormingEnded`."""
 
@@ -138,4 +180,4 @@ class FormGroup:
     fresh: frozenset[int]
 
 
-Action = Admit | Readmit | KeepWaiting | TurnAway | HangUp | Mourn | FormGroup
+Action = Admit | Readmit | KeepWaiting | TurnAway | HangUp | Mourn | Resized | FormGroup

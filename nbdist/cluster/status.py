@@ -45,7 +45,11 @@ def collect(host: ClusterHost, stacks: bool = False) -> list[RankStatus]:
     attendance, messenger = host.attendance, host.messenger
     present = {member.id: member for member in attendance.machines if member.present}
     asked = _in_time({it: messenger.call_agent(present[it], GetLoad()) for it in present})
-    loads = {r: load for it in asked for r, load in zip(present[it].ranks, asked[it], strict=True)}
+    loads = {
+        rank: load
+        for rank, seat in enumerate(attendance.seats)
+        if (load := asked.get(seat.member or b"", {}).get(seat.slot))
+    }
     found = {}
     if stacks:
         busy = {*attendance.ranks_in("busy"), *(rank for rank in loads if loads[rank].errand)}
@@ -99,6 +103,8 @@ def _activity(rank: int, attendance: Attendance, run: Run | None, load: Load) ->
         return state, describe_wait(blocked) if blocked else f"running cell {run.cell.number}"
     if load.broken_cuda:
         return "broken", f"its CUDA context is lost; `%dist_restart --ranks {rank}` mends it"
+    if state == "dead" and attendance.seats[rank].outdated:
+        return "starting", "it keeps its variables, and the next cell tries to join it again"
     return state, "%dist_restart tries again" if state == "dead" else ""
 
 

@@ -9,13 +9,18 @@ from nbdist.protocol.reports import Cell, GroupReport, Outcome, Peer, Recovery, 
 
 # The notebook to an agent.
 
+# The reason for a refusal on which the agent ends its kernels.
+REMOVED = "The notebook removed this machine's ranks. Waiting for the next %dist_init."
+
 
 class Start(Request[None], tag="agent.start"):
-    """Start whichever kernels are missing, and the `fresh` slots anew. Answered when all are up."""
+    """Run just these slots' kernels, and the `fresh` ones anew. Answered when all are up."""
 
     ranks: tuple[int, ...]
     env: dict[str, str]
     fresh: tuple[int, ...] = ()
+    slots: tuple[int, ...] = ()  # One for each rank.
+    gpus: list[int] | None = None  # The cards for slots beyond those that the agent offered.
 
 
 class Shutdown(Request[None], tag="agent.shut_down"):
@@ -31,8 +36,8 @@ class Load(Struct):
     broken_cuda: bool = False
 
 
-class GetLoad(Request[list[Load]], tag="agent.get_load"):
-    """Answered with a `Load` for each slot, even when the ranks are too busy to speak."""
+class GetLoad(Request[dict[int, Load]], tag="agent.get_load"):
+    """Answered with each slot's `Load`, even when the ranks are too busy to speak."""
 
 
 # An agent to the notebook.
@@ -112,6 +117,8 @@ class Seat(Request[Seated], tag="group.seat"):
     reset: bool = False
     machine: int = 0  # Its agent's place among the agents, in the order of their ranks.
     machines: int = 1
+    local_rank: int = 0
+    local_size: int = 1
 
 
 class Connect(Request[list[int]], tag="group.connect"):
