@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from nbdist.cluster.attendance import Attendance, Member
-from nbdist.cluster.diagnosis import describe_gone, why_not_idle
+from nbdist.cluster.diagnosis import SLOW_SECONDS, describe_gone, why_not_idle
 from nbdist.cluster.following import Follower
 from nbdist.cluster.formation import Formation
 from nbdist.cluster.messenger import Messenger
@@ -15,10 +15,11 @@ from nbdist.cluster.runs import Run, Runs, Work
 from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError, RemoteError, Stopped
+from nbdist.output.merge import Bundle
 from nbdist.output.screen import Screen
 from nbdist.protocol.messages import Seated
 from nbdist.protocol.reports import Transport
-from nbdist.ranks import RankSpec, parse_ranks
+from nbdist.ranks import RankSpec, format_ranks, name_with_hosts, parse_ranks
 
 _POLL_SECONDS = 0.01
 _RETURN_SECONDS = 6  # Long enough for a worker to dial again after the laptop wakes.
@@ -113,9 +114,20 @@ class ClusterHost:
         self._await_forming()
 
     def _await_forming(self) -> None:
-        while (attendance := self.attendance).forming:
-            self.check_open()
-            time.sleep(_POLL_SECONDS)
+        panel, shown, awaited, since = None, "", list[int](), time.monotonic()
+        try:
+            while (attendance := self.attendance).forming:
+                self.check_open()
+                if (unanswered := self._formation.unanswered) != awaited:
+                    awaited, since = unanswered, time.monotonic()
+                is_slow = time.monotonic() - since > SLOW_SECONDS
+                if (note := _holding_up(awaited, attendance) if is_slow else "") != shown:
+                    panel, shown = panel or self.screen.panel(), note
+                    panel.show(Bundle.of_text(note))
+                time.sleep(_POLL_SECONDS)
+        finally:
+            if panel:
+                panel.show(Bundle.of_text(""))
         if attendance.failure:
             raise NbdistError(attendance.failure)
 
@@ -164,3 +176,18 @@ class ClusterHost:
             if run.done and run.execution.failed and not run.announced:
                 run.announced = True
                 self.screen.say(f"Background cell {run.cell.number} failed: %dist_wait shows how.")
+
+
+def _holding_up(awaited: Sequence[int], attendance: Attendance) -> str:
+    seats = attendance.seats
+    # A new kernel takes seconds to start, so it is no cause for advice.
+    if silent := [rank for rank in awaited if rank < len(seats) and seats[rank].formed]:
+        return (
+            f"… forming the group: waiting for {name_with_hosts(silent, attendance.host_names)}. "
+            f"If it is frozen, `%dist_restart --ranks {format_ranks(silent)}` restarts it and "
+            f"`%dist_remove {format_ranks(silent)}` goes on without it; both discard its variables."
+        )
+    starting = attendance.ranks_in("starting")
+    if awaited and starting and attendance.in_group:
+        return f"… waiting for {name_with_hosts(starting, attendance.host_names)} to start."
+    return ""

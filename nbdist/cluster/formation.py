@@ -3,35 +3,76 @@
 Each attempt has a thread of its own, so the cluster heals while nobody is waiting.
 """
 
+import math
 import secrets
 import threading
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from nbdist.cluster import planning
 from nbdist.cluster.messenger import Messenger
-from nbdist.cluster.roster_events import FormGroup, FormingEnded, Mourn
+from nbdist.cluster.resizing import describe_outdated
+from nbdist.cluster.roster_events import FormGroup, FormingEnded, Mourn, Resized
 from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError, describe
 from nbdist.protocol import messages as m
 from nbdist.protocol.reports import Transport
 
+R = TypeVar("R")
+
 _PROBE_SECONDS = 5
 _STEP_SECONDS = 60
+_RESIZED = "The cluster changed its size while its group was forming."
 
 
 class Formation:
-    """Its attributes are what the latest attempt found. Only that attempt's thread sets them."""
+    """Its attributes are what the latest attempt found."""
 
     def __init__(self, server: Server, messenger: Messenger, settings: Settings) -> None:
         self.seated: dict[int, m.Seated] = {}
         self.form: m.Form | None = None
         self.fallback_reason = ""
+        self.gpus = settings.gpus  # For ranks that are added on this machine.
+        self.on_news: Callable[[str], object] = lambda line: None
+        self._resizes = 0  # The attendance's, when the running attempt began.
+        self._awaited: Mapping[int, Future[Any]] = {}
         self._server, self._messenger, self._settings = server, messenger, settings
         self._has_lost_a_rank = threading.Event()  # During the running attempt.
         server.listen(FormGroup, self._begin)
         server.listen(Mourn, self._tell_survivors)
+        server.listen(Resized, self._on_resize)
+
+    @property
+    def unanswered(self) -> list[int]:
+        """The ranks that the running attempt is waiting for."""
+        return [rank for rank, answer in self._awaited.items() if not answer.done()]
+
+    def _on_resize(self, change: Resized) -> None:
+        numbers = change.numbers
+        self.seated = {numbers[old]: it for old, it in self.seated.items() if old in numbers}
+        for answer in self._awaited.values():
+            with suppress(InvalidStateError):
+                answer.set_exception(NbdistError(_RESIZED))
+
+    def _unless_resized(self, task: Callable[[], R]) -> R:
+        """An attempt's rank numbers are good only until then, so check and act in one step."""
+
+        def checked() -> R:
+            if self._server.attendance.resizes != self._resizes:
+                raise NbdistError(_RESIZED)
+            return task()
+
+        return self._server.do(checked)
+
+    def _ask(self, send: Callable[[], Mapping[int, Future[R]]], timeout: float) -> dict[int, R]:
+        def begin() -> Mapping[int, Future[R]]:
+            self._awaited = send()
+            return self._awaited
+
+        return self._messenger.gather(self._unless_resized(begin), timeout)
 
     def _tell_survivors(self, loss: Mourn) -> None:
         self._has_lost_a_rank.set()
@@ -42,23 +83,25 @@ class Formation:
         def attempt() -> None:
             ended = FormingEnded()
             try:
-                self._start_kernels(order)
+                self._ask(lambda: self._start_kernels(order), math.inf)
                 self._form_group(order.ranks)
             except Exception as error:
                 ended = FormingEnded(describe(error))
             self._server.loop.post(lambda: self._server.tell(ended))
 
         self._has_lost_a_rank.clear()
+        self._resizes = self._server.attendance.resizes
         threading.Thread(target=attempt, name="nbdist-formation", daemon=True).start()
 
-    def _start_kernels(self, order: FormGroup) -> None:
+    def _start_kernels(self, order: FormGroup) -> dict[int, Future[None]]:
         starts = {}
         for member in self._server.attendance.machines:
             if member.ranks[0] in order.ranks:
                 fresh = [slot for slot in member.slots if member.rank_at(slot) in order.fresh]
                 start = m.Start(member.ranks, self._settings.env, tuple(fresh), member.slots)
+                start.gpus = self.gpus if member.local else None
                 starts[member.ranks[0]] = self._messenger.call_agent(member, start)
-        self._messenger.gather(starts)
+        return starts
 
     def _form_group(self, ranks: Sequence[int]) -> None:
         settings = self._settings
@@ -69,9 +112,12 @@ class Formation:
             self.form = kept  # Re-attached: the ranks may be training, so leave them be.
             return
         undialled = self._connect(seated)
+        if planning.blocked_pairs(undialled):
+            undialled = self._connect(seated)  # The relay may need longer.
         hosts = {rank: self._server.attendance.hosts[rank] for rank in ranks}
         planning.check_paths(hosts, seated, undialled)
-        if self.form and self.form.transport == "zmq":
+        is_first = self.form is None or not any(facts.formed for facts in seated.values())
+        if not is_first and self.form and self.form.transport == "zmq":
             transport: Transport = "zmq"
         else:
             transport, self.fallback_reason = planning.choose_transport(
@@ -80,7 +126,7 @@ class Formation:
         try:
             self._form(ranks, transport)
         except NbdistError as error:
-            if transport == "zmq" or self.form or self._has_lost_a_rank.is_set():
+            if transport == "zmq" or not is_first or self._has_lost_a_rank.is_set():
                 raise
             obstacle = f"{transport} failed on {str(error).partition(chr(10))[0].rstrip('.')}"
             transport, self.fallback_reason = planning.fall_back(
@@ -95,30 +141,33 @@ class Formation:
         return form.plain == settings.plain and form.transport in allowed
 
     def _seat(self, ranks: Sequence[int], reset: bool) -> dict[int, m.Seated]:
-        settings = self._settings
-        hosts = self._server.attendance.hosts
-        addresses = planning.advertised_addresses(hosts, range(settings.local))
+        seated = self._ask(lambda: self._offer_seats(ranks, reset), _STEP_SECONDS)
+        self._unless_resized(lambda: setattr(self, "seated", self.seated | seated))
+        return seated
+
+    def _offer_seats(self, ranks: Sequence[int], reset: bool) -> dict[int, Future[m.Seated]]:
+        settings, attendance = self._settings, self._server.attendance
+        hosts = attendance.hosts
+        addresses = planning.advertised_addresses(hosts, attendance.local_ranks)
         # MPS is asked for the Mac's own ranks; the PCs beside it choose for themselves.
         device = "auto" if settings.device == "mps" and settings.local else settings.device
         answers: dict[int, Future[m.Seated]] = {}
-        machines = self._server.attendance.machines
+        machines = attendance.machines
         numbers = {rank: at for at, member in enumerate(machines) for rank in member.ranks}
         for rank in ranks:
             name, address = hosts[rank].name, addresses[rank]
-            seat = m.Seat(rank, settings.size, name, address, device, settings.env, reset)
+            seat = m.Seat(rank, attendance.size, name, address, device, settings.env, reset)
             seat.machine, seat.machines = numbers[rank], len(machines)
+            neighbours = attendance.member_of(rank).ranks
+            seat.local_rank, seat.local_size = neighbours.index(rank), len(neighbours)
             answers |= self._messenger.call([rank], seat)
-        seated = self._messenger.gather(answers, _STEP_SECONDS)
-        self.seated = self.seated | seated
-        return seated
+        return answers
 
     def _connect(self, seated: dict[int, m.Seated]) -> dict[int, list[int]]:
         # Many ranks on few cores need longer for their handshakes.
         patience = _PROBE_SECONDS + len(seated) ** 2 / 100
         connect = m.Connect([facts.peer for facts in seated.values()], patience)
-        return self._messenger.gather(
-            self._messenger.call(seated, connect), patience + _STEP_SECONDS
-        )
+        return self._ask(lambda: self._messenger.call(seated, connect), patience + _STEP_SECONDS)
 
     def _form(self, ranks: Sequence[int], transport: Transport) -> None:
         messenger, plain = self._messenger, self._settings.plain
@@ -127,7 +176,9 @@ class Formation:
             self._connect(self._seat(ranks, reset=True))
         first = self.seated[min(self.seated)]
         form = m.Form(transport, secrets.token_hex(8), plain, first.peer.address, first.free_port)
-        messenger.gather(messenger.call(ranks, form), _STEP_SECONDS)
+        outdated = self._ask(lambda: messenger.call(ranks, form), _STEP_SECONDS)
         self.form = form
+        for line in describe_outdated(outdated):
+            self.on_news(line)
         survivors = [rank for rank in ranks if self.seated[rank].formed]
-        messenger.send(survivors, m.Recover())
+        self._unless_resized(lambda: messenger.send(survivors, m.Recover()))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from nbdist.cluster.roster import REPLACED
 from nbdist.cluster.roster_events import MemberLeft
 from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
@@ -40,7 +41,7 @@ class LocalAgent:
         server, settings = self._server, self._settings
         launch = LocalAgentLaunch(
             *server.local_endpoint,
-            server.keys.public,
+            server.local_door_key,
             server.local_keys.secret,
             settings.local,
             settings.gpus,
@@ -69,6 +70,6 @@ class LocalAgent:
                 last = output.decode(errors="replace")[-2000:]
                 self._failure = f"The local ranks could not start ({how}).\n{last}".strip()
                 return
-            news = f"died with its agent ({how}). A fresh, empty kernel takes its place"
+            news = f"died with its agent ({how}). {REPLACED}"
             self._server.loop.post(lambda: self._server.tell(MemberLeft(member.id, news)))
             self._launch()

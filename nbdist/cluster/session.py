@@ -3,12 +3,14 @@
 import atexit
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Self
 
-from nbdist.cluster import status
+from nbdist.cluster import resizing, status
+from nbdist.cluster.attendance import Attendance, Member
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.diagnosis import without_colour
 from nbdist.cluster.following import Follower
@@ -16,7 +18,7 @@ from nbdist.cluster.formation import Formation
 from nbdist.cluster.local_agent import LocalAgent
 from nbdist.cluster.messenger import Messenger
 from nbdist.cluster.rendezvous import RendezvousStore
-from nbdist.cluster.roster_events import RestartAsked
+from nbdist.cluster.roster_events import GrowthAsked, RemovalAsked, RemovalDone, RestartAsked
 from nbdist.cluster.runs import Run, Runs, Work
 from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
@@ -42,7 +44,8 @@ class Session:
         self._messenger = Messenger(server)
         self._formation = Formation(server, self._messenger, settings)
         self._runs = Runs(server, self._messenger)
-        server.loop.on_bug = self._runs.notices.append
+        server.loop.on_bug = self._formation.on_news = self._runs.notices.append
+        self._is_listening = bool(settings.remote)
         self._closing = ExitStack()
         self._local: LocalAgent | None = None
         self._pid = os.getpid()
@@ -51,7 +54,7 @@ class Session:
             settings, screen, server, self._messenger, self._formation, self._runs, self._closing
         )
 
-    # Starting and ending.
+    # Starting.
 
     @classmethod
     def start(
@@ -77,13 +80,14 @@ class Session:
 
     def fill(self, timeout: float | None) -> None:
         """Wait until every rank has a machine and the group has formed, then show the status."""
-        panel, first_time = self._screen.panel(), self._formation.form is None
+        panel, before = self._screen.panel(), self._server.attendance
+        first_time = self._formation.form is None
         deadline = time.monotonic() + (timeout or float("inf"))
         try:
             self._wait_for_machines(panel, deadline)
             attendance = self._server.attendance
-            if len(attendance.in_group) < attendance.size:
-                panel.show(Bundle.of_text(f"Starting {name_ranks(range(attendance.size))}…"))
+            if new := [rank for rank, seat in enumerate(attendance.seats) if not seat.formed]:
+                panel.show(Bundle.of_text(f"Starting {name_ranks(new)}…"))
             self.host.await_group()
         except BaseException as error:
             panel.show(Bundle.of_text(self._who_has_joined()))
@@ -92,7 +96,98 @@ class Session:
             raise
         finally:
             self._server.stop_inviting()
-        panel.show(status.render(status.collect(self.host), "\n".join(self._news(first_time))))
+        news = self._news(None if first_time else before)
+        panel.show(status.render(status.collect(self.host), "\n".join(news)))
+        self.host.say_notices()
+
+    # Growing and shrinking.
+
+    def resize(self, wanted: Settings, timeout: float | None) -> None:
+        """Drop ranks that are gone, and wait for new ones, until the numbers are as wanted."""
+        self._server.check_open()
+        wanted = resizing.reconciled(self._settings, wanted, self._is_listening)
+        before = self._server.attendance
+        dropped = resizing.ranks_to_drop(before, wanted.local, wanted.remote)
+        if dropped:
+            self._take_out(dropped)
+            self._screen.say(resizing.describe_removal(before, dropped))
+        if wanted.size > self._settings.size:
+            self._grow(wanted, timeout)
+        else:
+            self.fill(timeout)
+
+    def _grow(self, wanted: Settings, timeout: float | None) -> None:
+        server, before = self._server, self._settings
+        resizing.check_can_resize(server.attendance)
+        growth = GrowthAsked(wanted.local - before.local, wanted.remote - before.remote)
+        try:
+            with stop_deferred():
+                if wanted.remote and not self._is_listening:
+                    server.open_to_other_machines(wanted)
+                    self._is_listening = True
+                self._settings = self.host.settings = wanted
+                self._formation.gpus = wanted.gpus
+                server.do(lambda: server.tell(growth))
+                if wanted.local and not self._local:
+                    self._local = LocalAgent(server, wanted, self.host.folder)
+            self.fill(timeout)
+        except (NbdistError, KeyboardInterrupt):
+            if not server.closed:
+                with stop_deferred():
+                    self._screen.say(self._undo_growth(before.size))
+            raise
+
+    def _undo_growth(self, size: int) -> str:
+        server = self._server
+        server.do(lambda: server.tell(GrowthAsked()))
+        attendance = server.attendance
+        added = range(size, attendance.size)
+        held = (attendance.member_of(rank).hello.held for rank in added)
+        if any(it and it.used for it in held):
+            self._note_size()
+            return f"{name_ranks(added)} came with variables, and stay until %dist_remove."
+        if added:
+            self._take_out(added)
+        self._note_size()
+        return f"The cluster has not grown, and keeps its {name_ranks(range(size))}."
+
+    def remove(self, spec: RankSpec) -> None:
+        self._server.check_open()
+        before = self._server.attendance
+        ranks = parse_ranks(spec, before.size)
+        self._take_out(ranks)
+        self._screen.say(resizing.describe_removal(before, ranks))
+        try:
+            self.host.await_group()
+        except KeyboardInterrupt:
+            raise Stopped("KeyboardInterrupt: stopped waiting. The others regroup.") from None
+        finally:
+            self.host.say_notices()
+
+    def _take_out(self, ranks: Sequence[int]) -> None:
+        server = self._server
+
+        def tell_roster() -> None:
+            resizing.check_can_resize(server.attendance, ranks)
+            for run in filter(None, map(self._runs.run_on, ranks)):
+                run.stopping = True
+            server.tell(RemovalAsked(tuple(ranks)))
+            server.tell(RemovalDone())
+
+        with stop_deferred():
+            server.do(tell_roster)
+            self._note_size()
+
+    def _note_size(self) -> None:
+        attendance = self._server.attendance
+        local = len(attendance.local_ranks)
+        self._settings = replace(self._settings, local=local, remote=attendance.size - local)
+        self.host.settings = self._settings
+        if self._local and not local:
+            self._local.end()
+            self._local = None
+
+    # Restarting and ending.
 
     def restart(self, spec: RankSpec) -> list[int]:
         self._server.check_open()
@@ -137,8 +232,9 @@ class Session:
 
     def _wait_for_machines(self, panel: Panel, deadline: float) -> None:
         server = self._server
+        server.last_refusal = ""
         instructions = self._instructions(server.invite()) if self._awaits_workers() else ""
-        while server.attendance.ranks_in("gone"):
+        while server.attendance.ranks_in("gone") or server.attendance.growing:
             if self._local:
                 self._local.check()
             if awaits_workers := self._awaits_workers():
@@ -153,8 +249,10 @@ class Session:
         server.stop_inviting()
 
     def _awaits_workers(self) -> bool:
-        gone = self._server.attendance.ranks_in("gone")
-        return any(rank >= self._settings.local for rank in gone)
+        return sum(len(it.ranks) for it in self._present_workers()) < self._settings.remote
+
+    def _present_workers(self) -> list[Member]:
+        return [it for it in self._server.attendance.machines if it.present and not it.local]
 
     def _instructions(self, code: str) -> str:
         settings = self._settings
@@ -167,14 +265,14 @@ class Session:
     def _who_has_joined(self) -> str:
         if not (wanted := self._settings.remote):
             return "The ranks did not start."
-        attendance = self._server.attendance
-        here = [it.hello for it in attendance.machines if it.present and not it.local]
-        here += attendance.applicants
-        names = ", ".join(sorted(f"{it.host.name} ({it.host.address})" for it in here))
-        count = f"{sum(hello.procs for hello in here)} of {wanted} remote ranks joined"
+        here = [(it.host, len(it.ranks)) for it in self._present_workers()]
+        here += [(it.host, it.procs) for it in self._server.attendance.applicants]
+        names = ", ".join(sorted(f"{host.name} ({host.address})" for host, _ in here))
+        count = f"{sum(procs for _, procs in here)} of {wanted} remote ranks joined"
         return f"{count}: {names}." if names else f"{count}."
 
-    def _news(self, first_time: bool) -> list[str]:
+    def _news(self, before: Attendance | None) -> list[str]:
+        """`before` is None for a new cluster."""
         lines, attendance = [], self._server.attendance
         if self._formation.fallback_reason:
             lines.append(f"Using the zmq transport: {self._formation.fallback_reason}.")
@@ -183,12 +281,23 @@ class Session:
             if warning:
                 who = name_with_hosts(ranks, attendance.host_names)
                 lines.append(f"Warning for {who}: {warning}")
-        if not first_time:
-            return [*lines, "The cluster was already running, and is kept."]
-        held = [(it.ranks, it.hello.held) for it in attendance.machines if it.hello.held]
-        if kept := [ranks[slot] for ranks, had in held for slot in had.used]:
+        kept = [
+            rank
+            for rank, seat in enumerate(attendance.seats)
+            if (held := attendance.member_of(rank).hello.held) and seat.slot in held.used
+        ]
+        if before:
+            old = {(seat.member, seat.slot) for seat in before.seats}
+            new = [at for at, it in enumerate(attendance.seats) if (it.member, it.slot) not in old]
+            lines.append("The cluster was already running, and is kept.")
+            if empty := set(new).difference(kept):
+                lines.append(resizing.describe_empty(empty))
+            return lines
+        if kept:
             lines.append(f"Re-attached to {name_ranks(kept)}: the variables there were kept.")
             lines.append(f"%dist_output shows what they last ran. Older logs: {log_folder()}")
+            if empty := set(range(attendance.size)).difference(kept):
+                lines.append(resizing.describe_empty(empty))
         for run in list(self._runs.unclaimed):
             state = "ended meanwhile" if run.done else "is still running"
             lines.append(f"Cell {run.cell.number} {state}: %dist_wait shows it.")

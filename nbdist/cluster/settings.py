@@ -1,7 +1,7 @@
 """What the user asked a cluster to be."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import parse_address
@@ -25,6 +25,12 @@ class Settings:
     def size(self) -> int:
         return self.local + self.remote
 
+    def resized(self, n: int | None, remote: int | None) -> "Settings":
+        """None keeps a number as it is."""
+        local, remote = self.local if n is None else n, self.remote if remote is None else remote
+        _check_numbers(local, remote)
+        return replace(self, local=local, remote=remote)
+
     @classmethod
     def checked(
         cls,
@@ -39,8 +45,7 @@ class Settings:
         plain: bool = False,
     ) -> "Settings":
         local = n if n is not None else len(gpus) if gpus else 0 if remote else 2
-        if min(local, remote) < 0 or not 1 <= local + remote <= MAX_RANKS:
-            raise NbdistError(f"A cluster has 1 to {MAX_RANKS} ranks: change -n or --remote.")
+        _check_numbers(local, remote)
         for flag, value, choices in (("device", device, DEVICES), ("backend", backend, BACKENDS)):
             if value not in choices:
                 raise NbdistError(
@@ -73,3 +78,8 @@ class Settings:
             variables,
             plain or backend == "nccl",
         )
+
+
+def _check_numbers(local: int, remote: int) -> None:
+    if min(local, remote) < 0 or not 1 <= local + remote <= MAX_RANKS:
+        raise NbdistError(f"A cluster has 1 to {MAX_RANKS} ranks: change -n or --remote.")

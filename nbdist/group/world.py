@@ -25,6 +25,7 @@ from nbdist.group.process_group import GuardedGroup
 from nbdist.group.recorder import Recorder
 from nbdist.group.rules.calls import Call, CellRun, Stage
 from nbdist.group.rules.messages import MESH_PROTOCOL, Bye
+from nbdist.group.transport.mesh import Mesh
 from nbdist.patches import Patches
 from nbdist.protocol.reports import (
     Cell,
@@ -46,8 +47,16 @@ class World:
     """`begin_cell`, `end_cell` and `recover` are for the main thread; the rest for any."""
 
     def __init__(
-        self, rank: int, size: int, host: str, address: str, store: dist.Store, device: torch.device
+        self,
+        rank: int,
+        size: int,
+        host: str,
+        address: str,
+        store: dist.Store,
+        device: torch.device,
+        models: Models | None = None,
     ) -> None:
+        """`models` outlive it, and go on in the next world that is given them."""
         self._rank = rank
         self._size = size
         self._store = store
@@ -66,12 +75,16 @@ class World:
         self._subgroups_made: Counter[tuple[int | str, tuple[int, ...]]] = Counter()
         self._plain = False
         self._patches = Patches()
-        self._models = Models(self._patches)
+        self._models = models or Models(self._patches)
         self._coordinator.callbacks.install(self._patches)
         self._report = GroupReport()
         self._closed = False
         self._mesh.on_lost = lambda rank: self._mourn(rank, "has died")
         self._mesh.start()
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._mesh
 
     @property
     def peer(self) -> Peer:
@@ -177,6 +190,7 @@ class World:
             place = next(filter(None, shared), (generation, 0))
             self._installation = Installation(self._rank, self._size, self._store, place, factory)
             self._installation.restore()
+            self._models.join(dist.group.WORLD)
 
     def _choose_transport(self, transport: Transport, generation: str, complete: bool) -> None:
         use_gloo = transport == "gloo"
@@ -211,6 +225,9 @@ class World:
             if self._installation:
                 self._installation.restore()
             threads = frozenset(threading.enumerate())
+            self._subgroups_made = Counter(
+                {key: count for key, count in self._subgroups_made.items() if key[0] == self._era}
+            )
             with self._mesh:
                 self._coordinator.recorder = Recorder(self._rank, cell.capture)
                 run = CellRun(cell, threading.get_ident(), threads)
@@ -307,7 +324,8 @@ class World:
             self._installation.remove()
             self._installation = None
 
-    def close(self) -> None:
+    def close(self, why: str = "This group belongs to a cluster that has been shut down.") -> None:
+        """`why` is what its groups answer from then on."""
         if self._closed:
             return
         self._closed = True
@@ -323,8 +341,9 @@ class World:
                 ):
                     self._mesh.pause(SLICE)
             for group in [self._default, *self._subgroups]:
-                group.unusable = "This group belongs to a cluster that has been shut down."
+                group.unusable = why
                 group.shutdown()
+            self._models.leave(dist.group.WORLD if self._plain else self._default)
             self._uninstall()
             self._patches.close()
             self._coordinator.workers.close()

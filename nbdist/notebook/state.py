@@ -20,13 +20,8 @@ class Notebook(NotebookHost):
     def start(self, settings: Settings, timeout: float | None) -> None:
         if self.cluster is None:
             self._api = NotebookCluster(settings, self.screen, timeout, self.adopt)
-        elif settings == self.cluster.settings:
-            self._api.session.fill(timeout)
         else:
-            raise NbdistError(
-                "A cluster with other settings is running, and is kept: to change them, "
-                "run %dist_shutdown first, which discards the ranks' variables."
-            )
+            self._api.session.resize(settings, timeout)
 
 
 class NotebookMagics(Magics):

@@ -84,7 +84,9 @@ class MayPrint(Request[None], tag="output.may_print"):
 # The notebook to a rank.
 
 
-class Form(Request[None], tag="group.form"):
+class Form(Request[list[str]], tag="group.form"):
+    """Answered with the variables that were made for an earlier group, and refuse this one."""
+
     transport: Transport
     generation: str
     plain: bool

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,9 +10,12 @@ import torch
 import torch.distributed as dist
 
 from nbdist.errors import NbdistError
+from nbdist.group import outdated
+from nbdist.group.models.registry import Models
 from nbdist.group.movers.gloo import gloo_problem
 from nbdist.group.world import World
 from nbdist.machine.addresses import free_port
+from nbdist.patches import Patches
 from nbdist.protocol import messages as m
 from nbdist.protocol.launch import Launch
 from nbdist.protocol.reports import Recovery
@@ -22,6 +26,11 @@ from nbdist.rank.main_thread import MainThread
 from nbdist.rank.notebook_store import NotebookStore
 from nbdist.rank.tracebacks import cell_number_of
 
+_OUTDATED_GROUP = (
+    "This group was made before the cluster's ranks changed. Create it again on all ranks, with "
+    "dist.new_group, and then any model that uses it."
+)
+
 
 class Seating:
     def __init__(
@@ -29,6 +38,10 @@ class Seating:
     ) -> None:
         self._launch, self._namespace, self._main = launch, namespace, main
         self.variables: dict[str, str] = {}  # torchrun's, for the current seat.
+        self.on_resize: list[Callable[[], object]] = []
+        self.on_new_world: list[Callable[[World], object]] = []
+        self.models = Models(Patches())
+        self._last_group: tuple[World, int, int] | None = None  # With its rank and size.
         self._store = NotebookStore(link)
         self._world: World | None = None
         self._place: tuple[int, int, str, torch.device] | None = None
@@ -65,7 +78,6 @@ class Seating:
 
     def _sit(self, seat: m.Seat) -> m.Seated:
         os.environ.update(seat.env)
-        self._export(GROUP_RANK=str(seat.machine), GROUP_WORLD_SIZE=str(seat.machines))
         wanted = seat.device if self._launch.device == "auto" else self._launch.device
         gpu = self._launch.gpu
         if "CUDA_VISIBLE_DEVICES" in seat.env:  # The agent counted cards that this rank cannot see.
@@ -77,6 +89,14 @@ class Seating:
         if seat.reset or place != self._place:
             self._move(seat, device)
             self._place = place
+        self._export(
+            RANK=str(seat.rank),
+            WORLD_SIZE=str(seat.size),
+            LOCAL_RANK=str(seat.local_rank),
+            LOCAL_WORLD_SIZE=str(seat.local_size),
+            GROUP_RANK=str(seat.machine),
+            GROUP_WORLD_SIZE=str(seat.machines),
+        )
         return m.Seated(
             peer=self.world.peer,
             python=platform.python_version(),
@@ -98,36 +118,48 @@ class Seating:
             )
         old, self._world, self._formed, self._place = self._world, None, None, None
         if old:
-            old.close()
-        self._world = World(seat.rank, seat.size, seat.host, seat.address, self._store, device)
+            old.close(_OUTDATED_GROUP)
+        self._world = World(
+            seat.rank, seat.size, seat.host, seat.address, self._store, device, self.models
+        )
         self._world.cell_number_of = cell_number_of
+        for listener in self.on_new_world:
+            listener(self._world)
         if device.type == "cuda":  # The current device is per thread.
             self._main.post(lambda: torch.cuda.set_device(device))
-        local_rank = self._launch.slot
         starting_names = RankShell.instance().starting_names  # They return after %reset.
         starting_names.update(
             torch=torch,
             dist=dist,
             rank=seat.rank,
-            local_rank=local_rank,
+            local_rank=seat.local_rank,
             world_size=seat.size,
             device=device,
             gpu_id=device.index if device.type == "cuda" else None,
         )
         self._namespace.update(starting_names)
-        self._export(
-            RANK=str(seat.rank),
-            WORLD_SIZE=str(seat.size),
-            LOCAL_RANK=str(local_rank),
-            LOCAL_WORLD_SIZE=str(self._launch.procs),
-        )
 
     def _export(self, **variables: str) -> None:
         self.variables = self.variables | variables
         if not self._main.cell:  # A solo cell has its own. The next cell gets these.
             os.environ.update(variables)
 
-    def _form(self, form: m.Form) -> None:
+    def _form(self, form: m.Form) -> list[str]:
         self._export(MASTER_ADDR=form.master_address, MASTER_PORT=str(form.master_port))
         self.world.form(form.transport, form.generation, form.plain)
         self._formed = form
+        return self._retire_last_group()
+
+    def _retire_last_group(self) -> list[str]:
+        """Only once another has formed, so that growth that fails costs no sampler."""
+        assert self._place
+        rank, size = self._place[:2]
+        last, self._last_group = self._last_group, (self.world, rank, size)
+        if last is None or last[0] is self.world:
+            return []
+        outdated.retire_meshes()
+        if last[1:] != (rank, size):
+            outdated.retire_shares(*last[1:])
+            for listener in self.on_resize:
+                listener()
+        return outdated.outdated_names(self._namespace, dist.group.WORLD)

@@ -32,6 +32,7 @@ class DdpWatch(Watch):
         super().__init__("", ranks, model.module.parameters())
         self.ranks = tuple(ranks)
         self.install_hook: reducer.HookInstaller | None = None
+        self.awaits_group = False  # It was on the default group, which has ended.
         self._cells = cells
         self._state: ModelState = "whole"
         self._is_predicting = False  # Apart from `_state`, which a prediction does not mend.
@@ -75,6 +76,13 @@ class DdpWatch(Watch):
         if drop_gradients:
             model.zero_grad()
         reducer.silence(model)
+
+    def move(self, model: Any, group: dist.ProcessGroup) -> None:
+        self.awaits_group, self.origin = False, ""  # A new rank knows nothing of earlier cells.
+        self.ranks = tuple(range(group.size()))
+        self._lay_out(list(self.ranks), model.module.parameters())
+        self.repair(model, drop_gradients=False)
+        reducer.change_group(model, group)
 
     def renew(self, model: Any) -> None:
         """Give the model a fresh reducer. Until that has succeeded, it does not train."""

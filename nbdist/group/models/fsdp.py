@@ -13,6 +13,7 @@ from torch.distributed import _composable_state
 from nbdist.errors import NbdistError
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.models.watched_model import Cells, Event, Watch, describe
+from nbdist.group.outdated import check_current
 from nbdist.group.torch_internals import hidden_from_dynamo, relying_on_torch
 from nbdist.patches import Patches
 from nbdist.protocol.reports import ModelState
@@ -23,7 +24,8 @@ _PURPOSE = "recover an FSDP2 model"
 class FsdpWatch(Watch):
     def __init__(self, root: Any, origin: str) -> None:
         groups = _groups(root)
-        ranks = groups[0].mesh_info.mesh.mesh.flatten().tolist() if groups else []
+        self._mesh = groups[0].mesh_info.mesh if groups else None
+        ranks = self._mesh.mesh.flatten().tolist() if self._mesh else []
         super().__init__(origin, ranks, [at.sharded_param for at in _parameters(root)])
         self._needs_reset = False
         self.is_for_cell = False  # Whether the latest forward pass was the cell's own.
@@ -59,6 +61,7 @@ class FsdpWatch(Watch):
             self.repair(model, drop_gradients=False)
 
     def before_pass(self, model: Any) -> None:
+        check_current(self._mesh)
         if self._needs_reset:
             self.repair(model, drop_gradients=False)
 

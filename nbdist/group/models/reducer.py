@@ -6,6 +6,7 @@ ranks with different orders, which would add up unrelated gradients.
 
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,17 @@ def silence(model: Any) -> None:
         model.require_forward_param_sync = True  # The ranks must agree on syncing their buffers.
         if model.reducer is not None:
             model.reducer._remove_autograd_hooks()
+
+
+def change_group(model: Any, group: dist.ProcessGroup) -> None:
+    """For the next reducer. A communication hook's state is often the group, or names it."""
+    with relying_on_torch(PURPOSE):
+        old, model.process_group = model.process_group, group
+        for position, (hook, state) in enumerate(model._comm_hooks):
+            if state is old:
+                model._comm_hooks[position] = hook, group
+            elif getattr(state, "process_group", None) is old:
+                state.process_group = group
 
 
 def renew(model: Any, frozen: Iterable[torch.Tensor], install_hook: HookInstaller | None) -> None:
@@ -74,23 +86,23 @@ def _build(model: Any) -> None:
 def latest_python_hook(model: Any) -> HookInstaller:
     # By position: the list also holds hooks that were refused or merely copied, and a hook's state
     # may refer to the model.
-    position = len(model._comm_hooks) - 1
+    return partial(_install_python_hook, len(model._comm_hooks) - 1)
 
-    def install(model: Any) -> None:
-        hook, state = model._comm_hooks[position]
-        _restart_power_sgd(state)
-        model.logger._set_comm_hook_name(hook.__qualname__)
-        dist._register_comm_hook(model.reducer, state, hook)
 
-    return install
+def _install_python_hook(position: int, model: Any) -> None:
+    hook, state = model._comm_hooks[position]
+    _restart_power_sgd(state)
+    model.logger._set_comm_hook_name(hook.__qualname__)
+    dist._register_comm_hook(model.reducer, state, hook)
 
 
 def builtin_hook(kind: Any) -> HookInstaller:
-    def install(model: Any) -> None:
-        model.logger._set_comm_hook_name(str(kind))
-        dist._register_builtin_comm_hook(model.reducer, kind)
+    return partial(_install_builtin_hook, kind)
 
-    return install
+
+def _install_builtin_hook(kind: Any, model: Any) -> None:
+    model.logger._set_comm_hook_name(str(kind))
+    dist._register_builtin_comm_hook(model.reducer, kind)
 
 
 def _restart_power_sgd(state: Any) -> None:

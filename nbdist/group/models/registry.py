@@ -12,6 +12,7 @@ import torch
 from nbdist.errors import NbdistError
 from nbdist.group.models.ddp import DdpWatch, watch_ddp
 from nbdist.group.models.fsdp import watch_fsdp
+from nbdist.group.models.reducer import HookInstaller
 from nbdist.group.models.watched_model import Watch, describe
 from nbdist.group.rules.calls import CellRun
 from nbdist.group.transport.staging import HostBuffers, Staging
@@ -42,6 +43,7 @@ class Models:
 
     def begin_cell(self, run: CellRun) -> None:
         self._run = run
+        self._made.clear()
 
     def end_cell(self) -> tuple[ModelUse, ...]:
         """What the cell did with the models that it used, in the order of their making."""
@@ -49,6 +51,27 @@ class Models:
         uses = [use for model, at in list(self._watches.items()) if (use := at.end_cell(model))]
         self._used = {use.key for use in uses}
         return tuple(uses)
+
+    def leave(self, group: object) -> None:
+        """The default group is ending."""
+        for model, watch in list(self._watches.items()):
+            if isinstance(watch, DdpWatch) and model.process_group is group:
+                watch.awaits_group = not hasattr(model, "device_mesh")
+
+    def join(self, group: Any) -> None:
+        """Move the DDP models of the default group that ended to this one."""
+        for model, watch in list(self._watches.items()):
+            if isinstance(watch, DdpWatch) and watch.awaits_group:
+                watch.move(model, group)
+
+    def hook_of(self, model: Any) -> HookInstaller | None:
+        watch = self._watches.get(model)
+        return watch.install_hook if isinstance(watch, DdpWatch) else None
+
+    def give_hook(self, model: Any, install_hook: HookInstaller | None) -> None:
+        """For a copy of a DDP model, which torch leaves without. It counts from the next repair."""
+        if isinstance(watch := self._watches.get(model), DdpWatch):
+            watch.install_hook = install_hook
 
     def recover(self, namespace: dict[str, Any], repairs: Mapping[str, bool] | None) -> Recovery:
         """One model's trouble never keeps another from being repaired."""

@@ -27,9 +27,12 @@ class Watch(ABC):
         # Models that share a key are repaired together, which is safe. One model under two keys
         # would be repaired on only some ranks.
         self.origin = origin
+        self._trail: int | None = None
+        self._lay_out(ranks, tensors)
+
+    def _lay_out(self, ranks: Sequence[int], tensors: Iterable[torch.Tensor]) -> None:
         self._layout = zlib.crc32(repr([ranks, [tuple(at.shape) for at in tensors]]).encode())
         self._holders = len(ranks)
-        self._trail: int | None = None
 
     @property
     def key(self) -> str:

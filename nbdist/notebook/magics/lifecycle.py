@@ -26,6 +26,9 @@ class LifecycleMagics(NotebookMagics):
     def dist_init(self, line: str) -> None:
         """Start the cluster. Run again unchanged, it keeps it or re-attaches to its workers.
 
+        Run again with a larger -n or --remote, it grows the cluster and keeps the variables. With
+        smaller numbers, it drops the ranks that are gone.
+
         -n N              ranks on this machine (2, if no rank is asked for)
         --remote N        ranks on other machines; shows the line to type on each
         -g 0,1            this machine's GPUs to use
@@ -96,6 +99,17 @@ class LifecycleMagics(NotebookMagics):
         """
         flags = parse_line("%dist_restart", line, flag("--ranks"))
         self.notebook.api.restart(flags.ranks)
+
+    @line_magic
+    def dist_remove(self, line: str) -> None:
+        """End these ranks, live or gone. The others keep their variables and are numbered again.
+
+        Example::
+
+            %dist_remove 0,2
+        """
+        flags = parse_line("%dist_remove", line, flag("ranks", nargs="+", metavar="RANKS"))
+        self.notebook.api.remove(" ".join(flags.ranks))
 
     @line_magic
     def dist_shutdown(self, line: str) -> None:
