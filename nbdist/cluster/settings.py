@@ -20,6 +20,7 @@ class Settings:
     backend: str
     env: dict[str, str]
     plain: bool
+    compress: bool = False
 
     @property
     def size(self) -> int:
@@ -43,6 +44,7 @@ class Settings:
         backend: str = "auto",
         env: Mapping[str, str] | None = None,
         plain: bool = False,
+        compress: bool = False,
     ) -> "Settings":
         local = n if n is not None else len(gpus) if gpus else 0 if remote else 2
         _check_numbers(local, remote)
@@ -77,6 +79,7 @@ class Settings:
             backend,
             variables,
             plain or backend == "nccl",
+            compress,
         )
 
 

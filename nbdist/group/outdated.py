@@ -80,23 +80,24 @@ def retire_shares(rank: int, size: int) -> None:
             _recast(kind, shared, refusal(kind.__name__), dict.fromkeys(methods, _refuse))
     # One that is in mid-epoch has drawn its indices already.
     for kind, iterators in _instances(_LOADER_ITERATOR).items():
-        begun = [it for it in iterators if _holds(vars(it), lambda at: isinstance(at, _Outdated))]
+        begun = [it for it in iterators if _holds(vars(it), lambda at: _is_a(type(at), '_Outdated'))]
         members = dict.fromkeys(("__next__", "_reset"), _refuse)
         _recast(kind, begun, refusal("DataLoader's sampler"), members)
 
 
-def outdated_names(namespace: Mapping[str, Any], own_group: object) -> list[str]:
-    """The variables that are, or visibly hold, such an object or a group that has ended."""
+def outdated_names(namespace: Mapping[str, Any], *beyond: object) -> list[str]:
+    """The variables that are, or visibly hold, such an object or a group that has ended.
+
+    The search does not pass through what is `beyond`, which holds the current group.
+    """
 
     def is_outdated(thing: object) -> bool:
-        kind = type(thing)
-        is_group = issubclass(kind, dist.ProcessGroup)
-        return issubclass(kind, _Outdated) or (is_group and thing is not own_group)
+        return issubclass(type(thing), (_Outdated, dist.ProcessGroup))
 
     return sorted(
         name
         for name, value in list(namespace.items())
-        if not name.startswith("_") and name != "Out" and _holds(value, is_outdated, namespace)
+        if not name.startswith("_") and _holds(value, is_outdated, namespace, *beyond)
     )
 
 

@@ -121,6 +121,7 @@ class Seat(Request[Seated], tag="group.seat"):
     machines: int = 1
     local_rank: int = 0
     local_size: int = 1
+    compress: bool = False
 
 
 class Connect(Request[list[int]], tag="group.connect"):

@@ -39,7 +39,9 @@ class RankHost:
         self.patches = Patches()
         self.diversions, self.models = diversions, seating.models
         self.on_new_world = seating.on_new_world.append  # Called before it meets the other ranks.
-        self.on_resize = seating.on_resize.append  # Called between cells, once the group has formed.
+        self.on_resize = (
+            seating.on_resize.append
+        )  # Called between cells, once the group has formed.
         # For any thread.
         self.send, self.call, self.on_main = link.send, link.call, main.post
         self.origin, self.enter_origin = origins.current, origins.enter  # Where output belongs.

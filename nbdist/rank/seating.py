@@ -46,6 +46,7 @@ class Seating:
         self._world: World | None = None
         self._place: tuple[int, int, str, torch.device] | None = None
         self._formed: m.Form | None = None
+        self.compress = False
         self._gloo_problem = gloo_problem()
         # Not the main thread: a survivor must meet a new rank even while it runs a cell.
         aside = ThreadPoolExecutor(1, "nbdist-seating").submit
@@ -78,6 +79,7 @@ class Seating:
 
     def _sit(self, seat: m.Seat) -> m.Seated:
         os.environ.update(seat.env)
+        self.compress = seat.compress
         wanted = seat.device if self._launch.device == "auto" else self._launch.device
         gpu = self._launch.gpu
         if "CUDA_VISIBLE_DEVICES" in seat.env:  # The agent counted cards that this rank cannot see.
@@ -162,4 +164,6 @@ class Seating:
             outdated.retire_shares(*last[1:])
             for listener in self.on_resize:
                 listener()
-        return outdated.outdated_names(self._namespace, dist.group.WORLD)
+        shell = RankShell.instance()
+        results = self._namespace.get("Out")
+        return outdated.outdated_names(self._namespace, dist.group.WORLD, shell, results)

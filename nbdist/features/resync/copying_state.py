@@ -8,19 +8,21 @@ import torch.distributed as dist
 from nbdist.errors import CollectiveMismatch
 
 
+def has_state(obj: object) -> bool:
+    kind = type(obj)
+    saves = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+    return saves or issubclass(kind, torch.Tensor)
+
+
 def resync(obj: Any, source: int) -> None:
-    """Call on all ranks. Besides tensors, it takes anything with `state_dict`."""
+    """Call on all ranks, with something that `has_state`."""
     if isinstance(obj, torch.Tensor):
         dist.broadcast(obj.detach(), source)
     elif isinstance(obj, torch.nn.Module):
         _resync_module(obj, source)
-    elif hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict"):
+    else:
         # An optimizer may have no state yet, so the source describes its own.
         _resync_state(obj, source)
-    else:
-        raise TypeError(
-            f"Cannot resync a {type(obj).__name__}: name a module, an optimizer or a tensor."
-        )
 
 
 def _resync_module(module: torch.nn.Module, source: int) -> None:

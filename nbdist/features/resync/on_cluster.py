@@ -1,4 +1,4 @@
-"""Asking the ranks to copy state from one of them to the others."""
+"""Asking the ranks to copy variables from one of them to the others."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,13 @@ from nbdist.features.resync.messages import Resync
 from nbdist.ranks import parse_ranks
 
 
-def resync(host: ClusterHost, names: Sequence[str], source: int) -> None:
-    parse_ranks(source, host.attendance.size)
+def resync(host: ClusterHost, names: Sequence[str], source: int | None) -> None:
+    if source is not None:
+        parse_ranks([source], host.attendance.size)
     if not names or not all(name.isidentifier() for name in names):
         raise NbdistError(
             "Name the ranks' variables to copy, as in `%dist_resync model optimizer`."
         )
-    host.run(Resync(list(names), source))
-    host.screen.say(f"All ranks now have rank {source}'s {', '.join(names)}.")
+    job = Resync(list(dict.fromkeys(names)), source)
+    source = host.run(job).results(job)[0]
+    host.screen.say(f"All ranks now have rank {source}'s {', '.join(job.names)}.")

@@ -1,18 +1,67 @@
-"""Finding the variables that `%dist_resync` names."""
+"""Giving every rank the variables that `%dist_resync` names.
+
+What has state is updated where it stands, so that whatever refers to it stays right. A rank that
+lacks it first gets a hollow copy. No name is bound until all has arrived.
+"""
+
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
 
 from nbdist.errors import NbdistError
-from nbdist.features.resync.copying_state import resync
+from nbdist.features.resync import creating
+from nbdist.features.resync.copying_state import has_state, resync
+from nbdist.features.resync.creating import Holdings
 from nbdist.features.resync.messages import Resync
 from nbdist.rank.rank_host import RankHost
 
 
 def install(host: RankHost) -> None:
-    def resync_variables(job: Resync) -> None:
-        if missing := [name for name in job.names if name not in host.namespace]:
-            raise NbdistError(
-                f"There is no `{missing[0]}` here: create it on every rank, then resync."
-            )
-        for name in job.names:
-            resync(host.namespace[name], job.source)
+    host.serve_job(Resync, lambda job: _resync_variables(host, job))
 
-    host.serve_job(Resync, resync_variables)
+
+def _resync_variables(host: RankHost, job: Resync) -> int:
+    namespace, me = host.namespace, dist.get_rank()
+    if own := [name for name in job.names if name in host.shell.starting_names]:
+        raise NbdistError(f"Each rank has its own `{own[0]}`: leave it out.")
+    holdings: list[Any] = [None] * dist.get_world_size()
+    stateful = frozenset(name for name in job.names if has_state(namespace.get(name)))
+    python = ".".join(platform.python_version_tuple()[:2])
+    dist.all_gather_object(holdings, Holdings(frozenset(namespace), stateful, python))
+    source = _choose_source(job, holdings)
+    updated = [name for name in job.names if name in holdings[source].stateful]
+    lacking = {
+        rank: [name for name in job.names if name not in updated or name not in held.stateful]
+        for rank, held in enumerate(holdings)
+        if rank != source
+    }
+    created: dict[str, Any] = {}
+    for rank, names in lacking.items():
+        if names and me == source:
+            creating.send(host, names, updated, rank, holdings[rank])
+        elif names and me == rank:
+            created = creating.receive(host, source)
+    for name in updated:
+        resync(created[name] if name in created else namespace[name], source)
+    namespace.update(created)
+    if any(lacking.values()) and host.world:
+        host.world.recover({})  # A DDP model's copies, old and new, start from the same buckets.
+    return source
+
+
+def _choose_source(job: Resync, holdings: Sequence[Holdings]) -> int:
+    for rank in range(len(holdings)) if job.source is None else [job.source]:
+        if holdings[rank].names.issuperset(job.names):
+            return rank
+    for name in job.names:
+        holders = [rank for rank, held in enumerate(holdings) if name in held.names]
+        if not holders:
+            raise NbdistError(f"There is no `{name}` on any rank: check its spelling.")
+        if job.source is not None and job.source not in holders:
+            raise NbdistError(
+                f"There is no `{name}` on rank {job.source}: use --from {holders[0]}, "
+                "or leave --from out."
+            )
+    raise NbdistError("No one rank has all of these: resync them one at a time.")

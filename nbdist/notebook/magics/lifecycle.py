@@ -39,6 +39,7 @@ class LifecycleMagics(NotebookMagics):
         --backend B       auto, gloo, zmq or nccl
         --env NAME=VALUE  set in each rank's environment; may be repeated
         --plain           torch's own group, without nbdist's checks
+        --compress        DDP models send 4-bit gradients, unless they have a hook
         --forget          unpair every machine; alone, it starts nothing
 
         Example::
@@ -58,6 +59,7 @@ class LifecycleMagics(NotebookMagics):
             flag("--backend", choices=BACKENDS),
             flag("--env", type=_variable, action="extend", nargs="+", default=[]),
             switch("--plain"),
+            switch("--compress"),
             switch("--forget"),
         )
         given = {name: value for name, value in vars(flags).items() if value is not None}
