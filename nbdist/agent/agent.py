@@ -58,11 +58,12 @@ class Agent:
         notebook_key: bytes,
         keys: KeyPair,
         say: Callable[[str], None],
+        notebook_name: str = "",
     ) -> None:
         self.loop = Loop()
         self.loop.on_bug = self._report_bug
         self.board = Switchboard()
-        self._offer, self._notebook_address, self._say = offer, address, say
+        self._offer, self._say = offer, say
         self.host = AgentHost(self.board)
         self._kernels: dict[int, RankProcess] = {}
         self._ranks: dict[int, int] = {}  # By slot.
@@ -79,7 +80,9 @@ class Agent:
             f"tcp://127.0.0.1:{self._rank_socket.bind_to_random_port('tcp://127.0.0.1')}"
         )
         self.loop.watch(self._rank_socket, self._read_ranks)
-        self._uplink = Uplink(self.loop, self, address, link_port, notebook_key, keys)
+        self._uplink = Uplink(
+            self.loop, self, address, link_port, notebook_key, keys, notebook_name
+        )
         self.loop.every(TICK_SECONDS, self._tick)
         self.host.send = self._uplink.send
 
@@ -108,9 +111,9 @@ class Agent:
     def hello(self) -> Hello:
         address = self._offer.address or ""
         with contextlib.suppress(OSError, NbdistError):  # With no route, no Hello leaves anyway.
-            address = address or address_towards(self._notebook_address)
+            address = address or address_towards(self._uplink.address)
         name, python, folder = socket.gethostname(), base_python(), os.getcwd()
-        host = Host(name, platform.system(), python, folder, address, self._notebook_address)
+        host = Host(name, platform.system(), python, folder, address, self._uplink.address)
         claim, held = self._offer.first_rank, self._held()
         if held is None:
             return Hello(host, self._offer.procs, claim)

@@ -139,9 +139,11 @@ class ClusterHost:
         timeout: float | None = None,
         capture: bool = False,
         silent: bool = False,
+        attend: Callable[[Run], bool] = lambda run: False,
     ) -> Run:
         """Run code or a job as a cell, to its end. `silent` shows none of its output."""
         run = self._runs.prepare(self.screen.cell_number(), self.select_for_cell(ranks), capture)
+        run.attend = attend
         with self.ending(run):
             Follower(self._server, self._runs, self.screen, run, silent).follow(work, timeout)
         return run

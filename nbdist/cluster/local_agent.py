@@ -15,13 +15,16 @@ from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError
 from nbdist.machine.processes import ProcessTree, describe_exit, python_running
+from nbdist.machine.torch_build import require_torch
 from nbdist.protocol.launch import LocalAgentLaunch
 
 
 class LocalAgent:
     def __init__(self, server: Server, settings: Settings, folder: Path) -> None:
+        require_torch()
         self._server, self._settings, self._folder = server, settings, folder
         self._scratch = tempfile.mkdtemp(prefix="nbdist-")
+        self._notebook_key = server.keys.public
         self._failure = ""
         self._ending = False
         self._lock = threading.Lock()
@@ -41,7 +44,7 @@ class LocalAgent:
         server, settings = self._server, self._settings
         launch = LocalAgentLaunch(
             *server.local_endpoint,
-            server.local_door_key,
+            self._notebook_key,
             server.local_keys.secret,
             settings.local,
             settings.gpus,

@@ -26,6 +26,7 @@ from nbdist.cluster.stop_deferred import stop_deferred
 from nbdist.errors import NbdistError, RemoteError, Stopped
 from nbdist.machine.addresses import lan_addresses
 from nbdist.machine.folders import log_folder
+from nbdist.net import discovery
 from nbdist.output.merge import Bundle, group_equal
 from nbdist.output.screen import Panel, Screen
 from nbdist.protocol.messages import Shutdown, StoreCall
@@ -257,7 +258,14 @@ class Session:
     def _instructions(self, code: str) -> str:
         settings = self._settings
         best, *others = [settings.address] if settings.address else lan_addresses() or ["127.0.0.1"]
-        lines = ["On each PC, type:", "", f"nbdist worker {best}:{settings.port} --code {code}", ""]
+        arguments = f"{best}:{settings.port} --code {code}"
+        is_announced = discovery.is_on() and not best.startswith("127.")
+        lines = [
+            "On each PC, type this in a clone of nbdist:\n",
+            f"python run.py worker {f'--code {code}' if is_announced else arguments}\n",
+            "Where nbdist is installed, or if the PC does not find this notebook:\n",
+            f"nbdist worker {arguments}\n",
+        ]
         if others:
             lines.append(f"This machine's other addresses: {', '.join(others)}.")
         return "\n".join(lines)

@@ -80,7 +80,9 @@ def retire_shares(rank: int, size: int) -> None:
             _recast(kind, shared, refusal(kind.__name__), dict.fromkeys(methods, _refuse))
     # One that is in mid-epoch has drawn its indices already.
     for kind, iterators in _instances(_LOADER_ITERATOR).items():
-        begun = [it for it in iterators if _holds(vars(it), lambda at: _is_a(type(at), '_Outdated'))]
+        begun = [
+            it for it in iterators if _holds(vars(it), lambda at: _is_a(type(at), "_Outdated"))
+        ]
         members = dict.fromkeys(("__next__", "_reset"), _refuse)
         _recast(kind, begun, refusal("DataLoader's sampler"), members)
 

@@ -26,6 +26,7 @@ from nbdist.group.recorder import Recorder
 from nbdist.group.rules.calls import Call, CellRun, Stage
 from nbdist.group.rules.messages import MESH_PROTOCOL, Bye
 from nbdist.group.transport.mesh import Mesh
+from nbdist.machine import clock
 from nbdist.patches import Patches
 from nbdist.protocol.reports import (
     Cell,
@@ -246,7 +247,7 @@ class World:
                     self._await_unwinding(run)
                     torch_internals.forget_unfinished_coalescing()
                 self._matcher.end_cell(outcome)
-                self._coordinator.recorder.ended = time.time()
+                self._coordinator.recorder.ended = clock.now()
                 self._report = replace(
                     _report_on(run, knows_of_a_fault), models=self._models.end_cell()
                 )
@@ -307,7 +308,7 @@ class World:
                     f" (which cannot pair with the call in a thread of {name_ranks(strays)})"
                 )
             since = run.blocked.since if run.blocked else call.called
-            return Wait(operation, call.missing(), call.where, time.time() - since)
+            return Wait(operation, call.missing(), call.where, clock.now() - since)
 
     def journal(self) -> Journal:
         return self._coordinator.recorder.journal()
