@@ -21,6 +21,7 @@ from nbdist.group.models.registry import Models
 from nbdist.group.movers.gloo import gloo_problem
 from nbdist.group.movers.gloo_setup import form_gloo, plain_gloo_factory
 from nbdist.group.point_to_point import PointToPoint
+from nbdist.group.post import Post
 from nbdist.group.process_group import GuardedGroup
 from nbdist.group.recorder import Recorder
 from nbdist.group.rules.calls import Call, CellRun, Stage
@@ -65,6 +66,7 @@ class World:
         self._coordinator = Coordinator(rank, size, host, address)
         self._mesh, self._matcher = self._coordinator.mesh, self._coordinator.matcher
         self._point_to_point = PointToPoint(self._coordinator)
+        self.post = Post(self._coordinator)
         self._installation: Installation | None = None
         self._peers = {rank: self.peer}
         self._present = {rank}
@@ -249,7 +251,9 @@ class World:
                 self._matcher.end_cell(outcome)
                 self._coordinator.recorder.ended = clock.now()
                 self._report = replace(
-                    _report_on(run, knows_of_a_fault), models=self._models.end_cell()
+                    _report_on(run, knows_of_a_fault),
+                    models=self._models.end_cell(),
+                    left_behind=self.post.end_cell(run.cell.id),
                 )
                 run.unseen, run.released = [], None
             held_interrupts.take()

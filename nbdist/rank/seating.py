@@ -44,7 +44,7 @@ class Seating:
         self._last_group: tuple[World, int, int] | None = None  # With its rank and size.
         self._store = NotebookStore(link)
         self._world: World | None = None
-        self._place: tuple[int, int, str, torch.device] | None = None
+        self._place: tuple[int, int, torch.device] | None = None
         self._formed: m.Form | None = None
         self.compress = False
         self._gloo_problem = gloo_problem()
@@ -87,10 +87,11 @@ class Seating:
             gpu = self._launch.slot % count if count else None
             wanted = "cpu" if wanted == "auto" and not count else wanted
         device, device_name, warning = choose_device(wanted, gpu)
-        place = seat.rank, seat.size, seat.address, device
+        place = seat.rank, seat.size, device
         if seat.reset or place != self._place:
             self._move(seat, device)
             self._place = place
+        self.world.mesh.move_to(seat.address)
         self._export(
             RANK=str(seat.rank),
             WORLD_SIZE=str(seat.size),
@@ -108,7 +109,7 @@ class Seating:
             gloo_problem=self._gloo_problem,
             has_nccl=dist.is_nccl_available(),
             warning=warning,
-            free_port=free_port(seat.address),
+            free_port=free_port(self.world.peer.address),
             formed=self._formed,
         )
 

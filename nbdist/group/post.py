@@ -1,0 +1,211 @@
+"""Letters between the ranks of a cell, for work that goes on when one of them leaves.
+
+A collective needs every rank, and a send needs its recv. A letter needs neither: it never blocks,
+and arrives once and in order unless its sender has gone. Once a rank counts another as gone, it
+reads nothing more from it in that cell, and tells the others to do likewise.
+"""
+
+import itertools
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable
+from typing import cast
+
+from nbdist.group.callsite import name_line, users_frame
+from nbdist.group.coordinator import SLICE, Coordinator
+from nbdist.group.held_interrupts import held_interrupts
+from nbdist.group.rules.calls import Call, CellRun, Stage
+from nbdist.group.rules.messages import Fault, Knock, Left, Letter, Message
+
+SILENT_TICKS = 30  # A machine that loses its power or its cable closes no connection.
+_PAGE = 128 << 10  # Each page is a sign of life, however slow the link.
+
+
+class Channel:
+    """One conversation. Methods need its lock, and the callbacks are called with it."""
+
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        run: CellRun,
+        number: int,
+        name: str,
+        notice_deaths: Callable[[], None],
+    ) -> None:
+        self.rank, self.ranks, self.hosts = coordinator.rank, run.cell.ranks, coordinator.hosts
+        self.lock = coordinator.lock
+        self.run, self.number = run, number
+        self.gone: frozenset[int] = frozenset()
+        self.fault: Fault | None = None
+        self.on_letter: Callable[[int, bytes], None] = lambda rank, data: None
+        self.on_gone: Callable[[], None] = lambda: None
+        self.on_tick: Callable[[], None] = lambda: None
+        self._coordinator, self._name, self._notice_deaths = coordinator, name, notice_deaths
+        self._waits = itertools.count()
+        self._pages: dict[int, list[bytes]] = defaultdict(list)
+        self._wait: Call | None = None
+
+    @property
+    def others(self) -> list[int]:
+        return [rank for rank in self.ranks if rank != self.rank and rank not in self.gone]
+
+    def send(self, ranks: Iterable[int], data: bytes) -> None:
+        whole = memoryview(data)
+        for rank in ranks:
+            for start in range(0, len(data), _PAGE):
+                page, more = cast(bytes, whole[start : start + _PAGE]), start + _PAGE < len(data)
+                self._coordinator.send(rank, Letter(self.run.cell.id, self.number, page, more))
+
+    def take(self, rank: int, letter: Letter) -> None:
+        if letter.fault:
+            self.fault = self.fault or letter.fault
+            self.wake()
+            return
+        self._pages[rank].append(letter.page)
+        if not letter.more:
+            self.on_letter(rank, b"".join(self._pages.pop(rank)))
+
+    def raise_if_failed(self) -> None:
+        if self.fault:
+            self.wait(self.others)
+
+    def wake(self) -> None:
+        if self._wait:
+            self._wait.stage = Stage.DONE
+            self._coordinator.notify()
+
+    def wait(self, ranks: Collection[int]) -> None:
+        """Until `wake`, as a recv from any of `ranks` would: with the guard's watch and errors."""
+        coordinator = self._coordinator
+        where = name_line(users_frame(sys._getframe()), coordinator.cell_number_of)
+        call = Call(self._name, tuple(ranks), where, self.run, time.time())
+        call.key = (f"letters to {self.rank}", self.run.cell.id, next(self._waits))
+        call.is_collective, call.stage = False, Stage.WAITING
+        call.fault = self.run.ended or self.fault
+        self._wait = coordinator.matcher.calls[call.key] = call
+        blocked = coordinator.block(call)
+        while call.stage is Stage.WAITING and not call.fault and not held_interrupts.pending():
+            coordinator.sleep(SLICE)
+        call.matched = time.time()
+        coordinator.unblock(blocked)
+        self._wait = None
+        self._notice_deaths()
+        if not (self.fault or self.gone.isdisjoint(ranks)):  # The caller goes on without them.
+            call.fault = None
+        coordinator.matcher.close(call)
+        if call.fault:
+            self.fault = call.fault
+            raise call.error()
+
+
+class Post:
+    """`tick` takes the lock itself. The other methods need it."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator, self._matcher = coordinator, coordinator.matcher
+        self._deliver_others, coordinator.deliver = coordinator.deliver, self._receive
+        self.lock = coordinator.lock
+        self._channel: Channel | None = None
+        self._opened: Counter[int] = Counter()  # By cell, as are the next two.
+        self._gone: dict[int, frozenset[int]] = defaultdict(frozenset)
+        self._ended: dict[int, set[int]] = defaultdict(set)  # Alive, but done with the cell.
+        self._early: list[tuple[int, Letter]] = []
+        self._silence: Counter[int] = Counter()
+
+    def open(self, name: str) -> Channel | None:
+        """Every rank of the cell opens its channels in turn. None if this is not its thread."""
+        run = self._coordinator.current_cell()
+        if run is None:
+            return None
+        number = self._opened[run.cell.id]
+        self._opened[run.cell.id] += 1
+        self._silence.clear()
+        channel = self._channel = Channel(self._coordinator, run, number, name, self._notice_deaths)
+        channel.gone = self._gone[run.cell.id]
+        return channel
+
+    def deliver_early(self) -> None:
+        """Call once the new channel has its callbacks."""
+        self._notice_deaths()
+        early, self._early = self._early, []
+        for rank, letter in early:
+            self._receive(rank, letter)
+
+    def close(self, channel: Channel, deed: str = "") -> None:
+        """With a `deed`, such as "raised an error", the others' waits fail."""
+        if deed:
+            fault = channel.fault or channel.run.ended or self._matcher.blame(channel.rank, deed)
+            for rank in channel.others:
+                self._coordinator.send(
+                    rank, Letter(channel.run.cell.id, channel.number, fault=fault)
+                )
+        if self._channel is channel:
+            self._channel = None
+
+    def end_cell(self, cell: int) -> tuple[int, ...]:
+        """Returns the ranks that were left behind in it."""
+        self._channel = None
+        self._early = [(rank, letter) for rank, letter in self._early if letter.cell > cell]
+        self._ended.pop(cell, None)
+        gone = self._gone.pop(cell, ())
+        return tuple(sorted(gone)) if self._opened.pop(cell, 0) else ()
+
+    def tick(self) -> None:
+        """Once a second. Counting ticks does not hold this machine's own sleep against others."""
+        if self._channel is None:
+            return
+        with self.lock:
+            if channel := self._channel:
+                self._notice_deaths()
+                self._silence.update(channel.others)
+                silent = [rank for rank in channel.others if self._silence[rank] > SILENT_TICKS]
+                self._leave_behind(channel.run, silent)
+                for rank in channel.others:
+                    if self._silence[rank] > 2:
+                        self._coordinator.send(rank, Knock(channel.run.cell.id, wants_answer=True))
+                channel.on_tick()
+
+    def _notice_deaths(self) -> None:
+        if channel := self._channel:
+            run = channel.run
+            self._leave_behind(run, run.left.keys() - self._ended[run.cell.id])
+
+    def _leave_behind(self, run: CellRun, ranks: Iterable[int]) -> None:
+        cell = run.cell
+        gone = self._gone[cell.id] | {rank for rank in ranks if rank in cell.ranks}
+        if gone == self._gone[cell.id]:
+            return
+        self._gone[cell.id] = gone
+        for rank in cell.ranks:  # Those that are gone too, in case they can hear.
+            self._coordinator.send(rank, Knock(cell.id, tuple(gone)))
+        if channel := self._channel:
+            channel.gone = gone
+            channel.on_gone()
+            channel.wake()
+
+    def _receive(self, rank: int, message: Message) -> None:
+        run = self._matcher.running
+        self._silence[rank] = 0
+        if type(message) is Letter:
+            self._sort(rank, message)
+        elif type(message) is Knock:
+            if message.wants_answer:
+                self._coordinator.send(rank, Knock(message.cell))
+            if run and run.cell.id == message.cell and rank not in self._gone[message.cell]:
+                is_shut_out = self._coordinator.rank in message.gone
+                self._leave_behind(run, [rank] if is_shut_out else message.gone)
+        else:
+            is_farewell = type(message) is Left and run and message.cell == run.cell.id
+            if run and is_farewell and rank not in run.left:
+                self._ended[run.cell.id].add(rank)
+            self._deliver_others(rank, message)
+
+    def _sort(self, rank: int, letter: Letter) -> None:
+        if self._matcher.why_left(letter.cell) or rank in self._gone[letter.cell]:
+            return
+        channel = self._channel
+        if channel and (channel.run.cell.id, channel.number) == (letter.cell, letter.channel):
+            channel.take(rank, letter)
+        elif letter.channel >= self._opened[letter.cell]:
+            self._early.append((rank, letter))
