@@ -150,10 +150,22 @@ class Cluster:
         """Give these ranks fresh kernels. The others keep their variables."""
         restarted = self._session.restart(ranks)
         self._host.screen.say(f"Restarted {name_ranks(restarted)}, with no variables.")
+        if len(restarted) < self.world_size:
+            self._host.screen.say("`%dist_resync NAME…` copies the other ranks' variables there.")
         self._host.say_notices()
 
-    def resync(self, *names: str, source: int = 0) -> None:
-        """Copy these models' or optimizers' state from rank `source` to the others."""
+    def resize(
+        self, n: int | None = None, *, remote: int | None = None, timeout: float | None = None
+    ) -> None:
+        """Grow to these numbers of ranks, or drop ranks that are gone. Variables are kept."""
+        self._session.resize(self._host.settings.resized(n, remote), timeout)
+
+    def remove(self, ranks: RankSpec) -> None:
+        """End these ranks. The others keep their variables, and are numbered again in order."""
+        self._session.remove(ranks)
+
+    def resync(self, *names: str, source: int | None = None) -> None:
+        """Copy these variables to all ranks from `source`, or the lowest rank that has them."""
         resync(self._host, names, source)
 
     def push(
