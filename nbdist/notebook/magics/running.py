@@ -141,7 +141,11 @@ class RunningMagics(NotebookMagics):
 
     @line_magic
     def dist_resync(self, line: str) -> None:
-        """Copy a model's or an optimizer's state from one rank to the others.
+        """Copy variables from one rank to the others, and create them on ranks that lack them.
+
+        It takes models, their optimizers, functions and plain values.
+
+        --from R  the source; otherwise the lowest rank that has them
 
         Example::
 
@@ -151,7 +155,7 @@ class RunningMagics(NotebookMagics):
             "%dist_resync",
             line,
             flag("names", nargs="+", metavar="NAME"),
-            flag("--from", dest="source", type=int, default=0),
+            flag("--from", dest="source", type=int),
         )
         self.notebook.api.resync(*flags.names, source=flags.source)
 
