@@ -94,12 +94,15 @@ class GlooGroup:
             self._disturbances = self._mesh.disturbances
             self._addresses = self._mesh.addresses_of(call.ranks)
             self.crosses_a_network = crosses_a_network(coordinator, call)
-        others = self._connections()
+        self._own_connections: set[object] = set()
         self.native = torch_internals.gloo_group(
             self._store, self.rank, self.size, coordinator.address, _FOREVER
         )
         del self._store.call  # It holds the user's tensors.
-        self._own_connections = self._connections() - others
+
+    def note_connections(self) -> None:
+        """Gloo's are among them. The end of another costs only one needless repeat."""
+        self._own_connections = self._connections()
 
     def _connections(self) -> set[object]:
         """Only Linux's transport reports a broken connection. Elsewhere the system must tell."""
@@ -183,4 +186,7 @@ def _try_to_build(coordinator: Coordinator, call: Call) -> GlooGroup | str:
     with coordinator.lock:
         while not outcome and time.monotonic() < deadline:
             coordinator.pause(call)
-    return outcome[0] if outcome else f"no connection within {_CONNECT_SECONDS} s"
+    result = outcome[0] if outcome else f"no connection within {_CONNECT_SECONDS} s"
+    if isinstance(result, GlooGroup):
+        result.note_connections()
+    return result

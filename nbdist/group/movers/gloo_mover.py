@@ -19,13 +19,16 @@ from nbdist.group.movers.moving import pack, unpack
 from nbdist.group.movers.poll import Poll
 from nbdist.group.movers.ring import MeshMover
 from nbdist.group.rules.calls import Call
-from nbdist.group.transport.reductions import as_tensor
+from nbdist.group.transport.reductions import as_tensor, combine
 from nbdist.group.transport.staging import Staging
 
 _REDUCIBLE = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.uint8, torch.int8, torch.int32, torch.int64),
 }
+# Between two ranks, one swap moves as many bytes as Gloo's ring, which takes several rounds. Above
+# this size the ring wins, by adding while it transfers.
+_LARGEST_SWAP = 4 << 20
 _SLICE = timedelta(seconds=SLICE)
 _CENSUS_SECONDS = 2  # How often a transfer asks the system for its connections.
 _EXPLANATION_SECONDS = 3
@@ -44,6 +47,9 @@ class GlooMover:
         return dtype in _REDUCIBLE and (CAN_FENCE or dtype is not torch.bfloat16)
 
     def all_reduce(self, data: memoryview, dtype: torch.dtype, reduction: str) -> None:
+        if self._group.size == 2 and reduction == "SUM" and len(data) <= _LARGEST_SWAP:
+            self._sum_by_swapping(data, dtype)
+            return
         options = dist.AllreduceOptions()
         options.reduceOp = getattr(dist.ReduceOp, reduction)
         exposed, original = self._joined([data], fill=True), data
@@ -55,6 +61,13 @@ class GlooMover:
         else:
             _copy(original, data)
             self._over_the_mesh().all_reduce(data, dtype, reduction)
+
+    def _sum_by_swapping(self, data: memoryview, dtype: torch.dtype) -> None:
+        theirs = self._staging.scratch(len(data))
+        sends, receives = [[data], [data]], [[theirs], [theirs]]
+        sends[self._group.rank] = receives[self._group.rank] = []
+        self.exchange(sends, receives)
+        combine(data, [theirs], dtype, "SUM")
 
     def broadcast(self, data: memoryview, root: int) -> None:
         options = dist.BroadcastOptions()
