@@ -18,6 +18,7 @@ from nbdist.features.checkpoints import on_cluster as checkpoints
 from nbdist.features.files import on_cluster as files
 from nbdist.features.map import on_cluster as maps
 from nbdist.features.metrics import on_cluster as metrics
+from nbdist.features.relay import on_cluster as relay
 from nbdist.features.replay.on_cluster import Replay
 from nbdist.features.resync.on_cluster import resync
 from nbdist.features.scripts.on_cluster import job_that_runs
@@ -66,7 +67,7 @@ class Cluster:
         self, settings: Settings, screen: Screen, timeout: float | None, install_more: Install
     ) -> None:
         def install(host: ClusterHost) -> None:
-            for feature in (checkpoints, metrics, values_feature):
+            for feature in (checkpoints, metrics, relay, values_feature):
                 feature.install(host)
             self._files = files.install(host)
             self._maps = maps.install(host)

@@ -14,6 +14,7 @@ from nbdist.features.journal import on_rank as journal
 from nbdist.features.libraries import on_rank as libraries
 from nbdist.features.map import on_rank as maps
 from nbdist.features.metrics import on_rank as metrics
+from nbdist.features.relay import on_rank as relay
 from nbdist.features.resync import on_rank as resync
 from nbdist.features.scripts import on_rank as scripts
 from nbdist.features.share import on_rank as share
@@ -48,6 +49,7 @@ _FEATURES = (
     libraries,
     maps,
     metrics,
+    relay,
     resync,
     scripts,
     share,
