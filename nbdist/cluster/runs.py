@@ -205,7 +205,7 @@ class Runs:
             return
         self._last_id = max(self._last_id, held.last_cell)
         for slot, cell in held.unreported.items():
-            rank = member.ranks[slot]
+            rank = member.ranks[member.slots.index(slot)]
             self.latest = run = self.recall(cell)
             run.execution.running |= {rank}
             run.done = False
