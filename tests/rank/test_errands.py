@@ -40,7 +40,8 @@ def test_stop_ends_a_reload_and_the_old_code_stays(local, module):
 
     stop_when_running(local, f"%dist_upload {module.name}")
 
-    assert local.on_ranks("module.version", "--ranks 1").text == "[rank 1] 1"
+    note, version = local.on_ranks("module.version", "--ranks 1").lines
+    assert "is older than the laptop's" in note and version == "[rank 1] 1"
     module.write_text("version = 3")
     local.run(f"%dist_upload {module.name}")
     assert local.on_ranks("module.version", "--ranks 1").text == "[rank 1] 3"

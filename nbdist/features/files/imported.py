@@ -4,7 +4,8 @@ import contextlib
 import hashlib
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 
@@ -19,17 +20,30 @@ def source_at(file: Path) -> Source:
 class Imported:
     def __init__(self, folder: Path, send: Callable[[ModulesInUse], object]) -> None:
         self._folder, self._send = folder, send
-        self._seen = set(sys.modules)
+        self._lock, self._seen = threading.Lock(), set(sys.modules)
         self._own: dict[str, tuple[object, str]] = {}  # By name: its spec, and its file's path.
         self._sources: dict[str, Source] = {}
 
     def report(self) -> None:
-        """After each cell, so it looks only at what has changed."""
-        # A reload gives a module a new spec.
-        names = [name for name, (spec, _) in self._own.items() if _spec_of(name) is not spec]
-        if len(self._seen) != len(sys.modules):
-            before, self._seen = self._seen, set(sys.modules)
-            names += self._seen - before
+        """After each cell and reload. A reload gives a module a new spec."""
+        with self._lock:
+            self._read(
+                [name for name, (spec, _) in self._own.items() if _spec_of(name) is not spec]
+            )
+        self.notice_imports()
+
+    def notice_imports(self) -> None:
+        """Also during a cell, since the file may be edited before that ends."""
+        with self._lock:
+            if len(self._seen) != len(sys.modules):
+                before, self._seen = self._seen, set(sys.modules)
+                self._read(self._seen - before - self._own.keys())
+
+    def is_outdated(self, path: str) -> bool:
+        known = self._sources.get(path)
+        return known is not None and known.digest != source_at(self._folder / path).digest
+
+    def _read(self, names: Iterable[str]) -> None:
         sources = dict(self._sources)
         for name in names:
             if known := self._own.pop(name, None):

@@ -8,7 +8,7 @@ import linecache
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -18,10 +18,12 @@ from nbdist.features.files.imported import Imported
 from nbdist.features.files.messages import ReloadModules, ReportModules
 from nbdist.rank.rank_host import RankHost
 
+_WATCH_SECONDS = 0.5
+
 
 def install(host: RankHost) -> None:
-    reloader = Reloader(host.folder, host.namespace)
     imported = Imported(host.folder, host.send)
+    reloader = Reloader(host.folder, host.namespace, imported.is_outdated)
 
     def reload(request: ReloadModules) -> list[str]:
         try:
@@ -31,12 +33,18 @@ def install(host: RankHost) -> None:
 
     host.errands.serve(ReloadModules, "a module's reload", reload)
     host.shell.events.register("post_execute", imported.report)
+    host.every(_WATCH_SECONDS, imported.notice_imports)
     host.on(ReportModules, lambda *_: imported.repeat())
 
 
 class Reloader:
-    def __init__(self, folder: Path, namespace: dict[str, Any]) -> None:
-        self._folder, self._namespace = folder, namespace
+    def __init__(
+        self,
+        folder: Path,
+        namespace: dict[str, Any],
+        is_outdated: Callable[[str], bool] = lambda path: False,
+    ) -> None:
+        self._folder, self._namespace, self._is_outdated = folder, namespace, is_outdated
         self._started = time.time_ns()
         self._stamps: dict[str, tuple[int, ...]] = {}  # Of each file, at its latest upload.
         self._changed: set[str] = set()  # Files whose modules are not among the owed yet.
@@ -47,7 +55,9 @@ class Reloader:
         importlib.invalidate_caches()
         for path in paths:
             with contextlib.suppress(FileNotFoundError):  # A rank's own code has deleted it.
-                self._note_if_changed(_key(self._folder / path))
+                self._note_if_changed(file := _key(self._folder / path))
+                if self._is_outdated(path):  # A shared file keeps its writer's time.
+                    self._changed.add(file)
         changed = self._changed
         for file in changed:
             # Bytecode is matched to its source by size and whole seconds, so it can be stale.

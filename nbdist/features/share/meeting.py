@@ -6,6 +6,7 @@ goes wrong on one disk, so that an error reaches them together.
 
 import itertools
 import sys
+import threading
 from typing import Any, TypeVar
 
 import msgspec
@@ -52,12 +53,14 @@ class Meeting:
         self._group, self._device, self._desks, self._who = group, device, desks, who
         self._members = dist.get_process_group_ranks(group or dist.group.WORLD)
         self._me = dist.get_rank()
+        # A checkpoint that is saved by a thread may hold its meeting during a barrier's.
+        self._tag = _TAG + (threading.current_thread() is threading.main_thread())
         self._problem, self._set_aside = "", False
 
     def hold(self) -> None:
         try:
             for desk, _ in self._desks:
-                self._tell(desk(m.Scan("", amid_writes=False)).notes)
+                desk(m.Scan("", amid_writes=False))  # The agent's own scan tells what is left out.
         except (NbdistError, OSError) as error:
             self._problem = describe(error)
         words = self._confer()
@@ -106,7 +109,8 @@ class Meeting:
         finally:
             desk.receiver.close()
         self._send(source, None)
-        self._tell(carriage.notes)
+        for note in carriage.notes:
+            print(note, file=sys.stderr)
         self._set_aside |= bool(carriage.notes)
         if carriage.lacks_files:
             self._problem = next(iter(carriage.problems.values()))
@@ -118,10 +122,6 @@ class Meeting:
             except (NbdistError, OSError) as error:
                 answer = describe(error), None
             self._send(target, answer)
-
-    def _tell(self, notes: list[str]) -> None:
-        for note in notes:
-            print(note, file=sys.stderr)
 
     def _gather(self, data: bytes) -> list[bytearray]:
         def swap(tensor: torch.Tensor) -> list[bytearray]:
@@ -139,7 +139,7 @@ class Meeting:
     def _send(self, rank: int, value: object) -> None:
         data = encode_escaping(value)
         for part in (len(data).to_bytes(8, "big"), data):
-            dist.send(self._tensor(part, len(part)), rank, self._group, _TAG)
+            dist.send(self._tensor(part, len(part)), rank, self._group, self._tag)
 
     def _receive(self, rank: int, form: Any) -> Any:
         size = int.from_bytes(self._take(rank, 8), "big")
@@ -147,7 +147,7 @@ class Meeting:
 
     def _take(self, rank: int, size: int) -> bytearray:
         tensor = torch.empty(size, dtype=torch.uint8, device=self._device)
-        dist.recv(tensor, rank, self._group, _TAG)
+        dist.recv(tensor, rank, self._group, self._tag)
         return _bytes_of(tensor)
 
     def _tensor(self, data: bytes, size: int) -> torch.Tensor:

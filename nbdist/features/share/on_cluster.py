@@ -13,7 +13,7 @@ from nbdist.cluster.roster_events import Admit
 from nbdist.cluster.transfer_pacing import Progress
 from nbdist.cluster.working_folders import by_working_folder, works_in
 from nbdist.disk import paths
-from nbdist.errors import NbdistError, describe
+from nbdist.errors import NbdistError, Stopped, describe
 from nbdist.features.share import messages as m
 from nbdist.features.share.keeping import Modules, Round, Share
 from nbdist.net.switchboard import result_of
@@ -234,6 +234,8 @@ class Sharing:
             return
         try:
             lines = self._reload(behind, {path: place for path, (place, _) in modules.items()})
+        except KeyboardInterrupt:
+            raise Stopped("KeyboardInterrupt: stopped a module's reload. Nothing ran.") from None
         except NbdistError as error:
             # Only once, as a cell may be what mends it.
             is_news, self._failed_reload = self._failed_reload != modules, modules

@@ -47,20 +47,18 @@ class _Shares:
     def __init__(self, host: RankHost) -> None:
         self._host = host
         self._machines: list[int] = []
-        self._desks: dict[m.Site, tuple[Desk, Heard]] = {}
+        self._on_laptop = False
+        self._copies: dict[m.Site, tuple[Copy, Heard]] = {}
 
     @property
     def active(self) -> bool:
-        return bool(self._desks)
+        return bool(self._copies)
 
     def adopt(self, shares: m.Shares) -> None:
-        known, self._machines = self._desks, shares.machines
-        self._desks = {
-            site: known.get(site) or (Desk(Copy(site), lambda: None, shares.on_laptop), {})
-            for site in shares.sites
-        }
-        for site in known.keys() - self._desks.keys():
-            known[site][0].close()
+        known, self._machines, self._on_laptop = self._copies, shares.machines, shares.on_laptop
+        self._copies = {site: known.get(site) or (Copy(site), {}) for site in shares.sites}
+        for site in known.keys() - self._copies.keys():
+            known[site][0].ledger.close()
 
     def meet(self, group: dist.ProcessGroup | None) -> None:
         if dist.get_world_size(group) < 2:  # Or this rank is not in the group.
@@ -68,9 +66,7 @@ class _Shares:
         ranks, me = dist.get_process_group_ranks(group or dist.group.WORLD), dist.get_rank()
         speakers = {self._machines[rank]: rank for rank in reversed(ranks)}
         if len(speakers) > 1:
-            device = self._host.device if self._only_on_cards(group) else torch.device("cpu")
-            desks = list(self._desks.values()) if me in speakers.values() else []
+            device = self._host.device if dist.get_backend(group) == "nccl" else torch.device("cpu")
+            copies = self._copies.values() if me in speakers.values() else ()
+            desks = [(Desk(copy, lambda: None, self._on_laptop), heard) for copy, heard in copies]
             Meeting(group, device, desks, f"rank {me} ({socket.gethostname()})").hold()
-
-    def _only_on_cards(self, group: dist.ProcessGroup | None) -> bool:
-        return dist.get_backend(group) == "nccl"

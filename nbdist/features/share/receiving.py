@@ -157,7 +157,8 @@ class Receiver:
         held = self._ledger.holdings.get(key_of(theirs.path))
         if not rule_on(held.version if held else None, theirs) or not self._has_place_for(theirs):
             return True
-        held = self._copy.note(held.path if held and held.stamp else theirs.path, self._pulse)
+        in_sight = held.path if held and held.stamp is not None else None
+        held = self._copy.note(in_sight or theirs.path, self._pulse)
         mine = held.version if held else None
         if (ruling := rule_on(mine, theirs)) is None:
             return True
