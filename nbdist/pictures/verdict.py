@@ -1,4 +1,4 @@
-"""One sentence on where a cell's time went. It compares durations, so it needs no common clock."""
+"""Where a cell's time went, and the remedy. It compares durations, so needs no common clock."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -15,12 +15,34 @@ _NOTABLE_SECONDS = 0.02  # Ranks never start a cell quite together.
 _BLAME_SHARE = 0.7
 _JITTER = 3  # A link alone scatters arrivals by up to about this many times its own cost.
 _SMALL_BYTES = 64 << 10
+_FEWEST_STEPS = 3
 
 
 def verdict(journals: Mapping[int, Journal], hosts: Mapping[int, str]) -> str:
-    talking = {rank: journal for rank, journal in journals.items() if journal.count}
-    if not talking:
-        return "No rank communicated, so all of the time was computing."
+    if talking := {rank: journal for rank, journal in journals.items() if journal.count}:
+        return _cause(talking, hosts) + _advice(talking)
+    if waited := max((journal.waiting for journal in journals.values()), default=0):
+        return f"nbdist.together kept no rank waiting for over {format_duration(waited)}."
+    return "No rank communicated, so all of the time was computing."
+
+
+def _advice(journals: Mapping[int, Journal]) -> str:
+    """For a cell that looks like training in lockstep, where each rank does an equal share."""
+    operations = max(journals.values(), key=lambda journal: journal.count).operations
+    steps = sum(it.kind == "all_reduce" and it.nbytes >= _SMALL_BYTES for it in operations)
+    length = max(journal.ended - journal.started for journal in journals.values())
+    quickest = min(it.ended - it.started - it.waiting - it.transferring for it in journals.values())
+    alone = len(journals) * quickest
+    if steps < _FEWEST_STEPS or alone > (1 - _NOTABLE_SHARE) * length:
+        return ""
+    return (
+        f" One machine alone would be faster: about {format_duration(alone)}. To gain from the "
+        "others, loop over nbdist.together(loader, model, optimizer) in place of DDP; for code "
+        "that cannot change, %dist_init --compress sends a seventh of the bytes."
+    )
+
+
+def _cause(talking: Mapping[int, Journal], hosts: Mapping[int, str]) -> str:
     length = max(1e-9, *(journal.ended - journal.started for journal in talking.values()))
     delays = _delays(talking)
     held_up = {rank: sum(causes.values()) for rank, causes in delays.items()}

@@ -58,3 +58,10 @@ def test_a_model_size_may_be_written_as_people_say_it():
 @pytest.mark.parametrize("size", ["0", "many", "1.2.3M"])
 def test_a_wrong_model_size_gets_one_sentence(local, size):
     assert "is not a count such as" in local.fail(f"%dist_bench --params {size}", "NbdistError")
+
+
+def test_the_estimate_says_when_one_machine_is_faster_and_what_to_do():
+    *_, models = draw_bench([], TIMINGS, hosts(3), "gloo", parameters=2_502_500)
+
+    assert re.search(r"1.02 s .* 510 ms$", models.text.splitlines()[1].strip())
+    assert "alone is faster" in models.text and "nbdist.together" in models.text

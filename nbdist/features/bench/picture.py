@@ -23,7 +23,7 @@ def draw_bench(
     return [
         _pairs_table(pairs, hosts),
         _plot(timings, f"all_reduce on {counted(len(hosts), 'rank')}, over {transport}"),
-        _models_table(timings, [parameters] if parameters else _USUAL_MODELS),
+        _models_table(timings, [parameters] if parameters else _USUAL_MODELS, len(hosts)),
     ]
 
 
@@ -77,18 +77,21 @@ def _plot(timings: Sequence[Timing], title: str) -> Bundle:
     return canvas.bundle(top + 198, f"{title}\n{table(('size', 'time', 'speed'), rows).text}")
 
 
-def _models_table(timings: Sequence[Timing], models: Sequence[int]) -> Bundle:
+def _models_table(timings: Sequence[Timing], models: Sequence[int], ranks: int) -> Bundle:
     rows = [
         [
             f"{count:,}",
             brief_size(4 * count),
             *(format_duration(all_reduce_seconds(timings, count * size)) for size in (4, 2)),
+            format_duration(all_reduce_seconds(timings, 4 * count) / (ranks - 1)),
         ]
         for count in models
     ]
     return table(
-        ("parameters", "gradients", "all_reduce per step", "at half the bytes"),
+        ("parameters", "gradients", "all_reduce per step", "at half the bytes", "break-even"),
         rows,
-        "Estimates for DDP in float32. Where that is longer than your backward pass, "
-        "accumulate under no_sync() or add fp16_compress_hook.",
+        "Estimates for DDP in float32. If a step on one machine takes less than break-even, that "
+        "machine alone is faster than DDP. Then loop over nbdist.together(loader, model, "
+        "optimizer); for code that cannot change, %dist_init --compress sends a seventh of the "
+        "bytes.",
     )
