@@ -111,6 +111,7 @@ def install(library):
         set_stream=bindings._accelerator_setStream,
         synchronize=lambda device=None: bindings._accelerator_synchronizeDevice(card_of(device)),
         memory_allocated=lambda device=None: controls.used_bytes(),
+        mem_get_info=lambda device=None: ((8 << 30) - controls.used_bytes(), 8 << 30),
         empty_cache=lambda: None,
         is_available=lambda: True,
         get_device_name=lambda device=None: "Simulated 2080",

@@ -1,0 +1,52 @@
+"""Gives the hook to each DDP model that has none of its own at its first training step."""
+
+import contextlib
+import functools
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from nbdist.errors import NbdistError
+from nbdist.features.compress.hook import Leftovers, four_bit_hook
+from nbdist.group.torch_internals import relying_on_torch
+from nbdist.rank.rank_host import RankHost
+
+_PURPOSE = "compress a DDP model's gradients"
+
+
+def install(host: RankHost) -> None:
+    # By reducer, since a model gets a fresh one after a fault: whether it has this hook.
+    is_hooked: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+    def offer_hook(model: Any) -> None:
+        reducer = getattr(model, "reducer", None)
+        if reducer is None or reducer in is_hooked:
+            return
+        is_hooked[reducer] = False
+        state = Leftovers(model.process_group, lambda: host.compress)
+        with relying_on_torch(_PURPOSE), contextlib.suppress(RuntimeError):  # It has a hook.
+            dist._register_comm_hook(reducer, state, four_bit_hook)
+            is_hooked[reducer] = True
+
+    ddp: Any = DistributedDataParallel
+
+    @functools.wraps(ddp._pre_forward)
+    def pre_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if host.compress and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            offer_hook(model)
+        return plain_pre_forward(model, *args, **kwargs)
+
+    @functools.wraps(ddp.register_comm_hook)
+    def register_comm_hook(model: Any, state: object, hook: Any) -> None:
+        if model.reducer is not None and is_hooked.get(model.reducer):
+            raise NbdistError(
+                "This model has trained with the hook of --compress, and DDP takes only one. "
+                "Wrap `model.module` again, and register yours before the first step."
+            )
+        plain_register(model, state, hook)
+
+    plain_pre_forward = host.patches.set(ddp, "_pre_forward", pre_forward)
+    plain_register = host.patches.set(ddp, "register_comm_hook", register_comm_hook)

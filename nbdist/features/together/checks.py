@@ -1,0 +1,170 @@
+"""What `together` refuses, before any step."""
+
+import math
+import random
+import zlib
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+
+from nbdist.errors import CollectiveMismatch, NbdistError
+from nbdist.features.together.messages import Hello
+from nbdist.features.together.trainee import Trainee, position_of, sampled_checksum
+from nbdist.group.rules.phrases import INTACT
+from nbdist.group.transport.staging import dtype_name
+from nbdist.ranks import name_with_hosts
+
+_SAMPLES = 8
+
+
+def check_arguments(loader: Any, model: Any, optimizer: Any, scheduler: Any) -> None:
+    if problem := (
+        _loader_problem(loader)
+        or _model_problem(model)
+        or _other_problem(model, optimizer, scheduler)
+    ):
+        raise NbdistError(f"nbdist.together {problem}")
+
+
+def _loader_problem(loader: Any) -> str:
+    if not isinstance(loader, DataLoader):
+        return (
+            f"takes a DataLoader first, not a {type(loader).__name__}. "
+            "Put tqdm or enumerate around `together(...)`, not around the loader."
+        )
+    if isinstance(loader.dataset, IterableDataset):
+        return (
+            "deals batches by their indices, which an iterable dataset lacks. "
+            "Use a dataset with __getitem__ and __len__."
+        )
+    batches = loader.batch_sampler
+    for sampler in (loader.sampler, batches, getattr(batches, "sampler", None)):
+        if max(getattr(sampler, name, 1) for name in ("num_replicas", "num_processes")) > 1:
+            return (
+                f"shares the batches out itself, and a {type(sampler).__name__} would hide most "
+                "of them. Give it the loader of a single GPU, with shuffle=True."
+            )
+    return ""
+
+
+def _model_problem(model: Any) -> str:
+    if not isinstance(model, torch.nn.Module):
+        return f"takes the model second, not a {type(model).__name__}."
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            return (
+                "takes the place of DistributedDataParallel, which waits for all ranks at every "
+                "step. Unwrap the model: `model = model.module`."
+            )
+        if isinstance(module, torch.nn.SyncBatchNorm):
+            return "lets each rank step alone, which SyncBatchNorm cannot. Use plain BatchNorm."
+    weights = list(model.parameters())
+    if any(hasattr(weight, "to_local") for weight in weights):
+        return "needs the whole model on each rank, and this one is sharded. Drop fully_shard."
+    if any(map(torch.nn.parameter.is_lazy, weights)):
+        return "needs the model's weights, and a lazy layer has none yet. Run one batch through it."
+    if not any(weight.requires_grad and weight.numel() for weight in weights):
+        return "found no weight to train: all of this model's are frozen."
+    return ""
+
+
+def _other_problem(model: torch.nn.Module, optimizer: Any, scheduler: Any) -> str:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return f"takes the optimizer third, not a {type(optimizer).__name__}."
+    own = set(model.parameters())
+    optimized = [weight for group in optimizer.param_groups for weight in group["params"]]
+    if any(weight.requires_grad and weight not in own for weight in optimized):
+        return (
+            "shares only the model's weights, and the optimizer trains others. Make the optimizer "
+            "again from this model, or pass torch.nn.ModuleList([...]) with all that it trains."
+        )
+    if scheduler is not None and position_of(scheduler) is None:
+        return f"takes one of torch's schedulers, not a {type(scheduler).__name__}."
+    return ""
+
+
+def introduce(loader: DataLoader[Any], batches: int, trainee: Trainee) -> Hello:
+    kinds = {"": trainee.trained, "frozen ": trainee.frozen}
+    model = [
+        f"{kind}{name}, {dtype_name(weight.dtype)}{list(weight.shape)}"
+        for kind, weights in kinds.items()
+        for name, weight in weights.items()
+    ]
+    model += [f"the buffer {name}" for name in trainee.buffers()]
+    model.append("a scheduler" if trainee.scheduler else "no scheduler")
+    frozen = zlib.crc32(repr(list(map(sampled_checksum, trainee.frozen.values()))).encode())
+    dataset: Any = loader.dataset
+    size = len(dataset) if hasattr(dataset, "__len__") else 0
+    subset = 0
+    while isinstance(dataset, Subset):
+        subset = zlib.crc32(repr(list(map(int, dataset.indices))).encode(), subset)
+        dataset = dataset.dataset
+    # A dataset that is meant for workers may open files at its first item, which they would share.
+    may_read = not loader.num_workers or isinstance(dataset, TensorDataset | torch.Tensor | list)
+    places = [size * index // _SAMPLES for index in range(_SAMPLES if may_read and size else 0)]
+    samples = [_steady_figure(loader.dataset, place) for place in places]
+    return Hello(model, frozen, f"{size:,} items in {batches:,} batches", subset, samples)
+
+
+def _steady_figure(dataset: Any, place: int) -> float | None:
+    """Random augmentation gets one seed. Any that ignores it is found by reading twice."""
+    state, figures = random.getstate(), []
+    try:
+        for _ in range(2):
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                random.seed(0)
+                figures.append(sum(_magnitudes(dataset[place]), 0.0))
+    except Exception:  # Its keys are not numbers, or the loop will meet this error in its turn.
+        return None
+    finally:
+        random.setstate(state)
+    return figures[0] if figures[0] == figures[1] else None
+
+
+def _magnitudes(item: Any) -> Iterator[float]:
+    if isinstance(item, Mapping):
+        item = list(item.values())
+    if isinstance(item, list | tuple):
+        for member in item:
+            yield from _magnitudes(member)
+    elif isinstance(item, int | float) or hasattr(item, "dtype"):
+        yield float(torch.asarray(item, device="cpu", copy=True).double().abs().sum())
+
+
+def compare(hellos: Mapping[int, Hello], hosts: Mapping[int, str]) -> None:
+    """Every rank reaches the same verdict."""
+    (first, one), *rest = sorted(hellos.items())
+    for second, other in rest:
+        if difference := _difference(one, other):
+            a, b = (name_with_hosts([rank], hosts) for rank in (first, second))
+            what, here, there, remedy = difference
+            detail = f"{a} has {here}, where {b} has {there}" if here else f"{a} against {b}"
+            raise CollectiveMismatch(
+                f"nbdist.together took no step, because the {what} differ: {detail}.\n"
+                f"{remedy} {INTACT}"
+            )
+
+
+def _difference(one: Hello, other: Hello) -> tuple[str, str, str, str] | None:
+    for here, there in zip_longest(one.model, other.model, fillvalue="nothing"):
+        if here != there:
+            return "models", here, there, "Build the same model on every rank."
+    if one.frozen != other.frozen:
+        remedy = "They do not travel: load them on every rank, or copy them with %dist_resync."
+        return "frozen weights", "", "", remedy
+    remedy = "Give every rank the whole dataset, with the same batch size."
+    if one.loader != other.loader:
+        return "loaders", one.loader, other.loader, remedy
+    if one.subset != other.subset:
+        return "datasets' splits", "", "", "Give random_split a generator with a fixed seed."
+    pairs = [pair for pair in zip(one.samples, other.samples, strict=False) if None not in pair]
+    unequal = sum(not math.isclose(a or 0, b or 0, rel_tol=1e-3) for a, b in pairs)
+    if unequal > _SAMPLES / 2:
+        remedy = "Load the same data in the same order on every rank; seed any that is random."
+        return "datasets' items", "", "", remedy
+    return None

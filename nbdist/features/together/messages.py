@@ -1,0 +1,68 @@
+"""What the ranks write to each other during a pass. The mesh's protocol number covers these."""
+
+from msgspec import Struct
+
+Move = tuple[int, int, int]  # A batch, how often it has changed hands, and who holds it.
+
+
+class Hello(Struct, frozen=True, tag="together.hello"):
+    """What must be alike on all ranks before any of them takes a step."""
+
+    model: list[str]  # A line for each weight and buffer.
+    frozen: int  # A checksum.
+    loader: str
+    subset: int  # A checksum of the indices that a split chose.
+    samples: list[float | None]  # A figure for some of the dataset's items; None if it varies.
+
+
+class Note(Struct, frozen=True, tag="together.note"):
+    """News of the batches."""
+
+    pace: float  # The sender's seconds per batch; 0 until it has finished one.
+    scheduled: int  # Its own steps of the scheduler so far.
+    done: list[int]
+    moves: list[Move]
+    census: list[int] | None = None  # With these ranks gone, the lists hold all that it knows.
+
+
+class Piece(Struct, frozen=True, tag="together.piece"):
+    """The sender's change to the next fragment of the weights."""
+
+    steps: int  # Of the optimizer, since it last sent this fragment.
+    is_last: bool  # It will take no further step.
+    packed: bytearray
+
+
+class Account(Struct, frozen=True):
+    """A rank's pass, for the closing line."""
+
+    batches: int = 0
+    seconds: float = 0
+    waited: float = 0
+    broke_off: bool = False
+    not_finite: str = ""  # The name of a weight or a buffer.
+
+
+class Holding(Struct, frozen=True, tag="together.holding"):
+    """A checksum of each part of the sender's state, at the start or the end of the pass."""
+
+    stage: int
+    claim: tuple[int, ...]  # The state of the rank with the greatest is the one to keep.
+    account: Account
+    gone: list[int]
+    checksums: dict[str, int]
+    is_settled: bool = False
+
+
+class Fill(Struct, frozen=True, tag="together.fill"):
+    """The parts in which the receiver differed, exactly."""
+
+    stage: int
+    parts: dict[str, bytes]
+
+
+class BreakOff(Struct, frozen=True, tag="together.break"):
+    """Take no further batch."""
+
+
+Message = Hello | Note | Piece | Holding | Fill | BreakOff

@@ -1,0 +1,37 @@
+"""The words that end a pass. They are alike on all ranks, so the notebook shows them once."""
+
+from collections.abc import Collection, Mapping
+
+from nbdist.features.together.messages import Account
+from nbdist.ranks import name_ranks, name_with_hosts
+from nbdist.wording import format_duration
+
+
+def summarize(
+    accounts: Mapping[int, Account], count: int, left: Collection[int], hosts: Mapping[int, str]
+) -> str:
+    seconds = [account.seconds for account in accounts.values()]
+    waiting = sum(account.waited for account in accounts.values()) / max(sum(seconds), 1e-9)
+    shares = ", ".join(f"rank {rank} took {it.batches:,}" for rank, it in sorted(accounts.items()))
+    breakers = [rank for rank, account in accounts.items() if account.broke_off]
+    taken = sum(account.batches for account in accounts.values())
+    amount = f"{taken:,} of {count:,}" if breakers and taken < count else f"{count:,}"
+    line = (
+        f"{amount} batch{'es' * (count != 1)} in {format_duration(max(seconds))}: {shares}. "
+        f"Waiting: {waiting:.0%}."
+    )
+    if breakers and taken < count:
+        line += f" The loop ended early on {name_ranks(breakers)}."
+    if left:
+        line += f" Went on without {name_with_hosts(left, hosts)}, which left during the pass."
+    return line
+
+
+def describe_nan(accounts: Mapping[int, Account], hosts: Mapping[int, str]) -> str:
+    """Empty if all was finite."""
+    places = [
+        f"`{account.not_finite}` on {name_with_hosts([rank], hosts)}"
+        for rank, account in sorted(accounts.items())
+        if account.not_finite
+    ]
+    return f"a NaN or an infinity is in {', and in '.join(places)}" if places else ""
