@@ -3,25 +3,34 @@ import compileall
 import os
 import platform
 import tempfile
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import cells, collectives, link, scale, sharing, soak
+from benchmarks import cells, collectives, link, scale, sharing, soak, training
+from benchmarks import map as mapping
 
 PARTS = {
     "cells": cells.measure,
     "collectives": collectives.measure,
     "link": link.measure,
+    "map": mapping.measure,
     "scale": scale.measure,
     "sharing": sharing.measure,
     "soak": soak.measure,
+    "training": training.measure,
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="run.py bench", description="Measure nbdist.")
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all but soak")
-    chosen = parser.parse_args().parts or [part for part in PARTS if part != "soak"]
+    parser.add_argument(
+        "--cases", nargs="+", choices=training.CASES, default=(), help="only these of training"
+    )
+    arguments = parser.parse_args()
+    PARTS["training"] = partial(training.measure, cases=arguments.cases)
+    chosen = arguments.parts or [part for part in PARTS if part != "soak"]
     if unknown := set(chosen) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()!r}")
     print(

@@ -23,6 +23,7 @@ FOLDER = Path(__file__).resolve().parent
 IMAGES = FOLDER.parent / "docs" / "images"
 HOST = "laptop"
 WIDGET = "application/vnd.jupyter.widget-view+json"
+UNDERSTUDY = "nbdist-understudy"  # Marks the hidden copy of a widget's picture.
 
 
 def execute(path: Path, folder: Path, ranks: int = 2) -> nbformat.NotebookNode:
@@ -50,7 +51,12 @@ def tidy(notebook: nbformat.NotebookNode) -> None:
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         for output in cell.outputs:
             output.get("data", {}).pop(WIDGET, None)
-        cell.outputs = [output for output in cell.outputs if output.get("data") != {}]
+        cell.outputs = [
+            output
+            for output in cell.outputs
+            if output.get("data") != {}
+            and UNDERSTUDY not in output.get("data", {}).get("text/html", "")
+        ]
 
 
 def check_anonymous(name: str, text: str, folder: Path) -> None:

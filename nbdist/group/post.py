@@ -7,7 +7,6 @@ reads nothing more from it in that cell, and tells the others to do likewise.
 
 import itertools
 import sys
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import cast
@@ -17,6 +16,7 @@ from nbdist.group.coordinator import SLICE, Coordinator
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.rules.calls import Call, CellRun, Stage
 from nbdist.group.rules.messages import Fault, Knock, Left, Letter, Message
+from nbdist.machine import clock
 
 SILENT_TICKS = 30  # A machine that loses its power or its cable closes no connection.
 _PAGE = 128 << 10  # Each page is a sign of life, however slow the link.
@@ -79,7 +79,7 @@ class Channel:
         """Until `wake`, as a recv from any of `ranks` would: with the guard's watch and errors."""
         coordinator = self._coordinator
         where = name_line(users_frame(sys._getframe()), coordinator.cell_number_of)
-        call = Call(self._name, tuple(ranks), where, self.run, time.time())
+        call = Call(self._name, tuple(ranks), where, self.run, clock.now())
         call.key = (f"letters to {self.rank}", self.run.cell.id, next(self._waits))
         call.is_collective, call.stage = False, Stage.WAITING
         call.fault = self.run.ended or self.fault
@@ -87,7 +87,7 @@ class Channel:
         blocked = coordinator.block(call)
         while call.stage is Stage.WAITING and not call.fault and not held_interrupts.pending():
             coordinator.sleep(SLICE)
-        call.matched = time.time()
+        call.matched = clock.now()
         coordinator.unblock(blocked)
         self._wait = None
         self._notice_deaths()

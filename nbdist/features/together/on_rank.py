@@ -9,7 +9,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from nbdist.errors import CollectiveError, NbdistError, describe
@@ -20,6 +19,7 @@ from nbdist.features.together.one_pass import Pass, open_pass
 from nbdist.features.together.trainee import Trainee
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.post import Post
+from nbdist.group.solo import is_solo
 
 if TYPE_CHECKING:  # `together` also works outside a rank, where its kernel is slow to import.
     from nbdist.rank.rank_host import RankHost
@@ -51,7 +51,7 @@ def together(
     """
     if _host is None or _host.cell is None or len(_host.cell.ranks) == 1:
         return loader
-    if not _host.world or (dist.is_initialized() and dist.get_world_size() == 1):
+    if not _host.world or is_solo():
         return loader
     check_arguments(loader, model, optimizer, scheduler)
     return _SharedLoader(_host, loader, (model, optimizer, scheduler))
