@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from nbdist.api import Cluster
     from nbdist.features.checkpoints.on_rank import save
     from nbdist.features.metrics.on_rank import log
+    from nbdist.features.together.on_rank import together
     from nbdist.group.standalone import init_process_group
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "init_process_group",
     "log",
     "save",
+    "together",
 ]
 
 # Imported on first use: the notebook and the agent must start without torch.
@@ -39,6 +41,7 @@ _LAZY = {
     "init_process_group": "nbdist.group.standalone",
     "log": "nbdist.features.metrics.on_rank",
     "save": "nbdist.features.checkpoints.on_rank",
+    "together": "nbdist.features.together.on_rank",
 }
 
 

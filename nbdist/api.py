@@ -59,8 +59,11 @@ class Cluster:
         backend: str = "auto",
         env: Mapping[str, str] | None = None,
         plain: bool = False,
+        compress: bool = False,
     ) -> None:
-        settings = Settings.checked(n, remote, gpus, device, address, port, backend, env, plain)
+        settings = Settings.checked(
+            n, remote, gpus, device, address, port, backend, env, plain, compress
+        )
         self._start(settings, Screen(), timeout, lambda host: None)
 
     def _start(

@@ -8,6 +8,7 @@ import sys
 from nbdist.features.bench import on_rank as bench
 from nbdist.features.checkpoints import on_rank as checkpoints
 from nbdist.features.completion import on_rank as completion
+from nbdist.features.compress import on_rank as compress
 from nbdist.features.debugger import on_rank as debugger
 from nbdist.features.files import on_rank as files
 from nbdist.features.journal import on_rank as journal
@@ -19,6 +20,7 @@ from nbdist.features.resync import on_rank as resync
 from nbdist.features.scripts import on_rank as scripts
 from nbdist.features.share import on_rank as share
 from nbdist.features.spawning import on_rank as spawning
+from nbdist.features.together import on_rank as together
 from nbdist.features.values import on_rank as values
 from nbdist.features.widgets import on_rank as widgets
 from nbdist.protocol.launch import Launch
@@ -43,6 +45,7 @@ _FEATURES = (
     bench,
     checkpoints,
     completion,
+    compress,
     debugger,
     files,
     journal,
@@ -54,6 +57,7 @@ _FEATURES = (
     scripts,
     share,
     spawning,
+    together,
     values,
     widgets,
 )
