@@ -6,11 +6,12 @@ All state here changes on that thread. Other threads read `attendance`, and post
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import zmq
+from msgspec import structs
 
 from nbdist.cluster import roster_events as e
 from nbdist.cluster.attendance import Attendance, Member, MemberId
@@ -43,6 +44,8 @@ class Server:
         self.links: dict[MemberId, MemberLink] = {}  # Of the members that have not left.
         self.local_keys = KeyPair.random()
         self.keys = keys.identity() if settings.remote else KeyPair.random()
+        self.local_door_key = self.keys.public
+        self._former_door: Door | None = None  # The local agent's, once the LAN has another.
         self._settings = settings
         self._roster = Roster(settings.local, settings.remote)
         self._listeners: defaultdict[type, list[Callable[[Any], object]]] = defaultdict(list)
@@ -94,6 +97,25 @@ class Server:
         """Let new machines take the vacant ranks, until `stop_inviting`. Returns the code."""
         return self.do(self._invite)
 
+    def open_to_other_machines(self, settings: Settings) -> None:
+        """For a cluster that began on this machine alone. Failing changes nothing."""
+
+        def open_door() -> None:
+            before = self._settings, self._address, self.keys
+            self._settings, self._address = settings, settings.address or "0.0.0.0"
+            try:
+                self.keys = keys.identity()
+                self._invite()
+                port = settings.port + 1
+                door = Door(self.loop, self._address, port, self.keys, self._admits, self._read)
+            except BaseException:
+                self._close_invitation()
+                self._settings, self._address, self.keys = before
+                raise
+            self._former_door, self._door = self._door, door
+
+        self.do(open_door)
+
     def stop_inviting(self) -> None:
         if self._invitation:
             self._invitation.expired = True
@@ -136,10 +158,10 @@ class Server:
             case e.Readmit(member):
                 self._transmit(member.id, *self.links[member.id].delivery.tick())
             case e.KeepWaiting(member):
-                self._door.send(member.id, frames.encode(0, frames.Queued()))
+                self._send(member.id, frames.encode(0, frames.Queued()))
             case e.TurnAway(member, reason):
                 self.last_refusal = f"{member.host.name} was turned away. {reason}"
-                self._door.send(member.id, frames.encode(0, frames.Refused(reason)))
+                self._send(member.id, frames.encode(0, frames.Refused(reason)))
             case e.HangUp(name, how):
                 del self.links[name]
                 self.board.abandon((name, None), how)
@@ -152,7 +174,8 @@ class Server:
             for name in self.links:
                 self._transmit(name, Goodbye())
         finally:
-            self._door.close()
+            for door in filter(None, (self._door, self._former_door)):
+                door.close()
             self._close_invitation()
             self.loop.close()
 
@@ -190,9 +213,12 @@ class Server:
             return True
         return bool(self._settings.remote) and keys.knows_worker(key)
 
+    def _send(self, name: MemberId, parts: Sequence[bytes | memoryview]) -> bool:
+        return any(door.send(name, parts) for door in (self._door, self._former_door) if door)
+
     def _transmit(self, name: MemberId, header: Header, payload: bytes | memoryview = b"") -> None:
         link = self.links[name]
-        if not self._door.send(name, frames.encode(link.epoch, header, payload)):
+        if not self._send(name, frames.encode(link.epoch, header, payload)):
             link.connected = False
             self.loop.post(partial(self._report_presence, name))
 
@@ -222,7 +248,7 @@ class Server:
             epoch, header, payload = frames.decode([part.buffer for part in parts])
         except frames.OtherProtocol:
             self._note_other_release()
-            self._door.send(name, [frames.PROTOCOL])
+            self._send(name, [frames.PROTOCOL])
             return
         except ValueError:
             return
@@ -241,7 +267,7 @@ class Server:
         elif link and epoch == link.epoch:
             self._on_frame(name, link, header, payload)
         else:
-            self._door.send(name, frames.encode(epoch, frames.Stranger()))
+            self._send(name, frames.encode(epoch, frames.Stranger()))
 
     def _on_frame(
         self, name: MemberId, link: MemberLink, header: Header, payload: memoryview
@@ -250,6 +276,10 @@ class Server:
         self._report_presence(name)
         if isinstance(header, Pong):
             link.on_pong(header)
+            host = self.attendance.members[name].host
+            found = structs.replace(host, address=header.address, dialled=header.dialled)
+            if header.address and found != host:
+                self.tell(e.Moved(name, found))
         elif isinstance(header, Data | Sync):
             whole, answers = link.delivery.receive(header, payload, time.perf_counter())
             for answer in answers:
@@ -262,6 +292,8 @@ class Server:
         slot = packet.slots[0] if packet.slots else None
         if end := end_if_unreadable(packet, slot or 0):
             packet = unpack(end)
-        rank = self.attendance.members[name].ranks[slot or 0]
+        member = self.attendance.members[name]
+        if (rank := member.ranks[0] if slot is None else member.rank_at(slot)) is None:
+            return  # The last words of a rank that was removed.
         caller = Caller(lambda it: self.send({name: it}), packet.slots, packet.call, rank)
         self.board.dispatch(packet, (name, slot), caller)
