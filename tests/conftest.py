@@ -1,6 +1,7 @@
 """Clusters are slow to start, so tests share these. A test leaves them idle and whole."""
 
 import compileall
+import signal
 
 import pytest
 
@@ -10,6 +11,8 @@ from tests.support.workers import init_line, joined
 
 
 def pytest_configure(config):
+    # A shell's background job starts deaf to Ctrl-C, and so would every program that it starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Where Python may not write bytecode, each of hundreds of processes would compile it again.
     compileall.compile_dir(config.rootpath / "nbdist", quiet=2)
 

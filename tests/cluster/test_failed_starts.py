@@ -27,7 +27,6 @@ def stop_at(owner, name):
 
 def test_a_deferred_stop_comes_at_the_end_of_its_block():
     steps = []
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts deaf.
 
     with pytest.raises(KeyboardInterrupt), stop_deferred():
         signal.raise_signal(signal.SIGINT)

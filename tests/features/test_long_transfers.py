@@ -42,7 +42,7 @@ def test_two_gibibytes_go_each_way_while_status_answers(tmp_path, monkeypatch):
     with nbdist.Cluster(1, device="cpu") as cluster, ThreadPoolExecutor(1) as pool:
         cluster.run("import os; pid = os.getpid()")
         rank = psutil.Process(cluster.pull("pid"))
-        agent = next(it for it in rank.parents() if "nbdist.agent" in " ".join(it.cmdline()))
+        agent = next(it for it in rank.parents() if "local_agent_main" in " ".join(it.cmdline()))
         idle = rank.memory_info().rss
         moving.set()
         watching = pool.submit(watch, cluster, agent, rank)

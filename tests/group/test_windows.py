@@ -82,9 +82,10 @@ def test_gather_single_of_the_newest_torch(pcs):
 def test_a_store_opens_without_a_warning(pcs):
     pcs.run("""
         import warnings
+        from nbdist.machine.addresses import free_port
         from nbdist.open_servers.tcp_store import OpenStore
         with warnings.catch_warnings(action="error"):
-            OpenStore("127.0.0.1", 0).close()
+            OpenStore("127.0.0.1", free_port("127.0.0.1")).close()
     """)
 
 
