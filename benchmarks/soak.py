@@ -1,6 +1,6 @@
-"""The long soak: 500 random faults in training on four hosts. Needs root on Linux.
+"""The long soak: 1,000 random faults in training on four hosts. Needs root on Linux.
 
-NBDIST_SOAK_SEED and NBDIST_SOAK_BACKEND choose another run.
+NBDIST_SOAK_SEED, NBDIST_SOAK_BACKEND and NBDIST_SOAK_FAULTS (100 or more) choose another run.
 """
 
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.figures import at_most, report
 from tests.support.soak import WEIGHTS, soaking
 
-_FAULTS = 500
+_FAULTS = int(os.environ.get("NBDIST_SOAK_FAULTS", "1000"))
 _WINDOW = 50
 
 

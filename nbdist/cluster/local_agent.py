@@ -24,7 +24,6 @@ class LocalAgent:
         require_torch()
         self._server, self._settings, self._folder = server, settings, folder
         self._scratch = tempfile.mkdtemp(prefix="nbdist-")
-        self._notebook_key = server.keys.public
         self._failure = ""
         self._ending = False
         self._lock = threading.Lock()
@@ -44,7 +43,7 @@ class LocalAgent:
         server, settings = self._server, self._settings
         launch = LocalAgentLaunch(
             *server.local_endpoint,
-            self._notebook_key,
+            server.local_door_key,
             server.local_keys.secret,
             settings.local,
             settings.gpus,

@@ -2,6 +2,7 @@
 
 import re
 
+import psutil
 import pytest
 
 from tests.support import resizing
@@ -138,7 +139,7 @@ def test_a_mesh_of_the_old_shape_works_and_the_old_shards_are_kept(cluster):
     assert cell.text == "[ranks 0-1] 32.0"
 
 
-def test_two_then_three_then_two_ranks_match_one_process_though_rank_0s_machine_leaves(cluster):
+def test_three_then_two_ranks_match_one_process_though_rank_0s_machine_leaves(cluster):
     cluster.run(f"{cluster.init} -n 2 --remote 2", 240)  # The worker is still waiting.
     cluster.run(resizing.RESYNC)
     cluster.run("%dist_remove 1")
@@ -175,3 +176,18 @@ def test_smaller_numbers_drop_a_rank_that_is_gone(cluster):
 
     resizing.train(cluster)
     resizing.check_against_one_process(cluster, sizes=[2, 4, 3, 3, 2, 2, 1])
+
+
+def test_a_cell_that_a_frozen_rank_holds_up_names_it_and_removal_frees_the_others(cluster):
+    cluster.run("%dist_init -n 3 --device cpu", 240)
+    frozen, dying = (psutil.Process(pid_of(cluster, rank)) for rank in (1, 2))
+    frozen.suspend()
+    dying.kill()
+    wait_for(lambda: "starting" in cluster.run("%dist_status").text, "the death to be noticed")
+
+    cell = cluster.begin("%distributed --ranks 0,2 1")
+    cell.wait_for_text(r"waiting for rank 1 .*`%dist_remove 1`")
+    cell.stop()
+    cluster.run("%dist_remove 1")
+
+    assert cluster.on_ranks(SUM).text == "[ranks 0-1] 3"

@@ -8,10 +8,14 @@ from nbdist.cluster import roster_events as e
 from nbdist.cluster.attendance import Member
 from nbdist.cluster.roster import RETRY_TICKS, Roster
 from nbdist.protocol.frames import Held, Hello, Host
-from nbdist.protocol.messages import Died
+from nbdist.protocol.messages import REMOVED, Died
 from nbdist.protocol.reports import Cell
 
 DEATH = Died("exit status 1", "")
+HAPPENINGS = [
+    *("tick", "form", "form", "cut", "end", "die", "restart", "cell", "join"),
+    *("grow", "newcomer", "remove", "revenant"),
+]
 _names = itertools.count()
 
 
@@ -109,6 +113,49 @@ def test_a_cell_that_a_restarted_notebook_finds_keeps_its_rank_busy():
     assert states(roster) == ["starting"]
 
 
+def test_an_agent_that_comes_back_under_its_name_for_another_rank_leaves_no_seat_empty():
+    roster, (first, second) = formed("a", "b")
+    for member in (first, second):
+        roster.handle(e.MemberLeft(member.id, "ended"))
+    claimant = Member(first.id, first.key, Hello(first.host, 1, 1))
+    roster.handle(e.Applied(claimant, invited=True))
+    roster.handle(e.Applied(agent("c"), invited=True))
+
+    assert [roster.attendance.member_of(rank).host.name for rank in (0, 1)] == ["c", "a"]
+
+
+def test_the_cluster_grows_only_once_every_new_machine_is_there():
+    roster, _ = formed("b")
+    roster.handle(e.GrowthAsked(remote=2))
+
+    roster.handle(e.Applied(agent("c"), invited=True))
+    assert states(roster) == ["idle"]
+    actions = roster.handle(e.Applied(agent("a"), invited=True))
+
+    assert (actions[0], actions[-1]) == (e.Resized({0: 0}, 3), e.FormGroup((0, 1, 2), frozenset()))
+    assert list(roster.attendance.host_names.values()) == ["b", "a", "c"]
+
+
+def test_a_machine_that_was_removed_while_away_is_told_to_end_its_ranks():
+    roster, (away, _) = formed("a", "b")
+    roster.handle(e.WentQuiet(away.id, 4))
+    roster.handle(e.RemovalAsked((0,)))
+    assert roster.handle(e.RemovalDone())[0] == e.Resized({1: 0}, 1)
+
+    back = Member(away.id, away.key, Hello(away.host, 1, None, Held((0,), (0,), 0, {})))
+
+    assert roster.handle(e.Applied(back, invited=True)) == [e.TurnAway(back, REMOVED)]
+
+
+def test_a_new_address_during_an_attempt_calls_for_another():
+    roster, (first, _) = formed("a", "b")
+    roster.handle(e.RestartAsked((1,)))
+    roster.handle(e.Moved(first.id, Host("a", "Windows", "", "", "10.0.0.9", "")))
+
+    assert roster.handle(e.FormingEnded()) == [e.FormGroup((0, 1), frozenset())]
+    assert roster.attendance.hosts[0].address == "10.0.0.9"
+
+
 class World:
     """The machines around a roster. It knows which kernels have really met each other."""
 
@@ -120,6 +167,7 @@ class World:
         self.kernels = {}  # By rank: a number for each process.
         self.met = {}  # By kernel: those that it last formed a group with.
         self.attempt = None
+        self.places = {}  # By kernel: its rank and the size, in the last attempt that it completed.
         self.cells = {}
         self.history = []
         self.apply(agent("laptop", local=True))
@@ -151,33 +199,40 @@ class World:
             case e.Mourn(rank):
                 assert action.cell == self.cells.pop(rank, None)
                 self.kernels.pop(rank, None)
+            case e.Resized(numbers):
+                assert not self.cells
+                assert list(numbers) == sorted(numbers)
+                assert list(numbers.values()) == list(range(len(numbers)))
+                self.kernels = {numbers[at]: it for at, it in self.kernels.items() if at in numbers}
             case e.FormGroup(ranks, fresh):
                 assert self.attempt is None, "Two attempts at once."
                 assert not self.attendance.ranks_in("gone", among=ranks)
                 for rank in ranks:
                     if rank in fresh or rank not in self.kernels:
-                        assert rank not in self.attendance.in_group, "That would cost variables."
+                        assert not self.attendance.seats[rank].formed, "That would cost variables."
                         self.kernels[rank] = next(_names)
-                self.attempt = {self.kernels[rank] for rank in ranks}
+                self.attempt = {self.kernels[rank]: (rank, self.attendance.size) for rank in ranks}
 
     def end_attempt(self, succeed):
         attempt, self.attempt = self.attempt, None
         # A failure may come after the ranks have given up on the others, or before they have met.
-        self.met |= dict.fromkeys(attempt, attempt if succeed else frozenset())
+        self.met |= dict.fromkeys(attempt, frozenset(attempt if succeed else ()))
+        self.places |= attempt if succeed else {}
         self.tell(e.FormingEnded("" if succeed else "it failed"))
 
     def check(self):
         attendance = self.attendance
         places = [(seat.member, seat.slot) for seat in attendance.seats if seat.member]
+        assert len(places) == attendance.size or not self.met
         assert max(Counter(places).values()) == 1
         assert {name for name, _ in places} == attendance.members.keys()
         assert {it.id for it in attendance.machines if not it.left} == self.links.keys()
         for name in self.links:
-            ranks = attendance.members[name].ranks
-            seats = [attendance.seats[rank] for rank in ranks]
-            assert [(it.member, it.slot) for it in seats] == [
-                (name, at) for at in range(len(ranks))
-            ]
+            member = attendance.members[name]
+            seats = [attendance.seats[rank] for rank in member.ranks]
+            assert [(it.member, it.slot) for it in seats] == [(name, at) for at in member.slots]
+        for rank in attendance.in_group:
+            assert self.places[self.kernels[rank]] == (rank, attendance.size)
         assert all(self.kernels.get(rank) in self.met for rank in attendance.in_group)
         assert {at: it.cell for at, it in enumerate(attendance.seats) if it.cell} == self.cells
         assert attendance.forming == (self.attempt is not None)
@@ -191,7 +246,7 @@ class World:
         rank = dice.randrange(attendance.size)
         member = attendance.member_of(rank)
         host, procs = member.host.name, len(member.ranks)
-        match dice.choice(["tick", "form", "form", "cut", "end", "die", "restart", "cell", "join"]):
+        match dice.choice(HAPPENINGS):
             case "tick":
                 self.tell(e.Tick())
             case "form" if self.attempt:
@@ -212,8 +267,31 @@ class World:
                 self.tell(e.CellBegan(cell))
             case "join":
                 self.apply(agent(host, procs, member.local), invited=dice.random() < 0.3)
+            case "grow":
+                self.tell(e.GrowthAsked(dice.randrange(2), dice.randrange(3)))
+            case "newcomer":
+                self.apply(agent(f"pc{next(_names)}", dice.randint(1, 2)))
+                if not attendance.local_ranks:
+                    self.apply(agent("laptop", local=True))
+            case "revenant" if member.left and not member.local:
+                self.apply(Member(member.id, member.key, member.hello))
+            case "remove" if attendance.size > len(leaving := {rank, *self.cells}):
+                self.remove(leaving)
+
+    def remove(self, ranks):
+        kept = [it for at, it in sorted(self.kernels.items()) if at not in ranks]
+        self.history.append(asked := e.RemovalAsked(tuple(ranks)))
+        for action in self.roster.handle(asked):
+            self.obey(action)
+        resized, *others = self.roster.handle(e.RemovalDone())
+        self.obey(resized)
+        assert [it for _, it in sorted(self.kernels.items())] == kept
+        for action in others:
+            self.obey(action)
+        self.check()
 
     def calm_down(self):
+        self.tell(e.GrowthAsked())
         for member in self.attendance.machines:
             if member.left:
                 self.apply(agent(member.host.name, len(member.ranks), member.local), invited=False)

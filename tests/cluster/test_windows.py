@@ -1,15 +1,16 @@
 """Real Windows builds of Python and torch under Wine, as workers of a Linux notebook."""
 
 import re
+from contextlib import ExitStack
 
 import pytest
 
-from tests.support import stopping
+from tests.support import resizing, stopping
 from tests.support.notebook import Notebook
 from tests.support.ops import check_ops
 from tests.support.waiting import wait_for
 from tests.support.windows import windows_python
-from tests.support.workers import init_line, joined
+from tests.support.workers import JOIN_LINE, Worker, init_line, joined
 
 pytestmark = pytest.mark.slow
 
@@ -18,10 +19,13 @@ pytestmark = pytest.mark.slow
 def windows(tmp_path_factory):
     folder = tmp_path_factory.mktemp("windows")
     options = [{"python": windows_python(), "arguments": ["--rank", rank]} for rank in "01"]
+    init = init_line(2)
     with (
         Notebook(folder / "laptop") as notebook,
-        joined(notebook, init_line(2), folder, *options) as (*notebook.workers, started),
+        joined(notebook, init, folder, *options) as (*notebook.workers, started),
+        ExitStack() as notebook.closing,
     ):
+        notebook.init = init
         assert started.error is None, started.traceback
         assert started.text.count("Windows") == 2
         assert "zmq" not in started.text
@@ -72,6 +76,25 @@ def test_a_mismatch_names_both_sides_and_nobody_dies(prepared, case):
 
 def test_a_killed_rank_is_named_and_replaced(prepared):
     stopping.check_death(prepared, "os.kill(os.getpid(), 9)", "9")
+
+
+def test_a_model_trains_on_two_then_three_then_two_ranks_as_rank_0s_pc_leaves(windows):
+    windows.on_ranks(resizing.SETUP)
+    resizing.train(windows)
+    folder, init = windows.folder.parent / "third", windows.init.replace("--remote 2", "--remote 3")
+    waiting = windows.begin(init)
+    address, code = waiting.wait_for_text(JOIN_LINE).groups()
+    third = Worker(folder, address, "--code", code, python=windows_python())
+    windows.workers.append(windows.closing.enter_context(third))
+    assert waiting.wait(240).error is None, waiting.traceback
+    windows.run(resizing.RESYNC)
+    resizing.train(windows)
+
+    windows.run("%dist_remove 0")
+
+    windows.workers.pop(0).wait_for_text("removed this machine's ranks")
+    resizing.train(windows)
+    resizing.check_against_one_process(windows, sizes=[2, 3, 2])
 
 
 def test_no_descendant_survives_a_killed_worker(windows):

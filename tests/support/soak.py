@@ -61,6 +61,14 @@ assert all(each == weights[0] for each in weights), weights
 assert len(begun) == len(set(begun)), 'a cell ran twice'
 print(token, os.getpid())
 """
+_TRAINS_AS_ONE = """
+globals().pop('half', None)  # It ended with the cluster's former size.
+step()
+weights = [None] * world_size
+dist.all_gather_object(weights, [p.double().sum().item() for p in model.parameters()])
+assert all(each == weights[0] for each in weights), weights
+print(world_size)
+"""
 # What the victim does after a few good steps, and what the others do meanwhile.
 _MISTAKES = {
     "raise in forward": ("step(boom, 'forward')", "step()"),
@@ -89,6 +97,11 @@ WEIGHTS = dict.fromkeys(_MISTAKES, 5) | {
     "notebook restart": 2,
     "rank killed": 3,
     "worker killed": 2,
+    "worker killed behind a firewall": 1,
+    "firewall": 3,
+    "removal and join": 2,
+    "new address": 3,
+    "slow link": 3,
 }
 
 
@@ -104,7 +117,7 @@ class Findings:
 class Soak:
     def __init__(self, notebook, hosts, workers, stack, backend, seed):
         self.findings = Findings()
-        self._notebook, self._hosts, self._workers, self._stack = notebook, hosts, workers, stack
+        self._notebook, self._hosts, self._workers, self._stack = notebook, [*hosts], workers, stack
         self._init = INIT + backend
         self.dice = random.Random(seed)
         self._number = 0
@@ -136,7 +149,7 @@ class Soak:
 
     def _end(self, cell, error):
         assert cell.wait(_HANG_SECONDS).error == error, f"{cell.text}\n{cell.traceback}"
-        self._diverged = "%dist_resync" in cell.settle()
+        self._diverged = "now differ" in cell.settle()
 
     def _set_up(self, replaced=None):
         before, self._identities = self._identities, _identities(self._run(_SETUP))
@@ -216,15 +229,59 @@ class Soak:
         self._set_up(victim)
         return now
 
-    def _worker_killed(self):
+    def _worker_killed_behind_a_firewall(self):
+        self._worker_killed(sends_resets=False)
+
+    def _worker_killed(self, sends_resets=True):
         victim, cell = self.dice.randrange(1, RANKS), self._training()
+        folder, host = self._workers[victim].folder, self._hosts[1 + victim]
+        if not sends_resets:
+            host.send_no_resets()
         self._workers[victim].kill()
         self._end(cell, "RemoteError")
-        folder, host = self._workers[victim].folder, self._hosts[1 + victim]
+        host.heal()
         worker = self._stack.enter_context(Worker(folder, self._hosts[0].address, host=host))
         self._workers[victim] = worker
         worker.wait_for_text(f"Running rank {victim}")
         self._set_up(victim)
+
+    def _firewall(self):
+        """A PC drops incoming connections in silence, while the group gets over a mistake."""
+        host = self.dice.choice(self._hosts[1:])
+        host.block_incoming()
+        self._mistake(self.dice.choice(list(_MISTAKES)))
+        assert self._run(_USABLE).text.count("tensor([10.])") == RANKS
+        host.heal()
+
+    def _new_address(self):
+        cell = self._training(f"end{self._number}")
+        self.dice.choice(self._hosts).change_address()
+        self._let_finish()
+        if cell.wait(_HANG_SECONDS).error:  # A transfer that was under way may be cut short.
+            assert "RemoteError" in cell.traceback, cell.traceback
+        self._diverged = "now differ" in cell.settle()
+
+    def _slow_link(self):
+        host = self.dice.choice(self._hosts)
+        cell = self._training(f"end{self._number}")
+        host.shape(self.dice.choice([1, 5, 20]))
+        self._let_finish()
+        self._end(cell, None)
+        host.shape(None)
+
+    def _removal_and_join(self):
+        """The worker waits for the next `%dist_init`, and comes back as the last rank."""
+        victim = self.dice.randrange(1, RANKS)
+        self._notebook.run(f"%dist_remove {victim}", _HANG_SECONDS)
+        assert self._run(_TRAINS_AS_ONE).text.endswith(f"] {RANKS - 1}")
+        self._notebook.run(self._init, _HANG_SECONDS)
+        self._notebook.run("%dist_resync model optimizer step", _HANG_SECONDS)
+        assert self._run(_TRAINS_AS_ONE).text.endswith(f"] {RANKS}")
+        self._workers.append(self._workers.pop(victim))
+        self._hosts.append(self._hosts.pop(1 + victim))
+        staying = [self._identities[rank] for rank in range(RANKS) if rank != victim]
+        self._identities = dict(enumerate(staying))
+        self._set_up()
 
     def _footprint(self):
         """Of the processes that are never killed, since only they can show a leak."""

@@ -1,0 +1,74 @@
+"""`%dist_resync` on ranks that lack the names. Growing a cluster tests it on a training model."""
+
+import pytest
+
+ON_RANK_1 = """
+from torch import nn
+class Doubler(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(2, 2, 2).to(memory_format=torch.channels_last)
+doubler = Doubler().to(device)
+stepper = torch.optim.SGD(doubler.parameters(), lr=0.5)
+aliases = doubler.state_dict()
+def whoami():
+    return rank, helper()
+def helper():
+    return nn.Tanh.__name__
+share = torch.utils.data.DistributedSampler(range(4))
+"""
+NAMES = "Doubler doubler stepper aliases whoami helper share".split()  # noqa: SIM905
+
+
+@pytest.fixture
+def uneven(local):
+    local.on_ranks(ON_RANK_1, "--ranks 1")
+    yield local
+    local.on_ranks(f"for name in {NAMES}: globals().pop(name, None)")
+
+
+def test_copies_are_tied_into_the_rank_that_gets_them(uneven):
+    assert "rank 1's" in uneven.run("%dist_resync aliases doubler whoami").text
+    uneven.run("%dist_resync stepper")
+
+    cell = uneven.on_ranks(
+        "print(whoami()); weight = doubler.conv.weight\n"
+        "assert stepper.param_groups[0]['params'][0] is weight\n"
+        "assert aliases['conv.weight'].equal(weight)\n"
+        "print(weight.stride(), weight.sum().item())"
+    )
+
+    assert cell.lines[:2] == ["[rank 0] (0, 'Tanh')", "[rank 1] (1, 'Tanh')"]
+    assert cell.lines[2].startswith("[ranks 0-1] (8, 1, 4, 2)")
+
+
+@pytest.mark.parametrize(
+    ("names", "advice"),
+    [
+        ("stepper", "tied to `doubler`"),
+        ("doubler share", "differs from rank to rank"),
+        ("doubler --from 0", "use --from 1"),
+        ("dubbler", "on any rank"),
+        ("rank", "its own `rank`"),
+    ],
+)
+def test_a_copy_that_would_be_wrong_is_refused_whole(uneven, names, advice):
+    assert advice in uneven.fail(f"%dist_resync {names}")
+    assert uneven.on_ranks("'doubler' in globals()", "--ranks 0").text == "[rank 0] False"
+
+
+@pytest.mark.slow
+def test_a_copy_lands_on_each_ranks_own_card(two_cards):
+    two_cards.on_ranks(
+        "wrapped = torch.nn.parallel.DistributedDataParallel(\n"
+        "    torch.nn.Linear(2, 2).to(device), device_ids=[gpu_id])\n"
+        "if rank == 1: del wrapped"
+    )
+    two_cards.run("%dist_resync wrapped")
+
+    cell = two_cards.on_ranks(
+        "wrapped(torch.full((2,), rank + 1.0)).sum().backward()\n"
+        "grad = wrapped.module.weight.grad; print(grad.device, grad[0, 0].item()); del wrapped"
+    )
+
+    assert cell.lines == ["[rank 0] cuda:0 1.5", "[rank 1] cuda:1 1.5"]
