@@ -82,7 +82,7 @@ TASKS: dict[str, tuple[Callable[..., nn.Module], Callable[..., torch.optim.Optim
     "transformer": (Transformer, functools.partial(torch.optim.AdamW, lr=0.008, fused=True)),
     "convolutional": (
         Convolutional,
-        functools.partial(torch.optim.SGD, lr=0.15, momentum=0.9, fused=True),
+        functools.partial(torch.optim.SGD, lr=0.3, momentum=0.9, fused=True),
     ),
 }
 

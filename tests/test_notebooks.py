@@ -9,7 +9,7 @@ from notebooks.refresh import FOLDER, WIDGET, check_anonymous, execute
 from tests.support import simulated_cuda
 from tests.support.pictures import SVG, drawn_values
 
-NAMES = ["Ops", "Training", "Debugging"]
+NAMES = ["Ops", "Training", "Debugging", "Faster"]
 
 
 @pytest.fixture(params=["auto", pytest.param("simulated CUDA", marks=pytest.mark.slow)])
@@ -66,6 +66,15 @@ def test_training_resumes_from_a_checkpoint_beside_the_notebook(run_notebook, tm
     trained = re.search(r"Test accuracy: (\S+)", text)[1]
     assert f"Restored after epoch 5: {trained}" in text
     assert (tmp_path / "digits.pt").exists() and "unseen digits are right" in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run_notebook", ["auto"], indirect=True)
+def test_faster_learns_about_as_much_together_as_alone(run_notebook):
+    text = whole_text(run_notebook("Faster"))
+
+    alone, both = map(float, re.search(r"Alone: (\S+) .* Together: (\S+)", text).groups())
+    assert text.count("100 batches in") == 6 and both < 1.1 * alone < 3
 
 
 @pytest.mark.slow

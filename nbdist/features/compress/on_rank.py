@@ -35,7 +35,7 @@ def install(host: RankHost) -> None:
 
     @functools.wraps(ddp._pre_forward)
     def pre_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if host.compress and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and host.compress and torch.is_grad_enabled():
             offer_hook(model)
         return plain_pre_forward(model, *args, **kwargs)
 
