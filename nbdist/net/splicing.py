@@ -2,8 +2,12 @@
 
 An end sends its ticket. The relay answers `WAIT` again and again until the other end has come, then
 `GO`. Everything after that is the ends' own.
+
+Each end then opens a lifeline, which carries nothing. A killed process resets a connection that has
+unread data, and a firewall may drop that; but its lifeline closes in good order.
 """
 
+import hashlib
 import socket
 import threading
 from contextlib import suppress
@@ -12,6 +16,10 @@ TICKET_BYTES = 32
 WAIT, GO = b".", b"!"
 WAIT_SECONDS = 1  # Between two `WAIT`s, and the longest that anything here takes to notice `ended`.
 _READ_BYTES = 256 << 10
+
+
+def lifeline_ticket(ticket: bytes) -> bytes:
+    return hashlib.sha256(ticket).digest()
 
 
 def splice(one: socket.socket, other: socket.socket, ended: threading.Event) -> None:

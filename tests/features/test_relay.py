@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from nbdist.features.relay.exchange import Exchange
-from nbdist.net.splicing import GO, TICKET_BYTES, WAIT
+from nbdist.net.splicing import GO, TICKET_BYTES, WAIT, lifeline_ticket
 from nbdist.protocol.reports import Peer
 from tests.support.waiting import HANG_SECONDS
 
@@ -52,6 +52,16 @@ def test_a_ticket_that_is_unknown_outdated_or_used_lets_nobody_in(exchange):
 
     for ticket in (bytes(TICKET_BYTES), outdated, used):
         assert exchange.show(ticket).recv(1) == b""
+
+
+def test_a_pair_is_parted_when_a_lifeline_closes(exchange):
+    ticket = exchange.issue(A, B)
+    one, other = exchange.show(ticket), exchange.show(exchange.issue(B, A))
+    assert outcome(one) == outcome(other) == GO
+
+    exchange.show(lifeline_ticket(ticket)).close()
+
+    assert other.recv(1) == b""
 
 
 def test_a_rank_that_comes_again_ends_its_stalled_connection(exchange):

@@ -2,7 +2,11 @@
 
 import pytest
 
+from nbdist.group.rules.calls import Call, CellRun
 from nbdist.group.rules.liveness import Finding, Knock, Liveness
+from nbdist.group.rules.matcher import Matcher
+from nbdist.group.rules.messages import Failed, Record, Signature
+from nbdist.protocol.reports import Cell
 
 
 def findings(liveness, knock, start, end):
@@ -64,3 +68,21 @@ def test_an_open_relay_is_no_sign_of_the_peer(peer):
     peer.on_closure(26)
 
     assert findings(peer, Knock.SILENT, 26, 100) == {}
+
+
+def test_a_call_that_a_lost_rank_had_begun_fails_on_both_and_the_next_one_pairs():
+    sent = []
+    matcher = Matcher(0, lambda rank, message: sent.append(message))
+    run = CellRun(Cell(1, 1, (0, 1)))
+    matcher.begin_cell(run)
+    key, fault = ("world", 1, 0), matcher.blame(1, "has died")
+    matcher.receive(1, Record(key, Signature("barrier", None, "", (), ()), "", None, None))
+
+    matcher.peer_died(1, fault)
+    matcher.peer_returned(1)
+
+    first, second = (Call("barrier", (0, 1), "", run, 0) for _ in range(2))
+    matcher.open(first, "world")
+    matcher.open(second, "world")
+    assert sent == [Failed(key, fault)]
+    assert (first.fault, second.fault, second.key) == (fault, None, ("world", 1, 1))

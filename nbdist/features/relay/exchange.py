@@ -10,10 +10,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from nbdist.net.splicing import GO, TICKET_BYTES, WAIT, WAIT_SECONDS, splice
+from nbdist.net.splicing import GO, TICKET_BYTES, WAIT, WAIT_SECONDS, lifeline_ticket, splice
 from nbdist.protocol.reports import Peer
 
 _TICKET_SECONDS = 5
+_LAST_WORDS_SECONDS = 2  # For what an end sent before its lifeline closed.
 _MOST_STRANGERS = 128  # Connections that have yet to show a ticket.
 
 
@@ -22,6 +23,7 @@ class _End:
     own: Peer
     other: Peer
     connection: socket.socket
+    lifeline: bytes  # The ticket for that, until it is used.
     ended: threading.Event = field(default_factory=threading.Event)
     has_partner: threading.Event = field(default_factory=threading.Event)
     partner: "_End | None" = None
@@ -71,29 +73,42 @@ class Exchange:
                     ).start()
 
     def _serve(self, connection: socket.socket) -> None:
-        if (end := self._admit(connection)) is None:
-            connection.close()
+        shown = _read_ticket(connection)
+        self._strangers.release()
+        if (end := self._admit(connection, shown)) is None:
+            with connection:
+                self._watch_if_lifeline(connection, shown)
         elif not self._hand_over(end):
             with suppress(OSError):
                 self._carry(end)
             self._dismiss(end)
 
-    def _admit(self, connection: socket.socket) -> _End | None:
-        """None for a stranger."""
-        connection.settimeout(_TICKET_SECONDS)
-        shown = b""
-        with suppress(OSError):
-            while len(shown) < TICKET_BYTES and (
-                more := connection.recv(TICKET_BYTES - len(shown))
-            ):
-                shown += more
-        self._strangers.release()
+    def _admit(self, connection: socket.socket, shown: bytes) -> _End | None:
         with self._lock:
             for ranks, (secret, own, other) in self._tickets.items():
                 if secrets.compare_digest(secret, shown):
                     del self._tickets[ranks]
-                    return _End(own, other, connection)
+                    return _End(own, other, connection, lifeline_ticket(secret))
         return None
+
+    def _watch_if_lifeline(self, connection: socket.socket, shown: bytes) -> None:
+        with self._lock:
+            owners = [
+                end
+                for end in self._ends.values()
+                if end.lifeline and secrets.compare_digest(end.lifeline, shown)
+            ]
+            if not owners:
+                return
+            owners[0].lifeline, ended = b"", owners[0].ended
+        connection.settimeout(WAIT_SECONDS)
+        with suppress(OSError):
+            while not ended.is_set():
+                with suppress(TimeoutError):
+                    connection.recv(1)
+                    break
+        ended.wait(_LAST_WORDS_SECONDS)
+        ended.set()
 
     def _hand_over(self, end: _End) -> bool:
         """Whether its partner was waiting. That one's thread then serves both."""
@@ -127,3 +142,12 @@ class Exchange:
                 each.connection.close()
                 if self._ends.get(each.keys) is each:
                     del self._ends[each.keys]
+
+
+def _read_ticket(connection: socket.socket) -> bytes:
+    connection.settimeout(_TICKET_SECONDS)
+    shown = b""
+    with suppress(OSError):
+        while len(shown) < TICKET_BYTES and (more := connection.recv(TICKET_BYTES - len(shown))):
+            shown += more
+    return shown

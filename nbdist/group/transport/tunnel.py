@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from nbdist.group.rules.liveness import Knock
-from nbdist.net.splicing import GO, WAIT, splice
+from nbdist.net.splicing import GO, WAIT, lifeline_ticket, splice
 from nbdist.protocol.reports import RelayTicket
 
 _PATIENCE = 8
@@ -80,6 +80,9 @@ class Tunnel:
             while (answer := relay.recv(1)) == WAIT and not (ended.is_set() or self._is_closed):
                 self._is_waiting = True
             self._is_waiting = False
-            if answer == GO:
+            if answer != GO:
+                return
+            with socket.create_connection(self._relay, _PATIENCE) as lifeline:
+                lifeline.sendall(lifeline_ticket(ticket.secret))
                 with self._enter_mesh() as mesh:
                     splice(relay, mesh, ended)
