@@ -99,3 +99,10 @@ def test_the_cluster_is_back_after_stop(local):
     cell.wait_for_text(r"ranks 0-1\] asleep")
     cell.stop().settle()
     assert local.on_ranks(SUM).lines == ["[ranks 0-1] 3"]
+
+
+@pytest.mark.slow
+def test_solo_beside_torchs_own_group(notebook):
+    notebook.run("%dist_init -n 2 --device cpu --plain")
+    assert notebook.on_ranks(SUM, "--solo").lines == ["[rank 0] 1", "[rank 1] 2"]
+    assert notebook.on_ranks(SUM).lines == ["[ranks 0-1] 3"]

@@ -1,0 +1,215 @@
+"""The cells of docs/libraries.md, with the real libraries, on hosts that share no disk."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.workers import SUM, lan
+
+pytestmark = pytest.mark.slow
+
+PAGE = (Path(__file__).parents[2] / "docs" / "libraries.md").read_text(encoding="utf-8")
+CELLS = {
+    section.partition("\n")[0]: re.findall(r"```python\n(.*?)```", section, re.DOTALL)
+    for section in PAGE.split("\n## ")
+}
+(SHARE,), *_ = CELLS.values()
+IMPORT_SECONDS = 400  # transformers, on a busy machine.
+APART = "training a separate model"
+
+TOOLS = """
+import itertools, time
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+def weights_of(model):
+    return torch.cat([it.detach().cpu().flatten() for it in model.parameters()])
+
+def agreed(model):
+    everyones = [None] * world_size
+    dist.all_gather_object(everyones, weights_of(model))
+    assert all(torch.equal(it, everyones[0]) for it in everyones), "The ranks' weights differ."
+    return everyones[0]
+
+def hang_in_step(number):
+    steps = itertools.count(1)
+    def hang(*_):
+        if next(steps) == number:
+            hook.remove()
+            print("\\nhanging", flush=True)
+            time.sleep(600)
+    hook = register_optimizer_step_post_hook(hang)
+"""
+
+
+def prepared(notebook):
+    notebook.run(SHARE)
+    notebook.on_ranks(TOOLS)
+    return notebook
+
+
+@pytest.fixture(scope="module")
+def pcs(tmp_path_factory):
+    with lan(tmp_path_factory.mktemp("lan"), init="%dist_init --remote 2 --device cpu") as notebook:
+        assert notebook.started.error is None, notebook.started.traceback
+        yield prepared(notebook)
+
+
+@pytest.fixture(scope="module")
+def cards(two_cards):
+    yield prepared(two_cards)
+    two_cards.run("%dist_share --stop")
+
+
+@pytest.fixture(params=["pcs", pytest.param("cards", marks=pytest.mark.gpu)])
+def cluster(request):
+    return request.getfixturevalue(request.param)
+
+
+def run(notebook, code):
+    cell = notebook.run(code, IMPORT_SECONDS)
+    assert APART not in cell.text and "made in a solo cell" not in cell.text, cell.text
+    return cell
+
+
+def stop_in_step(notebook, number, code):
+    cell = notebook.begin(f"%%distributed\nif rank == 1: hang_in_step({number})\n{code}")
+    cell.wait_for_text("hanging")
+    cell.stop().settle()
+    assert cell.error == "KeyboardInterrupt", cell.traceback
+
+
+def test_trainer(cluster):
+    train, resume = CELLS["Trainer"]
+    run(cluster, train)
+    cluster.on_ranks("early = agreed(trainer.model); assert trainer.args.world_size == 2")
+    cluster.on_ranks("assert trainer.model.device == device")
+    run(cluster, resume)
+    cluster.on_ranks(
+        "resumed = agreed(trainer.model); assert not torch.equal(resumed, early)\n"
+        "trainer = make_trainer('runs/unbroken', steps=8); trainer.train()\n"
+        "torch.testing.assert_close(agreed(trainer.model), resumed)"
+    )
+    again = "trainer = make_trainer('runs/stopped', steps=8); trainer.train({})"
+    stop_in_step(cluster, 3, again.format(""))
+    cluster.on_ranks(again.format("resume_from_checkpoint=True"))
+    cluster.on_ranks("torch.testing.assert_close(agreed(trainer.model), resumed)")
+
+
+def test_every_rank_ends_with_the_best_model(pcs):
+    run(pcs, CELLS["Trainer"][0].replace("runs/trainer", "runs/first"))
+    pcs.on_ranks(
+        "trainer = make_trainer('runs/best', steps=6)\n"
+        "trainer.args.greater_is_better = True  # So that the first checkpoint is the best.\n"
+        "trainer.train()\n"
+        "assert trainer.state.best_model_checkpoint.endswith('checkpoint-2')\n"
+        "short = make_trainer('runs/short', steps=2); short.train()\n"
+        "torch.testing.assert_close(agreed(trainer.model), agreed(short.model))"
+    )
+
+
+def test_lightning(cluster):
+    train, resume = CELLS["Lightning"]
+    run(cluster, train)
+    cluster.on_ranks("early = agreed(model); assert model.trainer.global_step == 8")
+    run(cluster, resume)
+    cluster.on_ranks(
+        "resumed = agreed(model); assert not torch.equal(resumed, early)\n"
+        "torch.testing.assert_close(agreed(fit(4, 'runs/lightning-unbroken')), resumed)"
+    )
+    stop_in_step(cluster, 6, "fit(4, 'runs/lightning-stopped')")
+    cluster.on_ranks(
+        "model = fit(4, 'runs/lightning-stopped', 'runs/lightning-stopped/last.ckpt')\n"
+        "torch.testing.assert_close(agreed(model), resumed)"
+    )
+
+
+def test_accelerate(cluster):
+    train, resume = CELLS["Accelerate"]
+    run(cluster, train)
+    cluster.on_ranks("assert accelerator.num_processes == 2 and len(loader) == 4")
+    cluster.on_ranks("train_an_epoch(); unbroken = agreed(model)")
+    run(cluster, resume)
+    cluster.on_ranks("torch.testing.assert_close(agreed(model), unbroken)")
+    stop_in_step(cluster, 2, "train_an_epoch()")
+    cluster.on_ranks(
+        "accelerator.load_state('runs/accelerate'); train_an_epoch()\n"
+        "torch.testing.assert_close(agreed(model), unbroken)"
+    )
+
+
+def test_a_solo_sweep_gives_each_trial_its_own_score(cluster):
+    run(cluster, CELLS["Trainer"][0].replace("runs/trainer", "runs/before"))
+    cluster.on_ranks("before = agreed(trainer.model)")
+    solo, mapped = CELLS["One trial on each rank"]
+    run(cluster, solo)
+    cluster.run("%dist_pull score")
+    run(cluster, mapped)
+    cluster.run("assert score == scores[:2] and len(set(scores)) == 3, (score, scores)")
+    cluster.run("%dist_map trial [0.001] --ranks 0\nassert results == score[1:]")
+    cluster.on_ranks(
+        "assert trainer.accelerator.num_processes == 2; trainer.evaluate()\n"
+        "trainer = make_trainer('runs/after'); trainer.train()\n"
+        "torch.testing.assert_close(agreed(trainer.model), before)"
+    )
+
+
+def test_a_sharded_model_loads_on_the_ranks_and_on_the_laptop(pcs):
+    on_ranks, on_laptop = CELLS["FSDP2 and distributed checkpoints"]
+    run(pcs, on_ranks)
+    pcs.on_ranks(
+        "saved = sharded.weight.full_tensor().detach()\n"
+        "assert torch.equal(restored.weight.full_tensor(), saved)"
+    )
+    run(pcs, on_laptop)
+    pcs.run("%dist_pull saved --ranks 0\nassert torch.equal(whole.weight, saved)")
+
+
+def test_tensorboard_reads_both_ranks_on_the_laptop(pcs):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run(pcs, *CELLS["TensorBoard"])
+    for rank in range(2):
+        events = EventAccumulator(str(pcs.folder / f"runs/board/rank{rank}")).Reload()
+        losses = [event.value for event in events.Scalars("loss")]
+        assert losses == pytest.approx([(rank + 1) / step for step in range(1, 11)])
+
+
+def test_lightning_alone_and_in_a_script(pcs):
+    train = CELLS["Lightning"][0].replace("runs/lightning", "runs/script")
+    source = train.removeprefix("%%distributed\n").replace("device.type", "'cpu'")
+    script = f"import torch\n{source}print('steps:', model.trainer.global_step)"
+    (pcs.folder / "fit.py").write_text(script)
+    assert "steps: 8" in run(pcs, "%dist_run fit.py").text
+    alone = train.replace("runs/script", "runs/alone")
+    run(pcs, alone.replace("%%distributed", "%%distributed --solo --ranks 1"))
+    pcs.on_ranks("assert model.trainer.global_step == 16", "--ranks 1")
+    assert (pcs.folder / "runs/alone/last.ckpt").exists()
+
+
+def test_ranks_that_would_train_apart_say_so(pcs):
+    run(pcs, CELLS["Lightning"][0].replace("runs/lightning", "runs/joined"))
+    plain = (
+        "L.Trainer(max_steps=2, logger=False, enable_checkpointing=False)"
+        ".fit(Regression(), DataLoader([(torch.ones(4), torch.ones(1))]))"
+    )
+    assert 'pass strategy="ddp", devices=1, num_nodes=2' in pcs.on_ranks(plain).text
+    assert APART not in pcs.on_ranks(plain, "--solo").text
+
+    run(pcs, CELLS["Accelerate"][0].replace("runs/accelerate", "runs/joined-too"))
+    cell = pcs.begin("%%distributed --ranks 0\nprepare()").wait()
+    assert cell.error == "RemoteError" and "add --solo" in cell.text
+    pcs.on_ranks("accelerator, model, optimizer, loader = prepare()", "--solo")
+    text = pcs.on_ranks("accelerator.free_memory(); train_an_epoch()").text
+    assert "`accelerator` was made in a solo cell" in text and APART in text
+    assert pcs.on_ranks(SUM).lines == ["[ranks 0-1] 3"]
+
+
+def test_libraries_follow_a_cluster_that_shrinks(pcs):
+    """The last, as it takes a rank away."""
+    run(pcs, CELLS["Accelerate"][0].replace("runs/accelerate", "runs/pair"))
+    pcs.run("%dist_remove 0")
+    pcs.on_ranks(
+        "accelerator, model, optimizer, loader = prepare(); train_an_epoch()\n"
+        "assert accelerator.is_main_process and len(loader) == 8"
+    )
