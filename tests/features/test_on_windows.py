@@ -45,3 +45,23 @@ def test_stop_ends_a_widgets_sleeping_callback(windows):
 
     assert "stopped" in cell.settle()
     assert windows.on_ranks("rank").text == "[rank 0] 0"
+
+
+def test_a_folder_is_shared_with_windows(windows):
+    runs = windows.folder / "runs"
+    (runs / "old").mkdir(parents=True)
+    (runs / "old" / "née.txt").write_text("1")
+    (runs / "tools.py").write_text("answer = 1")
+    windows.run("%dist_share runs")
+    windows.on_ranks(
+        "import os; from runs import tools\nos.rename('runs/old', 'runs/new')\n"
+        "log = open('runs/log', 'w'); print(1, end='', file=log, flush=True)"
+    )
+    (runs / "tools.py").write_text("answer = 2")
+
+    windows.on_ranks("print(tools.answer, end='', file=log, flush=True); dist.barrier()")
+
+    assert (runs / "log").read_text() == "12"
+    assert (runs / "new" / "née.txt").read_text() == "1"
+    assert not (runs / "old").exists()
+    windows.run("%dist_share --stop")
