@@ -13,7 +13,8 @@ def state(notebook):
 
 def assert_free(notebook):
     notebook.pump_until(lambda: "busy" not in state(notebook), "the ranks to be idle")
-    assert notebook.on_ranks(SUM).text == "[ranks 0-1] 3"
+    lines = notebook.on_ranks(SUM).lines
+    assert [it for it in lines if "older than the laptop's" not in it] == ["[ranks 0-1] 3"]
 
 
 def stop_when_running(notebook, command):

@@ -42,7 +42,7 @@ class Round:
     """What a round is to do, and what came of it."""
 
     machines: list[Member]  # One for each working folder in reach.
-    scanned: Collection[MemberId]  # Those that may have news.
+    scanned: Collection[MemberId | None]  # Those that may have news. None is the laptop.
     updated: Collection[MemberId]  # Those that are given news. The others are amid a cell.
     on_progress: Callable[[int, int], object] = lambda done, total: None
     sent: int = 0
@@ -134,9 +134,12 @@ class Share:
             if opened or member.id in trip.scanned or member.id not in self._states:
                 request = m.Scan(self.name, amid_writes=member.id not in trip.updated)
                 scans[member.id] = self._messenger.call_agent(member, request)
-        own = [it for it in trip.machines if self._is_laptops(it)]
-        amid_writes = not trip.updated or any(it.id not in trip.updated for it in own)
-        laptop = _Stop("the laptop", desk, desk(m.Scan(self.name, amid_writes)))
+        own = [it.id for it in trip.machines if self._is_laptops(it)]
+        if None in trip.scanned or any(it in trip.scanned and it in trip.updated for it in own):
+            state = desk(m.Scan(self.name, amid_writes=any(it not in trip.updated for it in own)))
+        else:  # Whatever arrives is checked against the disk all the same.
+            state = m.State(desk.copy.ledger.copy, desk.copy.ledger.serial, self.files, [])
+        laptop = _Stop("the laptop", desk, state)
         trip.notes += laptop.state.notes
         for member in members:
             try:

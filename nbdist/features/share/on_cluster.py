@@ -121,7 +121,9 @@ class Sharing:
         self._adopt(before | new)
         everyone = {member.id for member in self._host.attendance.machines}
         try:
-            rounds = self._await_visits(everyone, "Nothing new is shared: run it again to go on.")
+            rounds = self._await_visits(
+                {None, *everyone}, "Nothing new is shared: run it again to go on."
+            )
             for name in new:
                 for failure in rounds[name].failures.values():
                     raise NbdistError(f"{name} is not shared. {failure}")
@@ -169,7 +171,9 @@ class Sharing:
             return
         members = self._members_of(ranks)
         if self._shares:
-            rounds = self._await_visits(set(self._written), f"Nothing ran. {_IF_STOPPED}", members)
+            rounds = self._await_visits(
+                {None, *self._written}, f"Nothing ran. {_IF_STOPPED}", members
+            )
             self._report(rounds, needed=members)
             self._reload_modules(ranks)
             self._written |= members
@@ -179,13 +183,13 @@ class Sharing:
         if self._shares:
             members = self._members_of([it for it in ranks if it < self._host.attendance.size])
             if_stopped = f"The cell had ended. {_IF_STOPPED}"
-            self._report(self._await_visits(self._written | members, if_stopped, members))
+            self._report(self._await_visits({*self._written, *members}, if_stopped, members))
 
     def _members_of(self, ranks: Sequence[int]) -> set[MemberId]:
         return {self._host.attendance.member_of(rank).id for rank in ranks}
 
     def _await_visits(
-        self, scanned: set[MemberId], if_stopped: str, cells_own: Collection[MemberId] = ()
+        self, scanned: set[MemberId | None], if_stopped: str, cells_own: Collection[MemberId] = ()
     ) -> dict[str, Round]:
         answer: Future[dict[str, Round]] = Future()
         shown = 0
@@ -303,11 +307,11 @@ class Sharing:
         self._said = problems
 
     def _visit(
-        self, scanned: set[MemberId], cells_own: Collection[MemberId], update: bool
+        self, scanned: set[MemberId | None], cells_own: Collection[MemberId], update: bool
     ) -> dict[str, Round]:
         attendance, folders, rounds = self._host.attendance, self._folders(), {}
         busy = {attendance.member_of(rank).id for rank in attendance.ranks_in("busy")}
-        machines, with_news, updated = [], set(), set()
+        machines, with_news, updated = [], scanned & {None}, set()
         for members in folders:
             speaker, ids = members[0], {member.id for member in members}
             machines.append(speaker)
