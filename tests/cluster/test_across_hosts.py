@@ -177,6 +177,7 @@ def test_a_killed_worker_whose_firewall_sends_no_resets_is_named(cluster):
     assert_a_killed_worker_is_named(cluster, "dist.all_reduce(torch.ones(10**5))", worker=0)
 
 
+@pytest.mark.timeout(300)
 def test_workers_that_cannot_reach_each_other_train_through_the_notebook(tmp_path):
     def firewalls(_, *pcs):
         for pc in pcs:

@@ -19,6 +19,7 @@ from tests.support.windows import windows_python
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.timeout(300),
     pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses"),
 ]
 
