@@ -10,7 +10,7 @@ from nbdist.machine import clock
 from nbdist.net.delivery import Delivery, Outgoing
 from nbdist.net.discovery import Lookout
 from nbdist.net.keys import KeyPair
-from nbdist.net.lanes import lane_of
+from nbdist.net.lanes import lane_of, withdraw
 from nbdist.net.loop import Loop, waiting_messages
 from nbdist.net.sockets import Answer, Line
 from nbdist.protocol import frames
@@ -26,6 +26,7 @@ from nbdist.protocol.frames import (
     Refused,
     Sync,
     Welcome,
+    Withdraw,
 )
 
 # A connection that died while the laptop slept looks merely quiet, so silence means dial again.
@@ -197,6 +198,8 @@ class Uplink:
                 self._owner.on_payload(whole)
         elif isinstance(header, Ping):
             self._say(Pong(header.sent, clock.now(), self._host.address, self._host.dialled))
+        elif isinstance(header, Withdraw):
+            withdraw(self.delivery, set(header.calls))
         else:  # Stranger or Goodbye: this epoch is over.
             self._seated = False
             if isinstance(header, Goodbye):

@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from nbdist.cluster.attendance import Member, MemberId, RankSeat
 from nbdist.cluster.diagnosis import describe_gone
@@ -23,6 +24,7 @@ _GIVE_UP_TICKS = 10
 class Messenger:
     def __init__(self, server: Server) -> None:
         self._server = server
+        self._calls: WeakKeyDictionary[Future[Any], int] = WeakKeyDictionary()
 
     def send(self, ranks: Iterable[int], message: Message) -> None:
         """Crosses the link once for each machine."""
@@ -38,6 +40,7 @@ class Messenger:
             rank: board.expect(call, (seat.member, seat.slot), reply_type(type(request)))
             for rank, seat in chosen.items()
         }
+        self._calls.update(dict.fromkeys(answers.values(), call))
         self._server.send(payloads)
         return answers
 
@@ -48,8 +51,16 @@ class Messenger:
         call = self._server.board.new_call()
         payload = pack(request, (), call, exact=True)
         answer = self._server.board.expect(call, (member.id, None), reply_type(type(request)))
+        self._calls[answer] = call
         self._server.send({member.id: payload})
         return answer
+
+    def give_up(self, answers: Collection[Future[Any]]) -> None:
+        """Cancel these. Unlike with `cancel` alone, a large request may then never arrive."""
+        for answer in answers:
+            answer.cancel()
+        if calls := {self._calls[answer] for answer in answers if answer in self._calls}:
+            self._server.withdraw(calls)
 
     def gather(
         self,

@@ -19,7 +19,7 @@ from nbdist.cluster.member_link import MemberLink
 from nbdist.cluster.roster import Roster
 from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError
-from nbdist.net import keys
+from nbdist.net import keys, lanes
 from nbdist.net.discovery import Announcer
 from nbdist.net.keys import KeyPair
 from nbdist.net.loop import Loop
@@ -132,6 +132,16 @@ class Server:
             else:  # It left, perhaps after the caller had read its seats.
                 for slot in unpack(payload).slots or [None]:
                     self.board.abandon((name, slot), "it is gone, as its worker has ended.")
+
+    def withdraw(self, calls: set[int]) -> None:
+        """Drop what has not yet crossed the links of these calls, in either direction."""
+
+        def drop() -> None:
+            for name, link in self.links.items():
+                lanes.withdraw(link.delivery, calls)
+                self._transmit(name, frames.Withdraw(list(calls)))
+
+        self.loop.post(drop)
 
     def slow_links(self, ranks: Collection[int]) -> list[str]:
         """A line for each machine of these ranks whose link keeps a cell waiting."""

@@ -39,9 +39,9 @@ class Window:
             while self._flying and not failure:
                 self._land()
         finally:
-            for answers, _size, _take in self._flying:
-                for answer in answers.values():
-                    answer.cancel()
+            # On a slow link, the next transfer would wait long behind what is left of this one.
+            if left := [answer for answers, *_ in self._flying for answer in answers.values()]:
+                self._messenger.give_up(left)
 
     def add(
         self, answers: Mapping[int, Future[Any]], size: int = 0, take: Take | None = None
@@ -53,9 +53,11 @@ class Window:
             self._land()
 
     def _land(self) -> None:
-        answers, size, take = self._flying.popleft()
+        answers, size, take = self._flying[0]
+        landed = self._messenger.gather(answers, pulse=lambda: self._advance(0))
+        self._flying.popleft()
         self._bytes -= max(size, _LEAST_BYTES)
-        for answer in self._messenger.gather(answers, pulse=lambda: self._advance(0)).values():
+        for answer in landed.values():
             if take:
                 take(answer)
         self._advance(size)

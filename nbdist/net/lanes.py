@@ -6,8 +6,8 @@ never overtakes one of its own family, which is the part of its tag before the d
 
 from collections.abc import Collection
 
-from nbdist.net.delivery import MAIN_LANE
-from nbdist.protocol.encoding import REPLY, unpack
+from nbdist.net.delivery import MAIN_LANE, Delivery
+from nbdist.protocol.encoding import REPLY, pack_as, unpack
 
 _SMALL_BYTES = 1024
 _BULK_BYTES = 256 * 1024
@@ -22,3 +22,12 @@ def lane_of(payload: bytes, busy_lanes: Collection[str]) -> str:
     family = packet.tag.partition(".")[0]
     can_wait = packet.call and not is_small and family not in _CORE_FAMILIES
     return family if can_wait or family in busy_lanes else MAIN_LANE
+
+
+def withdraw(delivery: Delivery, calls: Collection[int]) -> None:
+    """Spare the link the bulk of these calls, asked or answered, as nobody waits for it."""
+    nothing = pack_as(REPLY, None, (), 0)  # An answer to no call is ignored.
+    for lane, parcels in delivery.waiting.items():
+        for parcel in parcels if lane != MAIN_LANE else ():
+            if unpack(parcel.payload).call in calls:
+                delivery.substitute(parcel, nothing)

@@ -78,6 +78,12 @@ class Goodbye(Struct, tag="goodbye"):
     pass
 
 
+class Withdraw(Struct, tag="withdraw"):
+    """The notebook has given these calls up. If this is lost, their answers merely arrive."""
+
+    calls: list[int]
+
+
 class Data(Struct, tag="data"):
     """A piece of a payload. Offsets count the bytes of all the pieces of an epoch."""
 
@@ -94,7 +100,9 @@ class Sync(Struct, tag="sync"):
     missing: bool
 
 
-Header = Hello | Queued | Welcome | Refused | Stranger | Ping | Pong | Goodbye | Data | Sync
+Header = (
+    Hello | Queued | Welcome | Refused | Stranger | Ping | Pong | Goodbye | Withdraw | Data | Sync
+)
 
 _decoder = msgspec.msgpack.Decoder(tuple[int, Header])
 
