@@ -15,6 +15,7 @@ from nbdist.agent.first_contact import find_notebook
 from nbdist.agent.offer import Offer
 from nbdist.errors import NbdistError
 from nbdist.features.checkpoints.outbox import Outbox
+from nbdist.machine.addresses import is_local_name
 from nbdist.machine.torch_build import missing_cuda_warning, require_torch
 from nbdist.mains.agent_features import run_with_features
 from nbdist.net import keys
@@ -41,7 +42,8 @@ def serve(
         outbox = Outbox.of_worker(notebook_key, port)
         for file, ticket in outbox.waiting_for_others().items():
             terminal.say(f"{ticket.name} waits for another laptop or --port, and stays as {file}.")
-        agent = Agent(offer, address, port + 1, notebook_key, keys.identity(), terminal.say)
+        name = endpoint[0] if endpoint and is_local_name(endpoint[0]) else ""
+        agent = Agent(offer, address, port + 1, notebook_key, keys.identity(), terminal.say, name)
         run_with_features(agent, outbox)
     except KeyboardInterrupt:
         terminal.say("Stopped.")

@@ -63,7 +63,7 @@ class Door:
     def send(self, to: bytes, parts: Sequence[bytes | memoryview]) -> bool:
         """False if that peer is not connected."""
         try:
-            self._socket.send_multipart([to, *parts], zmq.NOBLOCK, copy=False)
+            self._socket.send_multipart([to, *parts], zmq.NOBLOCK)
         except zmq.ZMQError:
             return False
         return True
@@ -139,7 +139,7 @@ class Line:
     def send(self, parts: Sequence[bytes | memoryview]) -> None:
         """Drops the message if the line is down."""
         with contextlib.suppress(zmq.Again):
-            self.socket.send_multipart(parts, zmq.NOBLOCK, copy=False)
+            self.socket.send_multipart(parts, zmq.NOBLOCK)
 
     def ask(self, parts: Sequence[bytes | memoryview], timeout: float) -> list[zmq.Frame] | None:
         if self.socket.poll(round(timeout * 1000), zmq.POLLOUT):

@@ -28,6 +28,7 @@ class _Tally:
 
     announced: int = 0
     fetched: int = 0
+    awaited: dict[int, int] = field(default_factory=dict)  # By slot: its latest announcement.
     problems: dict[str, str] = field(default_factory=dict)  # By name, until that one arrives.
 
 
@@ -39,22 +40,17 @@ class _Collector:
     def __init__(self, host: ClusterHost, folder: Path) -> None:
         self._host, self._messenger, self._folder = host, host.messenger, folder
         self._tallies: dict[MemberId, _Tally] = {}
-        self._awaited: dict[int, int] = {}  # By rank: its latest announcement.
         self._senders: dict[str, MemberId] = {}  # By name: whose checkpoint is here now.
         self._progress = ""
         self._bell = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="nbdist-checkpoints", daemon=True)
-        host.listen(Admit, lambda it: self._on_seated(it.member))
+        host.listen(Admit, lambda it: self._announce(it.member))  # It may hold some from before.
         host.listen(Readmit, lambda _: self._bell.set())
         host.on(m.Saved, self._on_saved)
         host.on(m.AskArrival, self._on_ask)
         host.on_close(self._close)
 
     # The I/O thread.
-
-    def _on_seated(self, member: Member) -> None:
-        self._announce(member)  # It may hold some from before.
-        self._awaited.update(dict.fromkeys(member.ranks, 1))
 
     def _announce(self, member: Member) -> None:
         self._tallies.setdefault(member.id, _Tally()).announced += 1
@@ -65,12 +61,13 @@ class _Collector:
     def _on_saved(self, _: m.Saved, caller: Caller) -> None:
         member = self._host.attendance.member_of(caller.rank)
         self._announce(member)
-        self._awaited[caller.rank] = self._tallies[member.id].announced
+        outbox = self._tallies[member.id]
+        outbox.awaited[self._host.attendance.seats[caller.rank].slot] = outbox.announced
 
     def _on_ask(self, _: m.AskArrival, caller: Caller) -> None:
         outbox = self._tallies[self._host.attendance.member_of(caller.rank).id]
         run = self._host.run_on(caller.rank)
-        if outbox.fetched >= self._awaited[caller.rank]:
+        if outbox.fetched >= outbox.awaited.get(self._host.attendance.seats[caller.rank].slot, 1):
             problems = list(outbox.problems.values())
             for problem in problems:  # The cell shows them instead.
                 with contextlib.suppress(ValueError):
