@@ -12,10 +12,12 @@ from nbdist.output.merge import Bundle
 
 _OUTPUT = ".jp-OutputArea-child"
 _VIEW = f'[data-mime-type="{WIDGET_VIEW}"]'
-_DEAD = f"{_VIEW}:not(:has(*)),.jupyter-widgets-disconnected"
+_DEAD = (  # One :has cannot stand inside another.
+    f"{_OUTPUT}:is(:has({_VIEW}):not(:has({_VIEW} *)),:has(.jupyter-widgets-disconnected))"
+)
 _STYLE = (
-    f"{_OUTPUT}:has({_DEAD}):has(+{_OUTPUT} .nbdist-understudy){{display:none}}"
-    f"{_OUTPUT}:has({_DEAD})+{_OUTPUT} .nbdist-understudy{{display:block!important}}"
+    f"{_DEAD}:has(+{_OUTPUT} .nbdist-understudy){{display:none}}"
+    f"{_DEAD}+{_OUTPUT} .nbdist-understudy{{display:block!important}}"
 )
 
 

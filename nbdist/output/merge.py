@@ -9,7 +9,7 @@ from nbdist.output.alignment import group_equal as group_equal
 from nbdist.output.transcript import Entry, Line
 from nbdist.ranks import name_ranks
 
-_VALUE = re.compile(r"\W*(\d|[\w.]+\(|(True|False|None|nan|inf)\b)|[\[({'\"]")
+_VALUE = re.compile(r"\W{0,9}(\d|[\w.]+\(|(True|False|None|nan|inf)\b)|[\[({'\"]")
 _WORD = re.compile(r"\w")
 _TRACEBACK = "Traceback (most recent call last):"
 
