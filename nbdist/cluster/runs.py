@@ -15,7 +15,7 @@ from nbdist.cluster.diagnosis import describe_death, describe_recovery, why_not_
 from nbdist.cluster.execution import Execution
 from nbdist.cluster.messenger import Messenger
 from nbdist.cluster.repairs import models_to_repair
-from nbdist.cluster.roster_events import Admit, CellBegan, CellEnded, Mourn
+from nbdist.cluster.roster_events import Admit, CellBegan, CellEnded, Mourn, Resized
 from nbdist.cluster.server import Server
 from nbdist.errors import NbdistError
 from nbdist.machine.folders import log_folder
@@ -101,6 +101,7 @@ class Runs:
         self._last_id = 0
         server.listen(Admit, lambda it: self._adopt(it.member))
         server.listen(Mourn, self._on_loss)
+        server.listen(Resized, self._on_resize)
         server.board.on(m.Text, self._on_text)
         server.board.on(m.Display, self._on_display)
         server.board.on(m.Clear, self._on_clear)
@@ -275,6 +276,12 @@ class Runs:
             self.notices.append(
                 describe_death([loss.rank], loss.death, {loss.rank: loss.member.host})
             )
+
+    def _on_resize(self, change: Resized) -> None:
+        """Late output goes on under the labels that its cell began with."""
+        self.latest = None  # Its record ended with the old group.
+        for run in self._runs.values():
+            run.renumbered = {new: run.number_then(old) for old, new in change.numbers.items()}
 
     def _finish_if_over(self, run: Run) -> None:
         if run.execution.running:

@@ -7,6 +7,7 @@ from msgspec import msgpack
 
 from nbdist.output.snapshot import Snapshot, restore_snapshot, take_snapshot
 from nbdist.output.transcript import Transcript
+from tests.support.frontend import widgets_in
 from tests.support.notebook import Notebook
 from tests.support.pictures import pictures
 from tests.support.workers import init_line, joined
@@ -104,3 +105,19 @@ def test_output_outlasts_restarts_of_the_notebook_and_of_a_rank(tmp_path):
         assert "was cut short, as rank 0 was restarted" in notice and "[rank 0] so far" in notice
         again = notebook.begin(re.search("`(%dist_output .+?)`", notice)[1]).wait()
         assert "[rank 0] so far" in again.lines
+
+
+@pytest.mark.slow
+def test_a_widget_and_its_cell_follow_a_rank_that_gets_a_new_number(notebook):
+    notebook.run("%dist_init -n 2 --device cpu")
+    cell = notebook.on_ranks(
+        "import ipywidgets as w\n"
+        "button = w.Button(); button.on_click(lambda _: print('hi')); button",
+        "--ranks 1",
+    )
+    notebook.run("%dist_remove 0")
+
+    widgets_in(notebook, cell)[0].click()
+
+    cell.wait_for_text(r"\[rank 1\] hi")
+    assert "[rank 1] hi" in notebook.run("%dist_output").lines

@@ -12,7 +12,7 @@ from IPython.display import publish_display_data
 from jupyter_client.jsonutil import json_default
 
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.roster_events import Mourn
+from nbdist.cluster.roster_events import Mourn, Resized
 from nbdist.errors import NbdistError
 from nbdist.features.widgets.messages import CommMessage
 from nbdist.frontend.jupyter_screen import NotebookScreen
@@ -65,6 +65,7 @@ class _Relay:
         self._stand_ins: dict[str, _StandIn] = {}
         cluster.on(CommMessage, self._from_rank)
         cluster.listen(Mourn, lambda loss: self._close(loss.rank))
+        cluster.listen(Resized, self._renumber)
         cluster.on_close(self._close, None)
 
     def _from_rank(self, relayed: CommMessage, caller: Caller) -> None:
@@ -117,6 +118,10 @@ class _Relay:
                 print(bundle.text, flush=True)
             else:
                 publish_display_data(*bundle)
+
+    def _renumber(self, change: Resized) -> None:
+        for stand_in in self._stand_ins.values():
+            stand_in.rank = change.numbers[stand_in.rank]
 
     def _close(self, rank: int | None) -> None:
         for comm_id, stand_in in reversed(list(self._stand_ins.items())):
