@@ -257,9 +257,7 @@ class Soak:
         cell = self._training(f"end{self._number}")
         self.dice.choice(self._hosts).change_address()
         self._let_finish()
-        if cell.wait(_HANG_SECONDS).error:  # A transfer that was under way may be cut short.
-            assert "RemoteError" in cell.traceback, cell.traceback
-        self._diverged = "now differ" in cell.settle()
+        self._end(cell, None)
 
     def _slow_link(self):
         host = self.dice.choice(self._hosts)

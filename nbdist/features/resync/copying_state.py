@@ -9,9 +9,8 @@ from nbdist.errors import CollectiveMismatch
 
 
 def has_state(obj: object) -> bool:
-    kind = type(obj)
-    saves = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
-    return saves or issubclass(kind, torch.Tensor)
+    saves = hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")
+    return isinstance(obj, torch.Tensor) or (saves and not isinstance(obj, type))
 
 
 def resync(obj: Any, source: int) -> None:
