@@ -16,6 +16,7 @@ from IPython.core.compilerop import CachingCompiler
 from jupyter_client.session import Session
 from traitlets.config import Config
 
+from nbdist.rank import history
 from nbdist.rank.diversions import Diversions
 from nbdist.rank.tracebacks import job_traceback
 
@@ -58,6 +59,10 @@ class RankShell(ZMQInteractiveShell):
         self.tracebacks = []
         self.starting_names = {}
         self.compile = CachingCompiler()  # Unlike ipykernel's, it names files by cell number.
+
+    def init_events(self) -> None:
+        super().init_events()
+        self.events.register("post_run_cell", lambda _: history.trim(self))
 
     def init_user_ns(self) -> None:
         super().init_user_ns()
