@@ -7,7 +7,8 @@ import pytest
 
 from tests.support.workers import SUM, lan
 
-pytestmark = pytest.mark.slow
+IMPORT_SECONDS = 400  # transformers, on a busy machine.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(IMPORT_SECONDS)]
 
 PAGE = (Path(__file__).parents[2] / "docs" / "libraries.md").read_text(encoding="utf-8")
 CELLS = {
@@ -15,7 +16,6 @@ CELLS = {
     for section in PAGE.split("\n## ")
 }
 (SHARE,), *_ = CELLS.values()
-IMPORT_SECONDS = 400  # transformers, on a busy machine.
 APART = "training a separate model"
 
 TOOLS = """
@@ -193,7 +193,8 @@ def test_ranks_that_would_train_apart_say_so(pcs):
         "L.Trainer(max_steps=2, logger=False, enable_checkpointing=False)"
         ".fit(Regression(), DataLoader([(torch.ones(4), torch.ones(1))]))"
     )
-    assert 'pass strategy="ddp", devices=1, num_nodes=2' in pcs.on_ranks(plain).text
+    text = pcs.on_ranks(plain).text  # Lightning's progress bar wraps the lines.
+    assert APART in text and 'strategy="ddp", devices=1, num_nodes=2' in text
     assert APART not in pcs.on_ranks(plain, "--solo").text
 
     run(pcs, CELLS["Accelerate"][0].replace("runs/accelerate", "runs/joined-too"))
