@@ -104,7 +104,9 @@ def on_the_wire(form):
         return encoding.pack(sample(form), (1,), 2)
     if form.__module__ == mesh.__name__:
         return MeshDelivery().numbered(sample(form))
-    return frames.encode(3, sample(form))[1]
+    if form.__module__ == frames.__name__:
+        return frames.encode(3, sample(form))[1]
+    return msgspec.msgpack.encode(sample(form))  # A part of a message, or one between ranks.
 
 
 def _entry(title, form, sent):

@@ -20,7 +20,7 @@ from tests.protocol.recording import (
 CURRENT = recordings()
 FORMS = tagged_forms()
 HEADERS, MESH = FORMS[frames.__name__], FORMS[mesh.__name__]
-MESSAGES = [form for forms in FORMS.values() for form in forms if form not in HEADERS + MESH]
+MESSAGES = [it for forms in FORMS.values() for it in forms if issubclass(it, encoding.Message)]
 
 
 @pytest.mark.parametrize("name", sorted({*CURRENT, *(it.name for it in RECORDED.glob("*.txt"))}))
