@@ -56,6 +56,37 @@ def test_a_stuck_rank_loses_its_batches_to_the_free_one(pair):
     assert on_each(pair, "len(seen) // 4")[0] >= 59
 
 
+_LAST_TO_CLOSE = """
+from unittest.mock import patch
+from nbdist.features.together import one_pass
+
+class Dawdling(one_pass.Pass):
+    def _trade(self, is_last, starts):
+        super()._trade(is_last, starts)
+        it = self._exchange
+        has_sent_all = it._last_rounds + len(it._pieces[rank]) == len(it.fragments)
+        while rank == 0 and has_sent_all and not self._company.closing():
+            time.sleep(0.01)
+
+model = nn.Linear(100, 100, bias=False)
+nn.init.zeros_(model.weight).grad = -torch.ones(100, 100)
+optimizer = torch.optim.SGD(model.parameters(), 1)
+with (
+    patch("nbdist.features.together.on_rank.Pass", Dawdling),
+    patch.multiple(one_pass, _EXCHANGE_SHARE=0, _MOVES_PER_TURN=1),
+):
+    for _ in nbdist.together(DataLoader(range(2)), model, optimizer):
+        optimizer.step()
+"""
+
+
+def test_the_last_rank_to_close_still_takes_the_last_fragments(pair):
+    pair.on_ranks(_LAST_TO_CLOSE)
+
+    extremes = on_each(pair, "[it.item() for it in model.weight.aminmax()]")
+    assert extremes == [pytest.approx([1, 1])] * 2
+
+
 @slow
 def test_loader_workers_collation_accumulation_autocast_and_a_scaler(pair):
     pair.on_ranks(

@@ -107,8 +107,9 @@ class Company:
         with self.locked():
             return list(islice(self.dealer.hand, count))
 
-    def someone_is_closing(self) -> bool:
-        return bool(self._agreements[CLOSING].holdings)
+    def closing(self) -> set[int]:
+        """The ranks that are done with the rounds. All of their pieces have arrived."""
+        return set(self._agreements[CLOSING].holdings)
 
     def agree(
         self,

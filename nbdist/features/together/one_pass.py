@@ -189,9 +189,10 @@ class Pass:
                 self._exchange.return_to_base()
 
     def _has_rounds_left(self) -> bool:
-        # After a death, the ranks may disagree on which round is the last.
-        is_needed = self._channel.others and not self._company.someone_is_closing()
-        return bool(is_needed) and not self._exchange.is_over
+        """After a death, ranks may disagree on the last round, and a piece then never comes."""
+        closing, others = self._company.closing(), self._channel.others
+        can_go_on = bool(others) and closing.isdisjoint(self._exchange.missing(others))
+        return can_go_on and not self._exchange.is_over
 
     def _awaited_for_round(self) -> list[int]:
         if not self._has_rounds_left() or self._can_trade(starts=True):
