@@ -130,6 +130,8 @@ class Arriving(_Bytes):
 
 def check_room(size: int) -> None:
     """Running out of memory would end the process, and every variable with it."""
+    if size < _SMALL_BUFFER_BYTES:  # Asking the system costs more than unpacking so little.
+        return
     memory = psutil.virtual_memory()
     room = memory.total if sys.platform == "darwin" else memory.available  # macOS makes room.
     if size > room:
