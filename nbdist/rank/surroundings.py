@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.installation import world_of_one
 from nbdist.rank import torchrun
 from nbdist.rank.library_memory import SOLO, LibraryMemory, Place
@@ -32,8 +33,9 @@ class Surroundings:
         self._show(self._seating.variables, place_of(self._seating))
 
     def _show(self, seat: dict[str, str], place: Place) -> None:
-        self._environment.give(torchrun.variables_for(seat, self._seating.device))
-        self._memory.move_to(place)
+        with held_interrupts:  # Half of a solo seat would pass for the user's choice, and stay.
+            self._environment.give(torchrun.variables_for(seat, self._seating.device))
+            self._memory.move_to(place)
 
 
 def place_of(seating: Seating) -> Place:
