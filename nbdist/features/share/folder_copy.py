@@ -10,6 +10,7 @@ import zipfile
 from pathlib import Path
 
 from nbdist.disk.copying import Pulse, explained, hash_stream
+from nbdist.disk.leaving_out import is_clutter
 from nbdist.errors import NbdistError
 from nbdist.features.share import messages as m
 from nbdist.features.share.ledger import Holding, Ledger, Stamp
@@ -36,27 +37,53 @@ class Copy:
         self._unsaid: dict[str, list[str]] = {}  # What was left out, by the reason.
         self._unsettled: dict[str, int] = {}  # Sizes of the files being written at the last scan.
         self._count = 0, 0  # A serial, and the number of files then.
+        self._drive = self._find_drive()
 
     def shown(self, path: str) -> str:
         return path if self.site.name == "." else f"{self.site.name}/{path}"
 
     def open(self, pulse: Pulse, *, laptop: bool, trusted: bool) -> None:
         """Unless `trusted`, what happened here since the last scan replaces and deletes nothing."""
-        ledger, existed = self.ledger, self.folder.is_dir()
+        ledger = self.ledger
         with explained("make the folder", self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
+            is_bare = all(map(is_clutter, os.listdir(self.folder)))  # As a mount point may be.
+        self._drive = self._find_drive()
         with ledger.turn(pulse):
-            if not (trusted and existed and ledger.copy):
+            if not (trusted and ledger.copy) or (is_bare and ledger.stamps):
                 found = self._survey.stamps(pulse)
                 for path, _ in ledger.stamps.items() - found.items():
                     ledger.forget(key_of(path))
                 ledger.rename_copy(LAPTOP if laptop else "")
+
+    def check_drive(self) -> None:
+        """The files of a drive that was unplugged look deleted. Needs the ledger's turn."""
+        drive = self._find_drive()
+        if drive is not None and drive == self._drive:
+            return
+        files = [(path, stamp) for path, stamp in self.ledger.stamps.items() if stamp]
+        # A drive that comes back may have another number.
+        is_back = any((stamp_at(self.folder, path) or ())[:2] == it[:2] for path, it in files)
+        if files and not is_back:
+            raise NbdistError(
+                f"{self.folder} is gone, with the drive or folder that held it, and the other "
+                "copies keep their files: bring it back, or stop the share and begin it again."
+            )
+        self._drive = drive
+
+    def _find_drive(self) -> int | None:
+        """A cell may delete the shared folder, though not the working folder, to start afresh."""
+        for place in [self.folder] if self.site.name == "." else [self.folder, self.folder.parent]:
+            with contextlib.suppress(OSError):
+                return place.stat().st_dev
+        return None
 
     def scan(self, pulse: Pulse, amid_writes: bool = False) -> m.State:
         ledger = self.ledger
         with ledger.turn(pulse):
             found = self._survey.stamps(pulse)
             if found != ledger.stamps:
+                self.check_drive()
                 self._note_changes(found, pulse, amid_writes)
             if self._count[0] != ledger.serial:
                 self._count = ledger.serial, sum(map(bool, ledger.stamps.values()))

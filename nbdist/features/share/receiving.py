@@ -36,6 +36,7 @@ class _Draft:
         # Not beside its target: libraries take a checkpoint's folder for the checkpoint.
         self.place = folder / f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}"
         self.file, self.digest = self.place.open("xb"), hashlib.sha256()
+        self.beginning = b""  # The digest of what comes before `start`.
 
     def add(self, data: bytes | memoryview) -> None:
         self.file.write(data)
@@ -81,6 +82,7 @@ class Receiver:
     def consider(self, versions: list[Version]) -> m.Receipt:
         self._receipt = m.Receipt()
         with self._ledger.turn(self._pulse):
+            self._copy.check_drive()
             twins = {
                 it.version.digest: it
                 for it in self._ledger.holdings.values()
@@ -95,6 +97,7 @@ class Receiver:
     def write(self, spans: list[m.Span], pieces: list[bytes | None]) -> m.Receipt:
         self._receipt = m.Receipt()
         with self._ledger.turn(self._pulse):
+            self._copy.check_drive()
             for span, data in zip(spans, pieces, strict=True):
                 with self._attempt(span.version):
                     self._write(span, data)
@@ -142,6 +145,7 @@ class Receiver:
             if span.start and (held := self._ledger.holdings.get(key_of(version.path))):
                 for chunk in self._chunks(held.path, span.start):
                     self._draft.digest.update(chunk)
+                self._draft.beginning = self._draft.digest.digest()
         draft = self._draft
         if data is None or draft is None or (draft.version, draft.end) != (version, span.offset):
             self.close()
@@ -167,6 +171,8 @@ class Receiver:
         renamed = mine and mine.path != version.path and version.digest is not None
         if self._guarded and (renamed or not same) and is_laptops_own(version.path):
             self._receipt.refused.append(version.path)
+        elif held and renamed and self._is_another_file(version.path, held.path):
+            raise OSError(0, f"Windows and macOS take it for {held.path}, so rename one of the two")
         elif same:
             self._keep(held, version, bool(renamed))
         elif held and version.digest is None:
@@ -202,14 +208,26 @@ class Receiver:
             raise OSError(0, "A link or a virtual environment is in its way")
         return True
 
+    def _is_another_file(self, path: str, held: str) -> bool:
+        """Where case counts, a name may be taken by a file that the share has left out."""
+        place, ours = self._folder / path, self._folder / held
+        return place.is_file() and not (ours.exists() and place.samefile(ours))
+
     def _keep(self, held: Holding | None, version: Version, renamed: bool) -> None:
         path, stamp = (held.path, held.stamp) if held else (version.path, None)
         if renamed and stamp is not None:  # Only the case of its letters differs.
             (self._folder / version.path).parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(OSError):
                 os.rename(self._folder / path, self._folder / version.path)
+                if path.endswith("/"):
+                    self._note_move(path, version.path)
                 path, stamp = version.path, stamp_at(self._folder, version.path)
         self._ledger.put(Holding(version, path, stamp))
+
+    def _note_move(self, folder: str, to: str) -> None:
+        """What a renamed folder holds would otherwise pass for deleted, and then for new."""
+        for it in [it for it in self._ledger.holdings.values() if it.path.startswith(folder)]:
+            self._ledger.put(Holding(it.version, to + it.path.removeprefix(folder), it.stamp))
 
     def _delete(self, held: Holding, version: Version) -> None:
         place = self._folder / held.path
@@ -224,16 +242,13 @@ class Receiver:
 
     def _install(self, held: Holding | None, ruling: Ruling, draft: _Draft) -> bool:
         version, old = ruling.version, held if held and held.stamp else None
-        if draft.start and (old is None or old.version.size != draft.start):
+        if draft.start and (old is None or old.version.digest != draft.beginning):
             return False
         path = old.path if old and old.version.path == version.path else version.path
         target = self._folder / path
         with self._dated(version):
             if old and (draft.start or old.version.size == 0) and self._can_extend(old, path):
-                # In place, since TensorBoard and `tail -f` keep reading the file that they opened.
-                with open(draft.place, "rb") as end, open(target, "ab") as file:
-                    shutil.copyfileobj(end, file)
-                os.utime(target, ns=(version.modified, version.modified))
+                _extend(target, draft)
             else:
                 self._replace(old, ruling, draft, target)
         self._ledger.put(Holding(version, path, stamp_at(self._folder, path)))
@@ -286,3 +301,14 @@ class Receiver:
         if parent != self._folder:
             with contextlib.suppress(OSError):
                 os.utime(parent, ns=(latest := max(before, version.modified), latest))
+
+
+def _extend(target: Path, draft: _Draft) -> None:
+    """In place, since TensorBoard and `tail -f` keep reading the file that they opened."""
+    try:
+        with open(draft.place, "rb") as end, open(target, "ab") as file:
+            shutil.copyfileobj(end, file)
+    except BaseException:  # A part would pass for a later version, and take the whole one's name.
+        os.truncate(target, draft.start)
+        raise
+    os.utime(target, ns=(draft.version.modified, draft.version.modified))

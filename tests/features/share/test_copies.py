@@ -185,6 +185,93 @@ def test_what_happened_on_a_pc_between_shares_deletes_and_replaces_nothing(machi
     assert laptop.files().items() < pc.files().items()
 
 
+def test_a_copy_whose_drive_is_gone_deletes_nothing_and_goes_on_when_it_is_back(machines, tmp_path):
+    laptop, *_ = machines
+    (tmp_path / "drive").mkdir()
+    pc = Machine(tmp_path / "drive/runs")
+    laptop.write("a", b"1")
+    settle(laptop, pc)
+    laptop.write("b", b"2")
+
+    os.rename(tmp_path / "drive", tmp_path / "unplugged")
+    for one, other in (laptop, pc), (pc, laptop):
+        with pytest.raises(NbdistError, match="is gone"):
+            one.fetch(other)
+    os.rename(tmp_path / "unplugged", tmp_path / "drive")
+    pc.desk.copy._drive = -1  # It had another number.
+    settle(laptop, pc)
+    assert laptop.files() == pc.files() == {"a": b"1", "b": b"2"}
+
+    shutil.rmtree(pc.folder)
+    settle(laptop, pc)
+    pc.desk.close()
+    assert not laptop.files()
+
+
+def test_a_folder_that_is_empty_when_its_share_begins_is_filled_again(machines):
+    laptop, pc, _ = machines
+    pc.write("a", b"1")
+    settle(laptop, pc)
+    (laptop.folder / "a").unlink()
+
+    laptop.open(trusted=True)
+    laptop._heard.clear()
+    settle(laptop, pc)
+
+    assert laptop.files() == pc.files() == {"a": b"1"}
+
+
+def test_a_new_end_that_does_not_fit_leaves_the_old_file_and_follows(machines, monkeypatch):
+    laptop, pc, _ = machines
+    pc.write("log", b"old")
+    laptop.fetch(pc)
+    pc.write("log", b"old and new")
+
+    def fill_the_disk(end, file):
+        file.write(end.read(2))
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "copyfileobj", fill_the_disk)
+        assert laptop.fetch(pc).problems
+    assert laptop.files() == {"log": b"old"}
+    settle(laptop, pc)
+
+    assert laptop.files() == pc.files() == {"log": b"old and new"}
+
+
+def test_a_new_end_is_not_joined_to_a_beginning_that_changed_meanwhile(machines):
+    laptop, pc, _ = machines
+    pc.write("log", b"old")
+    laptop.fetch(pc)
+    pc.write("log", whole := b"old" + b"+" * 100_000)
+
+    def meddling(request):
+        if isinstance(request, m.Read) and request.spans[0].offset > 3:
+            (laptop.folder / "log").write_bytes(b"own")
+            os.utime(laptop.folder / "log", (1, 1))
+        return pc.desk(request)
+
+    laptop.fetch(pc, source=meddling)
+    settle(laptop, pc)
+
+    assert set(laptop.files().values()) == {b"own", whole}
+
+
+@linux_only
+@pytest.mark.parametrize("content", [b"1", b"edited"])
+def test_a_change_of_case_spares_a_file_that_has_that_name(machines, content):
+    laptop, pc, _ = machines
+    laptop.write("a", b"1")
+    pc.fetch(laptop)
+    laptop.write("A", b"only here")
+    (pc.folder / "a").unlink()
+    pc.write("A", content)
+
+    assert "rename one" in laptop.fetch(pc).problems["A"]
+    assert laptop.files() == {"a": b"1", "A": b"only here"}
+
+
 @pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])
 def test_what_a_gitignore_comes_to_list_is_left_alone_not_deleted(machines, start):
     laptop, pc, _ = machines
