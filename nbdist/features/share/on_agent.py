@@ -21,6 +21,17 @@ def install(host: AgentHost) -> None:
         host.serve(form, desks.answer, aside)
 
 
+def check_fit_to_share(folder: Path) -> None:
+    """Where workers are often started. Tidying such files off the laptop would delete them here."""
+    home, source = os.path.realpath(os.path.expanduser("~")), Path(__file__).resolve().parents[3]
+    if Path(home).is_relative_to(folder) or folder == source:
+        raise NbdistError(
+            f"{folder} holds {'nbdist itself' if folder == source else 'a home folder'}, whose "
+            "files would mix with the laptop's: share a folder by name, or start that worker with "
+            "`--workdir` and a folder of its own."
+        )
+
+
 class _Desks:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -29,6 +40,7 @@ class _Desks:
     def open(self, request: m.Open) -> m.Site:
         # A link here may lead to a larger drive, as only this machine's owner can have made it.
         folder = Path(os.path.realpath(self._folder / placed_name(request.share)))
+        check_fit_to_share(folder)
         ledger = ledger_file(folder, request.laptop)
         if request.must_be_ours and not ledger.exists() and any(folder.glob("*")):
             raise NbdistError(

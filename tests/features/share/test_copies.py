@@ -10,13 +10,16 @@ import sqlite3
 import sys
 import zipfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
+import nbdist
 from nbdist.errors import NbdistError
 from nbdist.features.share import messages as m
 from nbdist.features.share.carrying import Carriage, Desk
 from nbdist.features.share.folder_copy import Copy
+from nbdist.features.share.on_agent import check_fit_to_share
 from nbdist.features.share.rule import Version
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="links, and names by case")
@@ -338,3 +341,11 @@ def test_a_ledger_of_a_later_release_is_refused(machines):
 
     with pytest.raises(NbdistError, match="from a later nbdist release"):
         pc.open(trusted=True)
+
+
+def test_a_worker_shares_neither_its_home_nor_the_clone_that_it_runs_from():
+    clone, home = Path(nbdist.__file__).resolve().parents[1], Path.home().resolve()
+    for folder in clone, home:
+        with pytest.raises(NbdistError, match="--workdir"):
+            check_fit_to_share(folder)
+        check_fit_to_share(folder / "runs")
