@@ -59,17 +59,24 @@ class Copy:
     def check_drive(self) -> None:
         """The files of a drive that was unplugged look deleted. Needs the ledger's turn."""
         drive = self._find_drive()
-        if drive is not None and drive == self._drive:
+        if drive is not None and drive == self._drive and not self._has_lost_originals():
             return
         files = [(path, stamp) for path, stamp in self.ledger.stamps.items() if stamp]
         # A drive that comes back may have another number.
         is_back = any((stamp_at(self.folder, path) or ())[:2] == it[:2] for path, it in files)
         if files and not is_back:
             raise NbdistError(
-                f"{self.folder} is gone, with the drive or folder that held it, and the other "
-                "copies keep their files: bring it back, or stop the share and begin it again."
+                f"{self.folder} is gone, or its drive is, and the other copies keep their files: "
+                "bring it back, or stop the share and begin it again."
             )
         self._drive = drive
+
+    def _has_lost_originals(self) -> bool:
+        """Whoever clears a data set off a PC does not mean to delete the laptop's."""
+        if self.ledger.copy.startswith(LAPTOP) or self.folder.is_dir():
+            return False
+        clocks = (it.version.clock for it in self.ledger.holdings.values() if it.stamp)
+        return any(copy.startswith(LAPTOP) for clock in clocks for copy in clock)
 
     def _find_drive(self) -> int | None:
         """A cell may delete the shared folder, though not the working folder, to start afresh."""

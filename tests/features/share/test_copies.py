@@ -203,12 +203,29 @@ def test_a_copy_whose_drive_is_gone_deletes_nothing_and_goes_on_when_it_is_back(
     os.rename(tmp_path / "unplugged", tmp_path / "drive")
     pc.desk.copy._drive = -1  # It had another number.
     settle(laptop, pc)
+    pc.desk.close()
+
     assert laptop.files() == pc.files() == {"a": b"1", "b": b"2"}
 
+
+def test_a_pc_may_delete_the_whole_folder_unless_the_laptop_wrote_some_of_it(machines):
+    laptop, pc, _ = machines
+    pc.write("checkpoint", b"1")
+    settle(laptop, pc)
     shutil.rmtree(pc.folder)
     settle(laptop, pc)
-    pc.desk.close()
     assert not laptop.files()
+    laptop.write("photo", b"2")
+    settle(laptop, pc)
+
+    shutil.rmtree(pc.folder)
+
+    with pytest.raises(NbdistError, match="is gone"):
+        laptop.fetch(pc)
+    pc.open(trusted=False)
+    pc._heard.clear()
+    settle(laptop, pc)
+    assert laptop.files() == pc.files() == {"photo": b"2"}
 
 
 def test_a_folder_that_is_empty_when_its_share_begins_is_filled_again(machines):
