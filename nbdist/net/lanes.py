@@ -11,7 +11,8 @@ from nbdist.protocol.encoding import REPLY, pack_as, unpack
 
 _SMALL_BYTES = 1024
 _BULK_BYTES = 256 * 1024
-_CORE_FAMILIES = {"agent", "cell", "group", "output", "rank"}  # These rely on each other's order.
+# These rely on each other's order: a widget comes before its display, a plot before its cell's end.
+_ORDERED_FAMILIES = {"agent", "cell", "group", "metrics", "output", "rank", "widgets"}
 
 
 def lane_of(payload: bytes, busy_lanes: Collection[str]) -> str:
@@ -20,7 +21,7 @@ def lane_of(payload: bytes, busy_lanes: Collection[str]) -> str:
     if packet.tag == REPLY:
         return MAIN_LANE if is_small else "bulk reply" if len(payload) > _BULK_BYTES else REPLY
     family = packet.tag.partition(".")[0]
-    can_wait = packet.call and not is_small and family not in _CORE_FAMILIES
+    can_wait = packet.call and not is_small and family not in _ORDERED_FAMILIES
     return family if can_wait or family in busy_lanes else MAIN_LANE
 
 
