@@ -11,8 +11,10 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv4Network
 from typing import TYPE_CHECKING, NamedTuple
+
+import psutil
 
 from nbdist.machine.addresses import lan_addresses
 
@@ -73,6 +75,18 @@ def nearest_first(theirs: Iterable[str], ours: list[str]) -> list[str]:
     return sorted(theirs, key=distance)
 
 
+def on_our_subnets(theirs: Iterable[str]) -> list[str]:
+    """Any other, such as one on the notebook's VPN, would lead through the router to a stranger."""
+    ours = lan_addresses()
+    subnets = [
+        IPv4Network((entry.address, entry.netmask or 24), strict=False)
+        for entries in psutil.net_if_addrs().values()
+        for entry in entries
+        if entry.address in ours
+    ]
+    return [it for it in theirs if any(IPv4Address(it) in subnet for subnet in subnets)]
+
+
 @contextmanager
 def _asking() -> Iterator["Zeroconf | None"]:
     """A new one each time has no stale answers, and knows this machine's present adapters."""
@@ -104,7 +118,7 @@ def _browse(mdns: "Zeroconf") -> list[Sighting]:
 
 
 def _addresses_in(info: "ServiceInfo") -> list[str]:
-    return nearest_first(map(socket.inet_ntoa, info.addresses), lan_addresses())
+    return nearest_first(on_our_subnets(map(socket.inet_ntoa, info.addresses)), lan_addresses())
 
 
 class _OnDemand:
