@@ -148,7 +148,8 @@ class Formation:
     def _offer_seats(self, ranks: Sequence[int], reset: bool) -> dict[int, Future[m.Seated]]:
         settings, attendance = self._settings, self._server.attendance
         hosts = attendance.hosts
-        addresses = planning.advertised_addresses(hosts, attendance.local_ranks)
+        gone = attendance.ranks_in("gone")
+        addresses = planning.advertised_addresses(hosts, attendance.local_ranks, gone)
         # MPS is asked for the Mac's own ranks; the PCs beside it choose for themselves.
         device = "auto" if settings.device == "mps" and settings.local else settings.device
         answers: dict[int, Future[m.Seated]] = {}

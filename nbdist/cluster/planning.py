@@ -13,9 +13,13 @@ from nbdist.ranks import name_ranks
 _PAIRS_NAMED = 3
 
 
-def advertised_addresses(hosts: Mapping[int, Host], local: Collection[int]) -> dict[int, str]:
+def advertised_addresses(
+    hosts: Mapping[int, Host], local: Collection[int], gone: Collection[int] = ()
+) -> dict[int, str]:
     """Ranks on the notebook's machine take the address by which the other machines reach it."""
-    dialled = [host.dialled for rank, host in sorted(hosts.items()) if rank not in local]
+    # A machine that is gone may have dialled an address that the notebook has since lost.
+    in_order = sorted(hosts, key=lambda rank: (rank in gone, rank))
+    dialled = [hosts[rank].dialled for rank in in_order if rank not in local]
     shared = next((address for address in dialled if not _is_loopback(address)), None)
     return {
         rank: shared if shared and (rank in local or _is_loopback(host.address)) else host.address

@@ -21,6 +21,8 @@ from msgspec import structs
 from nbdist.cluster import admission
 from nbdist.cluster import roster_events as e
 from nbdist.cluster.attendance import Attendance, Member, MemberId, RankSeat
+from nbdist.cluster.planning import advertised_addresses
+from nbdist.protocol.frames import Host
 from nbdist.protocol.messages import REMOVED, Died
 
 # Few, because a kernel that dies as it starts would otherwise be restarted for ever.
@@ -83,10 +85,7 @@ class Roster:
                 self._heal()
                 return [e.Readmit(self._members[name])]
             case e.Moved(name, host):
-                hello = structs.replace(self._members[name].hello, host=host)
-                self._members[name] = replace(self._members[name], hello=hello)
-                self._is_void = True
-                self._heal()
+                self._on_move(self._members[name], host)
             case e.MemberLeft(name, how):
                 self._applicants.pop(name, None)
                 return self._retire(name, how)
@@ -136,6 +135,16 @@ class Roster:
             return [e.TurnAway(member, reason)]
         self._applicants[member.id] = member, self._now
         return self._seat_applicants() or [e.KeepWaiting(member)]
+
+    def _on_move(self, member: Member, host: Host) -> None:
+        """Forming again would tear down a --plain group in mid-cell, so only if a rank moves."""
+        before = self.attendance
+        hosts = {**before.hosts, **dict.fromkeys(member.ranks, host)}
+        self._members[member.id] = replace(member, hello=structs.replace(member.hello, host=host))
+        unmoved = {rank: it.address for rank, it in before.hosts.items()}
+        if before.local_ranks or advertised_addresses(hosts, ()) != unmoved:
+            self._is_void = True
+            self._heal()
 
     def _vacancies(self) -> list[int]:
         """The ranks that other machines may take."""

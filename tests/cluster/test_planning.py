@@ -18,6 +18,12 @@ def test_a_local_rank_advertises_the_address_that_the_pcs_dialled():
     assert planning.advertised_addresses(hosts, local=[0]) == {0: "192.0.2.1", 1: "192.0.2.2"}
 
 
+def test_a_pc_that_is_gone_does_not_hold_local_ranks_to_the_laptops_old_address():
+    hosts = {0: host(address="127.0.0.1"), 1: host(), 2: host(dialled="192.0.2.9")}
+
+    assert planning.advertised_addresses(hosts, local=[0], gone=[1])[0] == "192.0.2.9"
+
+
 @pytest.mark.parametrize(
     ("system", "facts", "undialled", "reason"),
     [

@@ -156,6 +156,13 @@ def test_a_new_address_during_an_attempt_calls_for_another():
     assert roster.attendance.hosts[0].address == "10.0.0.9"
 
 
+def test_the_laptops_new_address_leaves_a_group_of_pcs_alone():
+    roster, (first, _) = formed("a", "b")
+
+    assert roster.handle(e.Moved(first.id, Host("a", "Windows", "", "", "", "10.0.0.9"))) == []
+    assert roster.attendance.hosts[0].dialled == "10.0.0.9"
+
+
 class World:
     """The machines around a roster. It knows which kernels have really met each other."""
 
