@@ -29,7 +29,9 @@ class _Relay:
         if self._exchange is None:
             self._exchange = Exchange(host.settings.address or "0.0.0.0", self._announce)
             host.on_close(self._exchange.close)
-        address = host.attendance.hosts[caller.rank].dialled
+        member = host.attendance.member_of(caller.rank)
+        # In a cluster that began on this machine alone, the local agent has dialled loopback.
+        address = (member.local and host.settings.address) or member.host.dialled
         secret = self._exchange.issue(request.own, request.other)
         caller.reply(RelayTicket(address, self._exchange.port, secret))
 
