@@ -42,6 +42,25 @@ def test_copies_are_tied_into_the_rank_that_gets_them(uneven):
     assert cell.lines[2].startswith("[ranks 0-1] (8, 1, 4, 2)")
 
 
+def test_weights_outside_a_module_are_copied_and_stay_their_optimizers(local):
+    local.on_ranks(
+        "slope, offsets = torch.ones(1).requires_grad_(), [torch.ones(1).requires_grad_()]\n"
+        "descent = torch.optim.SGD([slope, *offsets], lr=0.5)",
+        "--ranks 1",
+    )
+    local.run("%dist_resync slope offsets descent")
+    local.on_ranks("del descent; offsets[0].data.zero_()", "--ranks 0")
+    local.run("%dist_resync descent")
+    local.run("%dist_resync offsets --from 1")
+
+    cell = local.on_ranks(
+        "(slope + offsets[0]).backward(); descent.step(); print(slope.item(), offsets[0].item())\n"
+        "del slope, offsets, descent"
+    )
+
+    assert cell.lines == ["[ranks 0-1] 0.5 0.5"]
+
+
 @pytest.mark.parametrize(
     ("names", "advice"),
     [

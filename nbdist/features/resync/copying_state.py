@@ -1,5 +1,6 @@
 """Copies a model's, an optimizer's or a tensor's state from one rank to the others."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,6 +23,26 @@ def resync(obj: Any, source: int) -> None:
     else:
         # An optimizer may have no state yet, so the source describes its own.
         _resync_state(obj, source)
+
+
+def held_tensors(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Weights that belong to no module: a tensor itself, or those in a plain list or dict."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        yield "", value
+    elif kind in (list, tuple, dict):
+        for key, item in value.items() if kind is dict else enumerate(value):
+            if issubclass(type(item), torch.Tensor):
+                yield f"[{key!r}]", item
+
+
+def resync_held_weights(container: object, source: int) -> None:
+    """A copied list holds the rank's own weights where it had them, with their old values."""
+    if tensors := [tensor for _, tensor in held_tensors(container)]:
+        trained = [[at for at, it in enumerate(tensors) if it.requires_grad and it.is_leaf]]
+        dist.broadcast_object_list(trained, source)
+        for at in trained[0]:
+            resync(tensors[at], source)
 
 
 def _resync_module(module: torch.nn.Module, source: int) -> None:

@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.errors import NbdistError, describe
+from nbdist.features.resync.copying_state import held_tensors
 from nbdist.group.outdated import belongs_to_one_rank
 from nbdist.rank.rank_host import RankHost
 
@@ -146,7 +147,21 @@ class _Packer(cloudpickle.Pickler):
         self._orphans: dict[int, str] = {}  # Parts of variables that the other rank will not have.
         self._hollow: set[tuple[object, ...]] = set()
         self.globals_ref[id(host.namespace)] = host.namespace
+        self._tie_loose_weights(names)
         self._survey(names, updated)
+
+    def _tie_loose_weights(self, names: Sequence[str]) -> None:
+        """Or an optimizer would step a copy of them, which no gradient reaches."""
+        namespace = self._host.namespace
+        named = [namespace[name] for name in names]
+        optimizers = [it for it in named if isinstance(it, torch.optim.Optimizer)]
+        modules = [it for it in named if isinstance(it, torch.nn.Module)]
+        loose = {id(part) for it in optimizers for _, part in _parts(it)}
+        loose -= {id(part) for it in modules for _, part in _parts(it)}
+        for name in sorted(self._theirs.names.difference(names)) if loose else ():
+            for path, tensor in held_tensors(namespace.get(name)):
+                if id(tensor) in loose and not name.startswith("_"):
+                    self._ties[id(tensor)] = "variable", name, path
 
     def _survey(self, names: Sequence[str], updated: Sequence[str]) -> None:
         namespace = self._host.namespace
@@ -258,7 +273,11 @@ class _Unpacker(pickle.Unpickler):
         super().__init__(stream)
         self._host, self._tensors = host, tensors
         self._aliases: dict[int, torch.Tensor] = {}
-        self._parts_of = functools.cache(lambda name: dict(_parts(host.namespace[name])))
+        self._parts_of = functools.cache(self._find_parts)
+
+    def _find_parts(self, name: str) -> dict[str, Any]:
+        value = self._host.namespace[name]
+        return dict([*_parts(value), *held_tensors(value)])
 
     def persistent_load(self, tie: Any) -> Any:
         match tie:

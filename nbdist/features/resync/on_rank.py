@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from nbdist.errors import NbdistError
 from nbdist.features.resync import creating
-from nbdist.features.resync.copying_state import has_state, resync
+from nbdist.features.resync.copying_state import has_state, resync, resync_held_weights
 from nbdist.features.resync.creating import Holdings
 from nbdist.features.resync.messages import Resync
 from nbdist.rank.rank_host import RankHost
@@ -43,8 +43,9 @@ def _resync_variables(host: RankHost, job: Resync) -> int:
             creating.send(host, names, updated, rank, holdings[rank])
         elif names and me == rank:
             created = creating.receive(host, source)
-    for name in updated:
-        resync(created[name] if name in created else namespace[name], source)
+    for name in job.names:
+        update = resync if name in updated else resync_held_weights
+        update(created[name] if name in created else namespace[name], source)
     namespace.update(created)
     if any(lacking.values()) and host.world:
         host.world.recover({})  # A DDP model's copies, old and new, start from the same buckets.
