@@ -6,15 +6,12 @@ the widget, hidden, with a style that swaps the two once JupyterLab finds the wi
 
 import time
 
-from nbdist.frontend.jupyter_screen import WIDGET_VIEW
 from nbdist.frontend.late_output import html_of
 from nbdist.output.merge import Bundle
 
 _OUTPUT = ".jp-OutputArea-child"
-_VIEW = f'[data-mime-type="{WIDGET_VIEW}"]'
-_DEAD = (  # One :has cannot stand inside another.
-    f"{_OUTPUT}:is(:has({_VIEW}):not(:has({_VIEW} *)),:has(.jupyter-widgets-disconnected))"
-)
+# The first is the place of a widget that could not be shown; the second has lost its kernel.
+_DEAD = f"{_OUTPUT}:has(.jp-OutputArea-output.jupyter-widgets,.jupyter-widgets-disconnected)"
 _STYLE = (
     f"{_DEAD}:has(+{_OUTPUT} .nbdist-understudy){{display:none}}"
     f"{_DEAD}+{_OUTPUT} .nbdist-understudy{{display:block!important}}"

@@ -1,15 +1,19 @@
 """What a person sees in JupyterLab, with one rank in the notebook's machine and one on a worker."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
+from notebooks.refresh import FOLDER
 from tests.support.lab import opened_lab, output_of
 from tests.support.workers import JOIN_LINE, SUM, Worker, init_line
 
 pytestmark = pytest.mark.slow
+
+BROKEN = re.compile("Error displaying widget|Loading widget")
 
 # The test decides when a cell goes on, by making a file.
 GATE = """%%distributed
@@ -123,6 +127,32 @@ def test_a_workers_slider_answers_even_after_the_page_is_reloaded(lab):
     expect(output_of(cell)).not_to_contain_text("36 on rank 1")
 
 
+def test_after_a_reload_in_mid_training_the_whole_plot_and_result_come_back(lab, folder):
+    cell = lab.begin(
+        "%%distributed\nimport nbdist\nfor step in range(100):\n"
+        "    if step == 50: print('half way'); wait_for('reloading')\n"
+        "    nbdist.log(loss=(1 + rank) / (1 + step))\nprint('accuracy 0.97')"
+    )
+    expect(output_of(cell).locator("img")).to_be_visible()
+    expect(output_of(cell)).to_contain_text("half way")
+
+    lab.reload(meanwhile=(folder / "reloading").touch)
+    again = output_of(lab.run("%dist_output"))
+
+    expect(again).to_contain_text("[ranks 0-1] half way [ranks 0-1] accuracy 0.97")
+    expect(again.locator("img")).to_be_visible()
+    lab.save()
+    assert "0.01 (100 values" in (lab.folder / "demo.ipynb").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_saved_notebook_reopens_without_a_widgets_error(lab, path):
+    with lab.opened(path.name, path.read_text(encoding="utf-8")) as page:
+        expect(page.locator(".jp-OutputArea-output").first).to_be_visible()
+        expect(page.get_by_text(BROKEN).filter(visible=True)).to_have_count(0)
+        expect(page.locator(".jp-RenderedText", has_text="No renderer")).to_have_count(0)
+
+
 def test_a_flood_is_cut_and_its_marker_arrives(lab):
     cell = lab.run(
         "%%distributed\nfor line in range(200_000): print(rank, line)\nprint('the', 'marker')"
@@ -144,3 +174,27 @@ def test_stop_works_during_a_flood(lab):
     expect(output_of(cell)).to_contain_text("The ranks keep their variables")
     expect(output_of(lab.run(f"%%distributed\n{SUM}"))).to_have_text("[ranks 0-1] 3")
     assert "rate exceeded" not in lab.log.read_text()
+
+
+def test_the_explorer_and_the_dashboard_stand_without_their_kernel(lab):
+    """The last test here, as it ends the cluster."""
+    cells = [lab.run(magic) for magic in ("%dist_explore", "%dist_status --live")]
+    explorer, dashboard = map(output_of, cells)
+    expect(dashboard.get_by_role("button", name="Restart")).to_have_count(2)
+    expect(explorer.get_by_text("Not live")).to_be_hidden()
+    lab.save()
+    saved = json.loads((lab.folder / "demo.ipynb").read_text(encoding="utf-8"))
+    saved["cells"] = saved["cells"][-2:]
+
+    with lab.opened("copy.ipynb", json.dumps(saved)) as page:
+        expect(page.get_by_text("Error displaying widget")).to_have_count(2)
+        expect(page.get_by_text(BROKEN).filter(visible=True)).to_have_count(0)
+        expect(page.get_by_text("Not live").filter(visible=True)).to_have_count(2)
+        expect(page.locator(".jp-OutputArea").locator("img:visible, table:visible")).to_have_count(
+            2
+        )
+
+    lab.restart_kernel()
+    expect(explorer.get_by_text("Not live")).to_be_visible()
+    expect(dashboard.get_by_role("button", name="Restart")).to_have_count(0)
+    expect(dashboard.locator("table:visible")).to_have_count(1)

@@ -42,18 +42,59 @@ _NUMBERED = re.compile(r"\[[0-9]+\]")
 
 
 class Lab:
-    def __init__(self, page, log):
-        self.page, self.log = page, log
+    def __init__(self, page, log, folder, environment):
+        self.page, self.log, self.folder, self.environment = page, log, folder, environment
 
     def await_notebook(self):
         self.page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'"
         )
 
-    def reload(self):
+    def save(self):
         self.page.evaluate("() => window.jupyterapp.shell.currentWidget.context.save()")
-        self.page.reload()
+
+    def reload(self, meanwhile=lambda: None):
+        self.save()
+        address = self.page.url
+        self.page.goto("about:blank")
+        meanwhile()
+        self.page.goto(address)
         self.await_notebook()
+
+    @contextmanager
+    def opened(self, name, text):
+        """Another notebook, trusted and with a new kernel. Gives the whole of its page."""
+        (self.folder / name).write_text(text, encoding="utf-8")
+        trust = [sys.executable, "-m", "jupyter", "trust", name]
+        subprocess.run(trust, cwd=self.folder, env=self.environment, check=True)
+        self._open(name)
+        try:
+            panel = self.page.evaluate("() => window.jupyterapp.shell.currentWidget.id")
+            yield self.page.locator(f"[id='{panel}']")
+        finally:
+            self.page.evaluate(
+                """async () => {
+                    const panel = window.jupyterapp.shell.currentWidget;
+                    await panel.sessionContext.shutdown();
+                    panel.dispose();
+                }"""
+            )
+            self._open("demo.ipynb")
+
+    def _open(self, name):
+        self.page.evaluate(
+            """async path => {
+                const panel = await window.jupyterapp.commands.execute("docmanager:open", {path});
+                await panel.sessionContext.ready;
+            }""",
+            name,
+        )
+        self.await_notebook()
+
+    def restart_kernel(self):
+        self.page.evaluate(
+            "() => window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()"
+        )
 
     def write(self, code):
         """A new last cell, with the cursor at its end."""
@@ -106,6 +147,7 @@ def opened_lab(folder: Path, scale=1):
     require(chromium, "the browser tests need chromium")
     expect.set_options(timeout=_PATIENCE_MS)
     port, token, log = free_ports(), secrets.token_hex(16), folder / "server.log"
+    work, environment = _prepare_notebook(folder), os.environ | _private_folders(folder)
     with log.open("wb") as output:
         server = ProcessTree(
             [
@@ -113,8 +155,8 @@ def opened_lab(folder: Path, scale=1):
                 *("--ip=127.0.0.1", f"--port={port}", f"--IdentityProvider.token={token}"),
                 *("--expose-app-in-browser", *_QUIET_LAB),
             ],
-            cwd=_prepare_notebook(folder),
-            env=os.environ | _private_folders(folder),
+            cwd=work,
+            env=environment,
             stdout=output,
             stderr=subprocess.STDOUT,
         )
@@ -126,7 +168,7 @@ def opened_lab(folder: Path, scale=1):
             page.set_default_timeout(_PATIENCE_MS)
             wait_for(lambda: "is running at" in log.read_text(), "JupyterLab to start", 120)
             page.goto(f"http://127.0.0.1:{port}/doc/tree/demo.ipynb?token={token}")
-            lab = Lab(page, log)
+            lab = Lab(page, log, work, environment)
             lab.await_notebook()
             yield lab
     finally:
