@@ -15,6 +15,7 @@ from nbdist.group.transport.staging import memory_of
 
 _SAMPLED = 4096  # Values of each frozen weight. A frozen model can be too large to read each pass.
 _PER_DEVICE = ("fused", "foreach", "capturable")
+_SCHEDULED = ("lr", "momentum", "betas")
 
 _passes: weakref.WeakKeyDictionary[torch.nn.Module, int] = weakref.WeakKeyDictionary()
 
@@ -110,17 +111,19 @@ class Trainee:
         return Part(position_of(self.scheduler) or 0, self._schedule, self._set_schedule)
 
     def _schedule(self) -> tuple[Any, list[Any]] | None:
-        rates = [group.get("lr") for group in self.optimizer.param_groups]
-        return (self.scheduler.state_dict(), rates) if self.scheduler else None
+        groups = self.optimizer.param_groups
+        settings = [{key: it[key] for key in _SCHEDULED if key in it} for it in groups]
+        return (self.scheduler.state_dict(), settings) if self.scheduler else None
 
     def _set_schedule(self, schedule: tuple[Any, list[Any]] | None) -> None:
         if schedule:
             self.scheduler.load_state_dict(schedule[0])
-            for group, rate in zip(self.optimizer.param_groups, schedule[1], strict=True):
-                if isinstance(group["lr"], Tensor):
-                    group["lr"].fill_(float(rate))
-                else:
-                    group["lr"] = rate
+            for group, settings in zip(self.optimizer.param_groups, schedule[1], strict=True):
+                for key in settings.keys() & group.keys():
+                    if isinstance(group[key], Tensor):
+                        group[key].fill_(float(settings[key]))
+                    else:
+                        group[key] = settings[key]
 
     def own_scheduler_steps(self) -> int:
         if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
