@@ -61,6 +61,22 @@ def test_weights_outside_a_module_are_copied_and_stay_their_optimizers(local):
     assert cell.lines == ["[ranks 0-1] 0.5 0.5"]
 
 
+def test_an_optimizer_is_tied_to_its_model_and_not_to_what_a_loop_left_behind(local):
+    local.on_ranks(
+        "stack = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))\n"
+        "layer = stack[rank]; p = layer.bias\n"
+        "if rank == 1: climber = torch.optim.SGD(stack.parameters())"
+    )
+    local.run("%dist_resync climber")
+
+    cell = local.on_ranks(
+        "print([*map(id, climber.param_groups[0]['params'])] == [*map(id, stack.parameters())])\n"
+        "del stack, layer, p, climber"
+    )
+
+    assert cell.lines == ["[ranks 0-1] True"]
+
+
 @pytest.mark.parametrize(
     ("names", "advice"),
     [

@@ -110,6 +110,11 @@ def _parts(value: object) -> Iterator[tuple[str, Any]]:
         yield from ((f"params[{at}]", it) for at, it in enumerate(parameters))
 
 
+def _trust_in(value: object) -> int:
+    """A whole model names a weight best: a loop's `p` or `layer` may be another on each rank."""
+    return sum(1 for _ in _parts(value)) if issubclass(type(value), torch.nn.Module) else 0
+
+
 def _memory_of(tensor: torch.Tensor) -> tuple[object, ...]:
     """A parameter is pickled as its `data`, which is another object each time."""
     view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
@@ -165,7 +170,7 @@ class _Packer(cloudpickle.Pickler):
 
     def _survey(self, names: Sequence[str], updated: Sequence[str]) -> None:
         namespace = self._host.namespace
-        for name, value in list(namespace.items()):
+        for name, value in sorted(namespace.items(), key=lambda it: _trust_in(it[1])):
             kind = type(value)
             is_anchor = issubclass(kind, torch.nn.Module | torch.optim.Optimizer) or name in updated
             if name in names or name.startswith("_"):
