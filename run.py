@@ -112,6 +112,17 @@ def install_torch_for_cards() -> None:
         pip_install(*wanted)  # With pip's progress bar, as this may be gigabytes.
 
 
+def worker_folder() -> Path:
+    """Not the clone itself, where uploads and shares would mix with nbdist's own files."""
+    if not ROOT.samefile("."):
+        return Path.cwd()
+    folder, outbox = ROOT / "work", ROOT / ".nbdist-outbox"
+    folder.mkdir(exist_ok=True)
+    if outbox.is_dir() and not (folder / outbox.name).exists():
+        outbox.rename(folder / outbox.name)  # Checkpoints that `nbdist worker` left waiting here.
+    return folder
+
+
 def point_to_cuda_build() -> None:
     """Runs in the venv. On Windows, pip's default torch cannot use a GPU."""
     from importlib.metadata import version
@@ -166,7 +177,9 @@ def main(command: str = "", *arguments: str) -> int:
         return in_venv("-m", "jupyterlab", str(NOTEBOOK), *arguments)
     if command == "worker":
         install_for_worker()
-        return in_venv("-m", "nbdist", "worker", *arguments, folder=Path.cwd())
+        chosen = any(word.startswith("--w") for word in arguments)  # --workdir, however short.
+        folder = Path.cwd() if chosen else worker_folder()
+        return in_venv("-m", "nbdist", "worker", *arguments, folder=folder)
     if command == "test":
         install("test")
         selection = ["-m", "slow or not slow"] if "--all" in arguments else []

@@ -9,7 +9,9 @@ import pynvml
 import pytest
 
 import run
+from nbdist.disk.paths import OUTBOX_FOLDER
 from nbdist.errors import NbdistError
+from nbdist.features.checkpoints.outbox import Outbox
 from nbdist.machine import torch_build
 from nbdist.machine.torch_versions import PINNED, torch_to_install
 
@@ -62,6 +64,7 @@ def test_the_worker_command_installs_torch_before_nbdist_and_each_package_once(
     tmp_path, monkeypatch
 ):
     ran = []
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(run, "VENV", tmp_path)
     monkeypatch.setattr(run, "PYTHON", Path(sys.executable))
     monkeypatch.setattr(run, "in_venv", lambda *words, **_: ran.append(" ".join(words)) or 0)
@@ -73,6 +76,19 @@ def test_the_worker_command_installs_torch_before_nbdist_and_each_package_once(
         *("-m pip install --quiet nvidia-ml-py>=12", choose, "-m pip install --quiet -e ."),
         *(f"{work} --code CODE", choose, work),
     ]
+
+
+def test_a_worker_started_in_the_clone_works_beside_it_and_keeps_waiting_checkpoints(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(run, "ROOT", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    Outbox(tmp_path).put("ckpt.pt", lambda file: file.write(b"weights"))
+
+    folder = run.worker_folder()
+
+    assert folder == tmp_path / "work"
+    assert [it.read_bytes() for it in (folder / OUTBOX_FOLDER).glob("*.pt")] == [b"weights"]
 
 
 def test_choosing_torch_needs_no_package_but_the_drivers(tmp_path):
