@@ -68,7 +68,8 @@ def build(torch_version: str) -> Path:
     (CACHE / "wine").mkdir(exist_ok=True)
     # The first start makes the Wine prefix and compiles the slowest imports.
     warm_up = "import ipykernel.kernelapp, torch.distributed"
-    _once(f"first-start-{torch_version}", lambda: _run(launcher, "-c", warm_up))
+    # Through sh: another thread's new child may hold the launcher open, and so forbid its exec.
+    _once(f"first-start-{torch_version}", lambda: _run("sh", launcher, "-c", warm_up))
     return launcher
 
 
