@@ -52,14 +52,14 @@ class GlooMover:
             return
         options = dist.AllreduceOptions()
         options.reduceOp = getattr(dist.ReduceOp, reduction)
-        exposed, original = self._joined([data], fill=True), data
+        exposed = self._joined([data], fill=True)
+        # Closing its connections stops Gloo's receiving at once, but not its adding.
         if exposed is data and self._group.crosses_a_network:
-            original = pack([data], self._staging.scratch(len(data)))
+            exposed = pack([data], self._staging.scratch(len(data)))
         tensor = as_tensor(exposed, dtype)
         if self._transfer(lambda: self._group.native.allreduce([tensor], options)):
             _copy(exposed, data)
         else:
-            _copy(original, data)
             self._over_the_mesh().all_reduce(data, dtype, reduction)
 
     def _sum_by_swapping(self, data: memoryview, dtype: torch.dtype) -> None:
@@ -117,8 +117,8 @@ class GlooMover:
             group.abandon(work)
             raise
         if symptom:
-            group.abandon(work)
-            if not group.crosses_a_network or (CAN_FENCE and not work.is_completed()):
+            group.abandon(work)  # Cut in mid-message, it never ends, and touches nothing more.
+            if not group.crosses_a_network:
                 self._explain(symptom)
         if group.crosses_a_network and not poll.all_say_yes(not symptom):
             group.is_broken = True
