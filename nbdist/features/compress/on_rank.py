@@ -35,9 +35,10 @@ def install(host: RankHost) -> None:
 
     @functools.wraps(ddp._pre_forward)
     def pre_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = plain_pre_forward(model, *args, **kwargs)  # This may renew the reducer.
         if not torch.compiler.is_compiling() and host.compress and torch.is_grad_enabled():
             offer_hook(model)
-        return plain_pre_forward(model, *args, **kwargs)
+        return inputs
 
     @functools.wraps(ddp.register_comm_hook)
     def register_comm_hook(model: Any, state: object, hook: Any) -> None:
