@@ -28,6 +28,7 @@ class Company:
     def __init__(self, channel: Channel, batches: int) -> None:
         self.channel, self.rank = channel, channel.rank
         self.dealer = Dealer(channel.rank, channel.ranks, batches)
+        self.gone_before = tuple(channel.gone)
         self.is_broken_off = False
         self.waited = 0.0
         self._hellos: dict[int, m.Hello] = {}

@@ -41,6 +41,7 @@ class Account(Struct, frozen=True):
     waited: float = 0
     broke_off: bool = False
     not_finite: str = ""  # The name of a weight or a buffer.
+    gone_before: tuple[int, ...] = ()  # As far as it knew when the pass began.
 
 
 class Holding(Struct, frozen=True, tag="together.holding"):

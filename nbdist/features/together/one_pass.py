@@ -57,7 +57,6 @@ class Pass:
         self._company, self._channel, self._dealer = company, company.channel, company.dealer
         self._trainee, self._began = trainee, began
         self._exchange = Exchange(company.rank, list(trainee.trained.values()))
-        self._gone_before = self._channel.gone
         self._old_nans = trainee.buffers_with_nan()
         self._steps = self._steps_at_last_turn = 0
         self._exchange_seconds = 0.0
@@ -159,7 +158,9 @@ class Pass:
         new_nans = sorted(trainee.buffers_with_nan() - self._old_nans)
         not_finite = self._not_finite or next(iter(new_nans), "")
         seconds, taken = time.perf_counter() - self._began, self._dealer.taken
-        account = Account(taken, seconds, company.waited, self._broke_off, not_finite)
+        account = Account(
+            taken, seconds, company.waited, self._broke_off, not_finite, company.gone_before
+        )
         # The buffers to keep, such as batch statistics, are those that have seen the most data.
         _, accounts = company.agree(
             CLOSING,
@@ -168,7 +169,8 @@ class Pass:
             lambda: trainee.tensor_parts() | {"the schedule": trainee.schedule_part()},
         )
         hosts = self._channel.hosts
-        left = set(self._channel.ranks) - accounts.keys() - self._gone_before
+        gone_before = set.intersection(*(set(it.gone_before) for it in accounts.values()))
+        left = set(self._channel.ranks) - accounts.keys() - gone_before
         print(summarize(accounts, self._dealer.count, left, hosts))
         if not (where := describe_nan(accounts, hosts)):
             return ""
