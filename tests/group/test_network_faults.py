@@ -52,7 +52,8 @@ def gloo_resetter(ranks):
     chosen = [
         ends
         for ends in ranks.run(ALL_CONNECTIONS, [1])[0]
-        if not mesh_ports & {port for _, port in ends} and {it for it, _ in ends} != {"127.0.0.1"}
+        if not mesh_ports & {port for _, port in ends}
+        and not all(address.endswith("127.0.0.1") for address, _ in ends)  # The store's, if IPv6.
     ]
     assert chosen
 

@@ -21,7 +21,7 @@ def test_a_choice_in_the_browser_redraws_the_explorer(tmp_path):
         explorer.get_by_label("operation").select_option("all_to_all")
 
         def redrawn():
-            picture = explorer.locator("img").evaluate(_SOURCE)
+            picture = explorer.locator("img:visible").evaluate(_SOURCE)
             return "all_to_all" in picture and picture
 
         assert drawn_values(wait_for(redrawn, "the new picture"))[0] == (["1", "2"], ["1", "11"])

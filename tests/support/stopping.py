@@ -103,6 +103,7 @@ def check_death(notebook, dying, status):
 
     assert re.match(rf"RemoteError: rank 1 \(.+\) died with exit status {status}", text), text
     assert "last words" in text
-    assert notebook.on_ranks("print('x' in globals())").lines == ["[rank 0] True", "[rank 1] False"]
+    lines = notebook.on_ranks("print('x' in globals())").lines
+    assert lines == ["[rank 0] True", "[rank 1] False"], lines
     prepare(notebook)
     assert_healthy(notebook)
