@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import simulated_cuda
+from tests.support.notebook import Notebook
 from tests.support.workers import SUM, lan
 
 IMPORT_SECONDS = 400  # transformers, on a busy machine.
@@ -56,9 +58,11 @@ def pcs(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cards(two_cards):
-    yield prepared(two_cards)
-    two_cards.run("%dist_share --stop")
+def cards(tmp_path_factory):
+    """Not the shared cluster: the libraries open every card that they see."""
+    with Notebook(tmp_path_factory.mktemp("cards"), env=simulated_cuda.environment(2)) as notebook:
+        notebook.run("%dist_init -n 2 -g 0,1")
+        yield prepared(notebook)
 
 
 @pytest.fixture(params=["pcs", pytest.param("cards", marks=pytest.mark.gpu)])

@@ -34,7 +34,9 @@ class Cell:
 
     @property
     def text(self):
-        return _COLOURS.sub("", "\n".join(each.get("text/plain", "") for each in self.outputs))
+        # A wait's note, which only a slow moment brings, leaves an empty output behind.
+        shown = filter(None, (each.get("text/plain") for each in self.outputs))
+        return _COLOURS.sub("", "\n".join(shown))
 
     @property
     def lines(self):
