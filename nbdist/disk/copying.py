@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,6 +21,8 @@ PARTIAL_SUFFIX = ".nbdist-part"
 Pulse = Callable[[], object]  # Called often during long work. It may raise, to end that work.
 
 _SETTLED_SECONDS = 3  # Some file systems stamp times this coarsely.
+_SYNC_BYTES = 16 * CHUNK_BYTES
+_syncer = ThreadPoolExecutor(1, "nbdist-sync")
 
 
 @contextlib.contextmanager
@@ -91,6 +94,7 @@ class Inbox:
     def __init__(self, folder: Path, always_flush: bool = False) -> None:
         self._folder, self._always_flush = folder, always_flush
         self._file: BinaryIO | None = None
+        self._syncing: Future[None] | None = None
 
     def write(self, entry: Entry, offset: int, data: memoryview) -> None:
         try:
@@ -103,6 +107,9 @@ class Inbox:
                 self._digest.update(data)
                 if offset + CHUNK_BYTES >= entry.size:
                     self._finish(entry, self._file)
+                elif offset and offset % _SYNC_BYTES == 0:  # Or the link would idle at the end.
+                    self._await_sync()
+                    self._syncing = _syncer.submit(os.fsync, self._file.fileno())
         except BaseException:
             self.close()
             raise
@@ -111,10 +118,15 @@ class Inbox:
         """Discard the file that is half here, if there is one."""
         if self._file:
             file, self._file = self._file, None
-            with contextlib.suppress(OSError):
-                file.close()
+            with contextlib.suppress(OSError), file:
+                self._await_sync()
             with contextlib.suppress(OSError):
                 self._partial.unlink()
+
+    def _await_sync(self) -> None:
+        syncing, self._syncing = self._syncing, None
+        if syncing:
+            syncing.result()
 
     def _begin(self, entry: Entry) -> None:
         self.close()
@@ -139,6 +151,7 @@ class Inbox:
             )
         if self._always_flush or entry.size > CHUNK_BYTES:  # Too slow for each of many small files.
             file.flush()
+            self._await_sync()
             os.fsync(file.fileno())
         file.close()
         if entry.executable:
