@@ -28,7 +28,7 @@ _REDUCIBLE = {
 }
 # Between two ranks, one swap moves as many bytes as Gloo's ring, which takes several rounds. Above
 # this size the ring wins, by adding while it transfers.
-_LARGEST_SWAP = 4 << 20
+_LARGEST_SWAP = 2 << 20
 _SLICE = timedelta(seconds=SLICE)
 _CENSUS_SECONDS = 2  # How often a transfer asks the system for its connections.
 _EXPLANATION_SECONDS = 3
