@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-HAND_SECONDS = 0.25  # Small items are grouped into about this much work.
+HAND_SECONDS = 1  # Small items are grouped into about this much work.
 _GROWTH = 4  # One quick item says little about the next thousand.
 _MAX_HAND = 2000
 _OVERDUE = 1.5
