@@ -18,7 +18,7 @@ from tests.support.workers import lan
 
 _TASKS = ("transformer", "convolutional")
 _SEEDS = range(3)
-_BATCHES = 1200
+_BATCHES = 4000
 _BUDGETS = (0.6, 0.85, 1.1)  # Of one PC, as shares of those batches.
 _HOLD = 0.012
 _DDP_SLOWDOWN = 20  # The link is shaped so that a step's gradients take this many steps' time.

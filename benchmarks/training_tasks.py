@@ -79,10 +79,10 @@ class Convolutional(nn.Module):
 
 # The rates are the best of a few tried on one PC. Every contender gets the same.
 TASKS: dict[str, tuple[Callable[..., nn.Module], Callable[..., torch.optim.Optimizer]]] = {
-    "transformer": (Transformer, functools.partial(torch.optim.AdamW, lr=0.008, fused=True)),
+    "transformer": (Transformer, functools.partial(torch.optim.AdamW, lr=0.005, fused=True)),
     "convolutional": (
         Convolutional,
-        functools.partial(torch.optim.SGD, lr=0.3, momentum=0.9, fused=True),
+        functools.partial(torch.optim.SGD, lr=0.18, momentum=0.9, fused=True),
     ),
 }
 
