@@ -9,7 +9,7 @@ import torch
 from nbdist.features.together.agreement import Agreement
 from nbdist.features.together.dealing import Dealer
 from nbdist.features.together.exchange import Exchange, NotFinite, outer_step, shares
-from nbdist.features.together.messages import Account, Holding
+from nbdist.features.together.messages import Account, Holding, Note
 from nbdist.group.four_bits import pack, unpack
 
 
@@ -223,3 +223,12 @@ def test_a_nan_is_never_packed():
 
     with pytest.raises(NotFinite):
         exchange.next_piece(1, is_last=False)
+
+
+@pytest.mark.parametrize(("paces", "help_"), [((), 1), ((1,), 1), ((1, 4), 0.25), ((2, 1, 2), 1)])
+def test_the_others_help_is_their_speed_against_the_fastest(paces, help_):
+    dealer = Dealer(3, range(4), 100)
+    for rank, pace in enumerate(paces):
+        dealer.receive(rank, Note(pace, 0, [], []), now=0)
+
+    assert dealer.help_for_the_fastest() == help_

@@ -38,6 +38,11 @@ class Dealer:
     def is_over(self) -> bool:
         return len(self.done) == self.count
 
+    def help_for_the_fastest(self) -> float:
+        """The other ranks' summed speed, as a share of its own. 1 until two paces are known."""
+        speeds = [1 / pace for rank in self._present() if (pace := self._paces.get(rank))]
+        return sum(speeds) / max(speeds) - 1 if len(speeds) > 1 else 1
+
     def begin(self, now: float) -> int | None:
         """The next batch, which is no longer passed on. None if this rank's hand is empty."""
         if not self.hand:

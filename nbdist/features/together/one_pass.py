@@ -19,7 +19,7 @@ from nbdist.features.together.trainee import Part, Trainee
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.ranks import name_with_hosts
 
-_EXCHANGE_SHARE = 0.06  # Of a rank's time. On a fast link this sets the pace, not the link.
+_EXCHANGE_SHARE = 0.03  # Of a rank's time. On a fast link this sets the pace, not the link.
 _MOVES_PER_TURN = 6  # So that a fast rank's rounds never keep a slow one from its batches.
 
 
@@ -85,10 +85,12 @@ class Pass:
                 with company.locked():
                     steps = self._trainee.own_scheduler_steps()
                     company.tell(dealer.finish(time.perf_counter(), steps))
+                    # A slow partner has less to tell, so less time is spent on hearing it.
+                    share = _EXCHANGE_SHARE * min(dealer.help_for_the_fastest(), 1) ** 0.5
             del data
             if self._steps > self._steps_at_last_turn:  # Or a graph may still hold the weights.
                 self._steps_at_last_turn = self._steps
-                spare = _EXCHANGE_SHARE * (time.perf_counter() - self._began)
+                spare = share * (time.perf_counter() - self._began)
                 self._trade(is_last=False, starts=self._exchange_seconds < spare)
 
     def _keep_schedule(self) -> None:
