@@ -20,10 +20,10 @@ _TASKS = ("transformer", "convolutional")
 _SEEDS = range(3)
 _BATCHES = 4000
 _BUDGETS = (0.6, 0.85, 1.1)  # Of one PC, as shares of those batches.
-_HOLD = 0.012
+_HOLD = 0.02
 _DDP_SLOWDOWN = 20  # The link is shaped so that a step's gradients take this many steps' time.
 _LOCKSTEP = ("DDP", "DDP, float16", "DDP, PowerSGD", "DDP, --compress")
-_TIMED_STEPS = 9
+_TIMED_STEPS = 23
 
 
 class Lab:
@@ -123,9 +123,7 @@ def _contenders(lab: Lab) -> None:
     for task in _TASKS:
         for kind in (*_LOCKSTEP, "post-local SGD"):
             is_estimate = kind in _LOCKSTEP
-            exact = (
-                "DDP" if kind == "DDP, float16" else kind
-            )  # Its rounding is far below the noise.
+            exact = kind.removesuffix(", float16")  # That rounding is far below the noise.
             loss = lab.in_lockstep(exact, task, 0)["loss"] if is_estimate else None
             lab.slow_the_link(task)
             count = _TIMED_STEPS if is_estimate else steps
@@ -158,9 +156,9 @@ CASES = {
     "slower": lambda lab: _together(lab, "A partner 3 times slower", (1, 3), 1.1),
     "slowest": lambda lab: _together(lab, "A partner 10 times slower", (1, 10), 1),
     "three": lambda lab: _together(lab, "Three PCs", (1, 1, 1), 1.9),
-    "compress": _compress,
     "size": _size,
     "contenders": _contenders,
+    "compress": _compress,
 }
 
 
