@@ -27,7 +27,8 @@ _REDUCIBLE = {
     *(torch.uint8, torch.int8, torch.int32, torch.int64),
 }
 # Between two ranks, one swap moves as many bytes as Gloo's ring, which takes several rounds. Above
-# this size the ring wins, by adding while it transfers.
+# this size the ring wins, by adding while it transfers. So it does on a network, where a swap's
+# two directions take turns.
 _LARGEST_SWAP = 2 << 20
 _SLICE = timedelta(seconds=SLICE)
 _CENSUS_SECONDS = 2  # How often a transfer asks the system for its connections.
@@ -47,7 +48,8 @@ class GlooMover:
         return dtype in _REDUCIBLE and (CAN_FENCE or dtype is not torch.bfloat16)
 
     def all_reduce(self, data: memoryview, dtype: torch.dtype, reduction: str) -> None:
-        if self._group.size == 2 and reduction == "SUM" and len(data) <= _LARGEST_SWAP:
+        is_local_pair = self._group.size == 2 and not self._group.crosses_a_network
+        if is_local_pair and reduction == "SUM" and len(data) <= _LARGEST_SWAP:
             self._sum_by_swapping(data, dtype)
             return
         options = dist.AllreduceOptions()
