@@ -48,9 +48,10 @@ def train(until=None):
         enough.fill_(bool(until) and os.path.exists(until)); dist.all_reduce(enough)
 print(token, os.getpid())
 """
-_USABLE = (
-    "x = torch.full((50_000,), rank + 1.0); dist.all_reduce(x); print(x.unique(), time.time())"
-)
+_USABLE = """
+x = torch.full((50_000,), rank + 1.0); dist.all_reduce(x)
+print(rank, x.unique(), time.time())  # Two ranks can read one time, and equal lines are merged.
+"""
 _CHECK = """
 step()
 small = torch.tensor([rank]); dist.all_reduce(small, group=half)
