@@ -31,7 +31,7 @@ def test_a_pass_takes_each_batch_once_and_ends_with_equal_models(cluster, reques
 
     cell = notebook.on_ranks(
         "scheduler = torch.optim.lr_scheduler.OneCycleLR(\n"
-        "    optimizer, 0.002, total_steps=120)\n"
+        "    optimizer, 0.0005, total_steps=120)\n"
         "for epoch in range(2):\n"
         "    for batch in nbdist.together(loader, model, optimizer, scheduler):\n"
         "        train(*batch); scheduler.step()"

@@ -183,6 +183,12 @@ def test_momentum_is_for_equal_ranks_that_meet_seldom(steps, expected):
     assert outer_step(changes, steps, velocity).item() == pytest.approx(expected)
 
 
+def test_a_pass_ends_on_the_plain_mean():
+    changes, velocity = [torch.tensor([3.0]), torch.tensor([1.0])], torch.tensor([2.0])
+
+    assert outer_step(changes, [50, 50], velocity, is_last=True).item() == pytest.approx(2)
+
+
 def _weights():
     torch.manual_seed(0)
     strided = torch.randn(8, 5, 9, 9).to(memory_format=torch.channels_last)

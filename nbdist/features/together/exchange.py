@@ -55,11 +55,13 @@ def boldness(steps: Collection[int]) -> float:
     return min(max(drift, 0), 1) * min(sum(steps) / max(steps) - 1, 1)
 
 
-def outer_step(changes: Sequence[Tensor], steps: Sequence[int], velocity: Tensor) -> Tensor:
+def outer_step(
+    changes: Sequence[Tensor], steps: Sequence[int], velocity: Tensor, is_last: bool = False
+) -> Tensor:
     """Updates `velocity`. Only sums and products, unfused, which every device rounds alike."""
     first, *rest = map(operator.mul, changes, shares(steps))
     mean = sum(rest, first)
-    bold = boldness(steps)
+    bold = 0 if is_last else boldness(steps)  # No later step would correct an overshoot.
     momentum, rate = bold * _MOMENTUM, 1 - bold * (1 - _RATE)
     velocity.mul_(momentum).add_(mean)
     return (velocity * momentum).add_(mean).mul_(rate)
@@ -168,13 +170,15 @@ class Exchange:
         pieces = {rank: self._pieces[rank].popleft() for rank in sorted([self._rank, *others])}
         changes = {rank: fragment.unpack(piece) for rank, piece in pieces.items()}
         velocity = fragment.velocity.to(fragment.device)
-        step = outer_step(list(changes.values()), [it.steps for it in pieces.values()], velocity)
+        steps = [piece.steps for piece in pieces.values()]
+        is_last = all(piece.is_last for piece in pieces.values())
+        step = outer_step(list(changes.values()), steps, velocity, is_last)
         fragment.velocity.copy_(velocity)
         fragment.base.add_(step.to(fragment.base.device))
         for view, part in fragment.paired(step.sub_(changes[self._rank])):
             view.add_(part)
         self._rounds += 1
-        self._last_rounds += all(piece.is_last for piece in pieces.values())
+        self._last_rounds += is_last
 
     def return_to_base(self) -> None:
         for fragment in self.fragments:
