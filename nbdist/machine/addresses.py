@@ -154,3 +154,13 @@ def free_port(address: str) -> int:
     with socket.socket() as listener:
         listener.bind((address, 0))
         return int(listener.getsockname()[1])
+
+
+def is_ours(address: str) -> bool:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return False
+    return True

@@ -14,7 +14,7 @@ from nbdist.group import outdated
 from nbdist.group.models.registry import Models
 from nbdist.group.movers.gloo import gloo_problem
 from nbdist.group.world import World
-from nbdist.machine.addresses import free_port
+from nbdist.machine.addresses import free_port, is_ours
 from nbdist.patches import Patches
 from nbdist.protocol import messages as m
 from nbdist.protocol.launch import Launch
@@ -78,6 +78,8 @@ class Seating:
         return world.recover(self._namespace, recover.repairs) if world else Recovery()
 
     def _sit(self, seat: m.Seat) -> m.Seated:
+        if self._world and not is_ours(seat.address):  # The notebook has yet to hear of a move.
+            seat.address = self._world.peer.address
         os.environ.update(seat.env)
         self.compress = seat.compress
         wanted = seat.device if self._launch.device == "auto" else self._launch.device

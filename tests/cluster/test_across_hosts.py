@@ -177,6 +177,18 @@ def test_a_killed_worker_whose_firewall_sends_no_resets_is_named(cluster):
     assert_a_killed_worker_is_named(cluster, "dist.all_reduce(torch.ones(10**5))", worker=0)
 
 
+def test_a_cluster_shrinks_right_after_a_pc_got_a_new_address(tmp_path):
+    with lan(tmp_path) as notebook:
+        notebook.on_ranks("kept = 7")
+        for host in notebook.hosts[1:]:
+            host.change_address()
+        notebook.pump_until(lambda: not notebook.begin("%distributed 1").wait().error, "a cell")
+
+        notebook.run("%dist_remove 0")
+
+        assert notebook.on_ranks("kept, world_size").text == "[rank 0] (7, 1)"
+
+
 @pytest.mark.timeout(300)
 def test_workers_that_cannot_reach_each_other_train_through_the_notebook(tmp_path):
     def firewalls(_, *pcs):

@@ -14,7 +14,7 @@ from nbdist.errors import NbdistError
 from nbdist.group.rules.liveness import Finding, Knock
 from nbdist.group.transport.links import Link, Links
 from nbdist.group.transport.tunnel import Tunnel, knock
-from nbdist.machine.addresses import LOOPBACK, address_towards
+from nbdist.machine.addresses import LOOPBACK, address_towards, is_ours
 from nbdist.protocol.reports import Peer, RelayTicket
 
 _ROUND_SECONDS = 0.5
@@ -83,7 +83,7 @@ class Upkeep:
         while True:
             began, peer, tunnel = time.monotonic(), link.peer, link.tunnel
             found = tunnel.knock() if tunnel and link.is_relayed else knock(peer.address, peer.port)
-            if not _is_ours(self._links.own.address):
+            if not is_ours(self._links.own.address):
                 found = Knock.NO_NETWORK
             with self._lock:
                 self._drain()  # Its last words may have been a goodbye.
@@ -128,18 +128,8 @@ class Upkeep:
         if address == self._links.own.address == LOOPBACK:
             return
         with contextlib.suppress(NbdistError, zmq.ZMQError):  # There is no network just now.
-            if not _is_ours(address):
+            if not is_ours(address):
                 others = (it.peer.address for it in self._links.open() if not self._is_here(it))
                 address = address_towards(next(others, address))
             if address != self._links.own.address:
                 self._links.move_to(address)
-
-
-def _is_ours(address: str) -> bool:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    try:
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.bind((address, 0))
-    except OSError:
-        return False
-    return True
