@@ -118,7 +118,7 @@ def _compress(lab: Lab) -> None:
 
 
 def _contenders(lab: Lab) -> None:
-    """One seed. DDP's time is estimated from a few steps on the slow link."""
+    """One seed. DDP's time is estimated from 20 steps on the slow link."""
     steps = _BATCHES // 2
     for task in _TASKS:
         for kind in (*_LOCKSTEP, "post-local SGD"):
