@@ -292,11 +292,13 @@ def describe_recovery(recoveries: Mapping[int, Recovery], hosts: Mapping[int, Ho
         )
         if len(versions) > 1:
             sides = " against ".join(name_ranks(ranks) for ranks, _ in versions)
+            weights = {checksum.partition("/")[0] for _, checksum in versions}
+            what = "weights" if len(weights) > 1 else "optimizer states"
             lines.append(
-                f"The weights of `{name}` now differ: {sides}. Before training on, run "
+                f"The {what} of `{name}` now differ: {sides}. Before training on, run "
                 f"`%dist_resync {name}`, and name its optimizer too."
                 if name.isidentifier()
-                else f"The weights of a DDP model inside another object now differ: {sides}. "
+                else f"The {what} of a DDP model inside another object now differ: {sides}. "
                 "Before training on, put it and its optimizer in variables on all ranks, as in "
                 "`model = trainer.model`, and run `%dist_resync model optimizer`."
             )

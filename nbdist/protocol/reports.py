@@ -61,7 +61,7 @@ class ModelUse(Struct, frozen=True):
 class Recovery(Struct, frozen=True):
     """How a rank's models stand after their repair."""
 
-    checksums: dict[str, str] = {}  # Of the weights of DDP models, by variable.
+    checksums: dict[str, str] = {}  # "weights" or "weights/optimizers" of DDP models, by variable.
     problems: tuple[str, ...] = ()
 
 

@@ -219,3 +219,24 @@ def test_a_dead_rank_is_named_and_replaced_and_the_others_keep_everything(cluste
 def test_a_time_limit_ends_a_prompt_that_nobody_answers(local):
     assert "--timeout of 0.5 s" in local.fail("%distributed --ranks 0 --timeout 0.5 input()")
     local.client.get_stdin_msg(timeout=30)  # Or the next test would answer this prompt.
+
+
+def test_a_step_that_is_cut_before_any_weight_changes_is_named(local):
+    local.on_ranks(
+        "net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))\n"
+        "adam = torch.optim.Adam(net.parameters())\n"
+        "def learn(): net(torch.randn(2)).sum().backward(); adam.step()\n"
+        "from unittest.mock import patch"
+    )
+    assert "differ" not in local.fail("%%distributed\nlearn(); 1 / 0")
+
+    text = local.fail(
+        "%%distributed\nlearn()\n"
+        "with patch.object(torch.Tensor, ('lerp_', 'addcdiv_')[rank], side_effect=MemoryError):\n"
+        "    learn()"
+    )
+
+    assert "The optimizer states of `net` now differ: rank 0 against rank 1" in text
+    local.run("%dist_resync net adam")
+    assert "differ" not in local.fail("%%distributed\nlearn(); del learn; 1 / 0")
+    local.on_ranks("del net, adam")

@@ -4,10 +4,11 @@ import threading
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbdist.errors import NbdistError
 from nbdist.group.models.ddp import DdpWatch, watch_ddp
@@ -26,8 +27,14 @@ class Models:
         self._run: CellRun | None = None
         self._made: Counter[tuple[int, object]] = Counter()
         self._used: set[str] = set()  # The keys of the latest cell's models.
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()  # The latest cell's optimizers.
+        patches.callback(register_optimizer_step_pre_hook(self._note_step).remove)
         watch_ddp(patches, self._watches, self)
         watch_fsdp(patches, self._watches, self)
+
+    def _note_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and self.is_at_work():
+            self._stepped.add(optimizer)
 
     def new_origin(self, kind: object) -> str:
         run = self._run
@@ -44,6 +51,7 @@ class Models:
     def begin_cell(self, run: CellRun) -> None:
         self._run = run
         self._made.clear()
+        self._stepped.clear()
 
     def end_cell(self) -> tuple[ModelUse, ...]:
         """What the cell did with the models that it used, in the order of their making."""
@@ -91,7 +99,11 @@ class Models:
                     watch.repair(model, repairs[watch.key])
                 if labels and isinstance(watch, DdpWatch) and len(watch.ranks) > 1:
                     earlier = checksums.get(labels[0], "")  # Copies share a key.
-                    checksums |= dict.fromkeys(labels, earlier + checksum(module))
+                    found = earlier + checksum(module)
+                    # A step that is cut short can change its momentum, and no weight yet.
+                    if repairs is not None and (states := _states_for(module, self._stepped)):
+                        found += "/" + "".join(sorted(map(_checksum_of, states)))
+                    checksums |= dict.fromkeys(labels, found)
             except Exception as error:
                 name = f"`{known_as[0]}`" if known_as else f"A {type(module).__name__}"
                 problems.append(f"{name}: {_explain(error)}")
@@ -119,9 +131,29 @@ def _names_of_modules(namespace: dict[str, Any]) -> dict[int, list[str]]:
 
 def checksum(module: torch.nn.Module) -> str:
     """Of the parameters only: buffers, such as batch statistics, rightly differ between ranks."""
+    return _checksum_of(module.parameters())
+
+
+def _states_for(module: torch.nn.Module, optimizers: Collection[Any]) -> list[list[torch.Tensor]]:
+    """Each optimizer's tensors for it. ZeRO's inner optimizer rightly differs between ranks."""
+    inner = [getattr(it, "optim", None) for it in optimizers]
+    states = (
+        [
+            value
+            for parameter in module.parameters()
+            for value in optimizer.state.get(parameter, {}).values()
+            if type(value) is torch.Tensor and value.layout is torch.strided
+        ]
+        for optimizer in optimizers
+        if optimizer not in inner
+    )
+    return list(filter(None, states))
+
+
+def _checksum_of(tensors: Iterable[torch.Tensor]) -> str:
     buffers, total = HostBuffers(), 0
-    for parameter in module.parameters():
-        local = getattr(parameter, "to_local", parameter.detach)()
+    for tensor in tensors:
+        local = getattr(tensor, "to_local", tensor.detach)()
         staging = Staging(buffers, [local])
         total = zlib.crc32(staging.part(local, read=True, write=False).data, total)
         staging.write_back()
