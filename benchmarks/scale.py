@@ -76,7 +76,7 @@ def _simulated(folder: Path, ranks: int) -> None:
         command = [sys.executable, "-m", "benchmarks.simulated", address, code, str(ranks)]
         with subprocess.Popen(command, env=os.environ | {"NBDIST_HOME": str(folder)}) as machines:
             try:
-                waiting.wait()
+                assert not waiting.wait().error, waiting.traceback
                 _cells(f"{ranks} simulated ranks", notebook)
             finally:
                 machines.kill()

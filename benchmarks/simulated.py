@@ -24,11 +24,11 @@ class Machine:
         self._host = Host(f"pc{number}", "Linux", "", "", address, address)
         self._board = Switchboard()
         self._uplink = Uplink(loop, self, address, port + 1, key, keys.identity())
-        for message in (m.Start, m.Form, m.Shutdown):
+        for message in (m.Start, m.Shutdown):
             self._board.serve(message, lambda _: None)
         self._board.serve(m.GetLoad, lambda _: dict.fromkeys(range(RANKS_PER_MACHINE), m.Load()))
-        self._board.serve(ListCheckpoints, lambda _: [])
-        self._board.serve(m.Connect, lambda _: [])
+        for message in (ListCheckpoints, m.Connect, m.Form):
+            self._board.serve(message, lambda _: [])
         self._board.serve(m.Seat, self._sit)
         self._board.on(m.Execute, self._execute)
 
