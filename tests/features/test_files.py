@@ -119,13 +119,14 @@ def test_files_move_while_a_cell_runs_and_modules_reload_after_it(remote):
     write(remote.folder, {"later.py": "value = 1"})
     remote.run("%dist_upload later.py\n%distributed import later, os, time")
     remote.on_ranks("while not os.path.exists('go'): time.sleep(0.01)", "--background")
-    write(remote.folder, {"later.py": "value = 2", "go": ""})
+    write(remote.folder, {"later.py": "import time; time.sleep(0.2); value = 2", "go": ""})
 
     said = remote.run("%dist_upload later.py").text
-    remote.run("%dist_upload go\n%dist_wait")
+    after = remote.run("%dist_upload go\n%dist_wait\n%distributed print(later.value)")
 
     assert "reload when the running cell ends" in said
-    assert remote.on_ranks("later.value").text == "[ranks 0-1] 2"
+    assert after.lines[-1] == "[ranks 0-1] 2"
+    assert "older" not in after.text
 
 
 def test_the_newest_checkpoint_is_beside_the_notebook_when_the_cell_ends(remote):

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 from nbdist.cluster.attendance import MemberId
 from nbdist.cluster.cluster_host import ClusterHost
@@ -27,6 +29,7 @@ class OldModules:
         ] = {}  # By path on the ranks. Others are in the first folder.
         self._host = host
         self._in_use: dict[Seat, dict[str, m.Source]] = {}
+        self._reloads: dict[Seat, Future[Any]] = {}  # Each seat's latest.
         self._said_of_this_cell: set[Finding] = set()
         self._said_once: set[Finding] = set()
         host.on(m.ModulesInUse, self._on_report)
@@ -34,6 +37,10 @@ class OldModules:
         host.listen(Admit, self._on_seated)
         host.before_cell.append(self._before_cell)
         host.after_cell.append(self._check)  # For what the cell itself has imported.
+
+    def expect_reload(self, rank: int, answer: Future[Any]) -> None:
+        """It runs before the rank's next cell, and until then the rank's last report is stale."""
+        self._reloads[self._seat_of(rank)] = answer
 
     def _on_seated(self, admit: Admit) -> None:
         if admit.member.hello.held:
@@ -68,6 +75,8 @@ class OldModules:
 
     def _differing(self, seat: Seat) -> Iterator[tuple[str, bool]]:
         """Each path, and whether the rank's is older. A later one may be meant, so is said once."""
+        if seat in self._reloads and not self._reloads[seat].done():
+            return
         for path, theirs in sorted(self._in_use.get(seat, {}).items()):
             with contextlib.suppress(OSError, NbdistError):
                 file = self.originals.get(path) or self._host.folder / portable(path)

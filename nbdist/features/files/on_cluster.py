@@ -191,6 +191,7 @@ class Files:
         answers = self._messenger.call(ranks, m.ReloadModules(list(sources)))
         busy = [rank for rank in ranks if self._host.run_on(rank)]
         for rank in busy:
+            self._old_modules.expect_reload(rank, answers[rank])
             answers.pop(rank).add_done_callback(partial(self._note_late_reload, rank))
         reloaded = {
             rank: ", ".join(names) for rank, names in self._messenger.gather(answers).items()
