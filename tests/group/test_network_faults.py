@@ -27,6 +27,17 @@ ALL_CONNECTIONS = """
     import psutil
     result = [(it.laddr, it.raddr) for it in psutil.Process().net_connections("tcp") if it.raddr]
 """
+# More bytes than its peer has room for are the sure way to make Gloo's I/O thread throw.
+CRASHING = """
+    from unittest import mock
+    from nbdist.group.movers import gloo_mover
+    whole = gloo_mover.as_tensor
+    short = lambda *arguments: whole(*arguments)[: -1000 if rank == 1 else None]
+    x = torch.ones(10**5)
+    with mock.patch.object(gloo_mover, "as_tensor", short):
+        dist.all_reduce(x)
+    result = x.unique().tolist()
+"""
 SCRIPT = """
 import time, torch, torch.distributed as dist, nbdist
 nbdist.init_process_group()
@@ -75,6 +86,14 @@ def test_a_transfer_whose_gloo_connection_is_reset_is_done_again(pool):
     ranks[1].call("define", "go")
 
     assert [(end.traceback, end.result) for end in map(ending, running)] == [("", [2])] * 2
+    assert ranks.sums_are_right()
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_rank_outlives_an_error_on_gloos_own_thread(rank_pool, size):
+    ranks = Ranks(rank_pool.take(size), "gloo", apart=True)
+
+    assert ranks.run(CRASHING) == [[size]] * size
     assert ranks.sums_are_right()
 
 

@@ -8,6 +8,7 @@ the notebook.
 import contextlib
 import ctypes
 import sys
+import threading
 import time
 from datetime import timedelta
 from typing import Any
@@ -17,7 +18,8 @@ import torch
 import torch.distributed as dist
 
 from nbdist.group import torch_internals
-from nbdist.group.coordinator import Coordinator, GivenUp
+from nbdist.group.coordinator import SLICE, Coordinator, GivenUp
+from nbdist.group.movers import gloo_crashes
 from nbdist.group.movers.poll import Poll
 from nbdist.group.rules.calls import Call
 from nbdist.group.rules.messages import StoreValue
@@ -88,13 +90,14 @@ class GlooGroup:
         self._store = _MeshStore(coordinator, call)  # Gloo holds only its C++ half.
         self.rank, self.size = call.ranks.index(coordinator.rank), len(call.ranks)
         self.operations = 0
-        self.is_broken = False
-        self._mesh = coordinator.mesh
+        self.is_broken = self.may_have_crashed = False
+        self._mesh, self._submit = coordinator.mesh, coordinator.submit
         with coordinator.lock:
             self._disturbances = self._mesh.disturbances
             self._addresses = self._mesh.addresses_of(call.ranks)
             self.crosses_a_network = crosses_a_network(coordinator, call)
         self._own_connections: set[object] = set()
+        gloo_crashes.watch(self)
         self.native = torch_internals.gloo_group(
             self._store, self.rank, self.size, coordinator.address, _FOREVER
         )
@@ -120,7 +123,8 @@ class GlooGroup:
     @property
     def was_disturbed(self) -> bool:
         """Whatever broke or moved a connection of the mesh has probably hit Gloo's too."""
-        return self.crosses_a_network and self._mesh.disturbances != self._disturbances
+        has_changed = self.crosses_a_network and self._mesh.disturbances != self._disturbances
+        return has_changed or self.may_have_crashed
 
     @property
     def state(self) -> str:
@@ -130,16 +134,25 @@ class GlooGroup:
         """Stop using the group, although `work` may be unfinished."""
         self.is_broken = True
         if CAN_FENCE:
-            # A receive that times out closes all connections, which fails whatever is running.
+            fenced = threading.Event()
+            self._submit(lambda: self._fence(fenced))  # A crashed group would block it for ever.
+            while not fenced.wait(SLICE) and not self.may_have_crashed:
+                pass
+            with contextlib.suppress(RuntimeError):
+                work.wait(timedelta(seconds=1))
+        if not work.is_completed():
+            gloo_crashes.keep_for_ever(self)
+            _stuck.append((self, work))
+
+    def _fence(self, done: threading.Event) -> None:
+        """A receive that times out closes all connections, which fails whatever is running."""
+        try:
             for peer in set(range(self.size)) - {self.rank}:
                 with contextlib.suppress(RuntimeError):
                     unsent = torch.empty(1, device="cpu")
                     self.native.recv([unsent], peer, 0).wait(timedelta(milliseconds=1))
-            with contextlib.suppress(RuntimeError):
-                work.wait(timedelta(seconds=1))
-        if not work.is_completed():
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Outlive the interpreter's exit.
-            _stuck.append((self, work))
+        finally:
+            done.set()
 
 
 def _free_unstuck() -> None:

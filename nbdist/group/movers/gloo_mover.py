@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from nbdist.group.coordinator import SLICE, Coordinator, GivenUp
 from nbdist.group.movers.gloo import CAN_FENCE, GlooGroup
+from nbdist.group.movers.gloo_crashes import survive_crashes
 from nbdist.group.movers.moving import pack, unpack
 from nbdist.group.movers.poll import Poll
 from nbdist.group.movers.ring import MeshMover
@@ -43,6 +44,8 @@ class GlooMover:
         self._call = call
         self._group = group
         self._staging = staging
+        if CAN_FENCE and group.crosses_a_network:
+            survive_crashes()
 
     def can_reduce(self, dtype: torch.dtype) -> bool:
         return dtype in _REDUCIBLE and (CAN_FENCE or dtype is not torch.bfloat16)
