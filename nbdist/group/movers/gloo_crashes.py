@@ -41,7 +41,7 @@ def survive_crashes() -> None:
     set_terminate.argtypes, set_terminate.restype = [_Handler], _Handler
     handler = _Handler(lambda: _on_terminate(usual))
     keep_for_ever(handler)
-    usual = set_terminate(handler)
+    usual: Callable[[], None] = set_terminate(handler)
     atexit.register(set_terminate, usual)
 
 
