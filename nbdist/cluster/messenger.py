@@ -1,8 +1,9 @@
 """Sending to ranks and agents, and waiting for their answers. For any thread."""
 
+import contextlib
 import math
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -62,6 +63,15 @@ class Messenger:
         if calls := {self._calls[answer] for answer in answers if answer in self._calls}:
             self._server.withdraw(calls)
 
+    @contextlib.contextmanager
+    def passing_stop_to(self, ranks: Collection[int]) -> Iterator[None]:
+        """Around a request that runs the user's code: that may begin before `gather` does."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.send(ranks, StopErrand())
+            raise
+
     def gather(
         self,
         answers: Mapping[int, Future[R]],
@@ -74,13 +84,11 @@ class Messenger:
         """
         deadline, before = time.monotonic() + timeout, self._server.attendance
         try:
-            return {
-                rank: self._result(rank, before.member_of(rank), answer, deadline, pulse)
-                for rank, answer in answers.items()
-            }
-        except KeyboardInterrupt:  # The user's code may be what keeps them from answering.
-            self.send([rank for rank, it in answers.items() if not it.done()], StopErrand())
-            raise
+            with self.passing_stop_to(answers):  # An errand may keep them from answering.
+                return {
+                    rank: self._result(rank, before.member_of(rank), answer, deadline, pulse)
+                    for rank, answer in answers.items()
+                }
         finally:
             for answer in answers.values():
                 answer.cancel()

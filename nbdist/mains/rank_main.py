@@ -90,7 +90,7 @@ def main() -> None:
         launch.marker,
     )
     host = RankHost(link, kernel, main_thread, errands, jobs, seating, origins, diversions)
-    patch_python(host.patches, kernel, origins, children)
+    patch_python(host.patches, kernel, origins, children, interrupts)
     for feature in _FEATURES:
         feature.install(host)
     sys.stdout, sys.stderr = Stream(outlet, "stdout", 1), Stream(outlet, "stderr", 2)

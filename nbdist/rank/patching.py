@@ -14,10 +14,11 @@ from nbdist.rank import stoppable_waits
 from nbdist.rank.children import Children
 from nbdist.rank.kernel import RankKernel
 from nbdist.rank.origins import Origins
+from nbdist.rank.stop import Interrupts
 
 
 def patch_python(
-    patches: Patches, kernel: RankKernel, origins: Origins, children: Children
+    patches: Patches, kernel: RankKernel, origins: Origins, children: Children, stops: Interrupts
 ) -> None:
     @functools.wraps(threading.Thread.start)
     def start_thread(thread: threading.Thread) -> None:
@@ -32,6 +33,11 @@ def patch_python(
         plain_start_process(process)
         children.note(process, started_by=sys._getframe(1))
 
+    def on_unraisable(dropped: "sys.UnraisableHookArgs") -> None:
+        if not stops.note_unraisable(dropped.exc_value):
+            plain_on_unraisable(dropped)
+
+    plain_on_unraisable = patches.set(sys, "unraisablehook", on_unraisable)
     plain_start_thread = patches.set(threading.Thread, "start", start_thread)
     plain_submit = patches.set(ThreadPoolExecutor, "submit", submit)
     plain_start_process = patches.set(BaseProcess, "start", start_process)

@@ -53,6 +53,12 @@ class Interrupts:
         in_the_way = task is not None and task not in self._stopped_tasks
         return (self._owed or in_the_way) and signal.getsignal(signal.SIGINT) == self._on_signal
 
+    def note_unraisable(self, error: BaseException | None) -> bool:
+        """Python drops a Stop that lands in a `__del__`, so it is owed again. True if so."""
+        was_stop = isinstance(error, KeyboardInterrupt)
+        self._owed = self._owed or was_stop
+        return was_stop
+
     def request(self) -> None:
         """From another thread."""
         self._owed = True

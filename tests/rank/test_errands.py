@@ -65,6 +65,23 @@ def test_stop_ends_the_unpickling_of_a_push(local):
     stop_when_running(local, "%dist_push it --ranks 1")
 
 
+def test_stop_reaches_the_unpickling_before_the_notebook_waits_for_it(local):
+    local.run(
+        f"class Napper:\n    def __reduce__(self): return exec, ({NAP!r},)\nit = Napper()\n"
+        "import time\nfrom unittest.mock import patch\n"
+        "from nbdist.cluster.messenger import Messenger\n"
+        "late = patch.object(Messenger, 'gather', lambda *_, **__: time.sleep(600))"
+    )
+
+    stop_when_running(local, "with late:\n    %dist_push it --ranks 1")
+
+
+def test_a_stop_that_lands_in_a_finalizer_still_ends_the_cell(local):
+    code = f"class Napper:\n    def __del__(self): {NAP}\nimport time\nNapper()\ntime.sleep(600)"
+
+    stop_when_running(local, f"%%distributed --ranks 1\n{code}")
+
+
 def test_stop_ends_the_pickling_of_a_pull(local):
     local.on_ranks(f"class Napper:\n    def __reduce__(self): {NAP}\nit = Napper()")
 

@@ -62,7 +62,8 @@ class _RankCompletion:
         if not (idle := cluster.attendance.ranks_in("idle", among=ranks)):
             return None
         try:
-            answers = cluster.messenger.call(idle[:1], question)
-            return cluster.messenger.gather(answers, _ANSWER_SECONDS)[idle[0]]
+            with cluster.messenger.passing_stop_to(idle[:1]):
+                answers = cluster.messenger.call(idle[:1], question)
+                return cluster.messenger.gather(answers, _ANSWER_SECONDS)[idle[0]]
         except NbdistError:
             return nothing

@@ -188,14 +188,14 @@ class Files:
         if not sources:
             return []
         self._old_modules.originals |= sources
-        answers = self._messenger.call(ranks, m.ReloadModules(list(sources)))
-        busy = [rank for rank in ranks if self._host.run_on(rank)]
-        for rank in busy:
-            self._old_modules.expect_reload(rank, answers[rank])
-            answers.pop(rank).add_done_callback(partial(self._note_late_reload, rank))
-        reloaded = {
-            rank: ", ".join(names) for rank, names in self._messenger.gather(answers).items()
-        }
+        with self._messenger.passing_stop_to(ranks):
+            answers = self._messenger.call(ranks, m.ReloadModules(list(sources)))
+            busy = [rank for rank in ranks if self._host.run_on(rank)]
+            for rank in busy:
+                self._old_modules.expect_reload(rank, answers[rank])
+                answers.pop(rank).add_done_callback(partial(self._note_late_reload, rank))
+            modules = self._messenger.gather(answers)
+        reloaded = {rank: ", ".join(names) for rank, names in modules.items()}
         lines = [f"[{name_ranks(who)}] Reloaded {it}." for who, it in group_equal(reloaded) if it]
         if busy:
             lines.append(f"[{name_ranks(busy)}] Changed modules reload when the running cell ends.")

@@ -101,7 +101,8 @@ def _send(
 def _transfer(messenger: Messenger, ranks: list[int]) -> Iterator[int]:
     transfer = secrets.randbits(60)
     try:
-        yield transfer
+        with messenger.passing_stop_to(ranks):
+            yield transfer
     finally:
         messenger.send(ranks, m.DropValue(transfer))
 
