@@ -8,8 +8,15 @@ import torch
 
 from nbdist.features.together.agreement import Agreement
 from nbdist.features.together.dealing import Dealer
-from nbdist.features.together.exchange import Exchange, NotFinite, outer_step, shares
-from nbdist.features.together.messages import Account, Holding, Note
+from nbdist.features.together.exchange import (
+    Exchange,
+    NotFinite,
+    cut,
+    momentum_for,
+    outer_step,
+    shares,
+)
+from nbdist.features.together.messages import Account, Holding, Note, Piece
 from nbdist.group.four_bits import pack, unpack
 
 
@@ -175,18 +182,44 @@ def test_changes_are_weighted_by_work():
 
 
 @pytest.mark.parametrize(
-    ("steps", "expected"), [([7, 7], 2), ([50, 50], 0.8 * (2 + 0.5 * 3)), ([50, 0], 3)]
+    ("steps", "age", "expected"),
+    [
+        ([50, 50], 500, 0.425),
+        ([50, 50, 50], 9000, 0.85 * 2 / 3),
+        ([50] * 20, 500, 0.7),
+        ([45, 5], 500, 0.085),
+        ([50, 0], 500, 0),
+        ([0, 0], 500, 0),
+        ([50, 50], 100, 0.085),
+        ([2, 2], 500, 0),
+    ],
 )
-def test_momentum_is_for_equal_ranks_that_meet_seldom(steps, expected):
-    changes, velocity = [torch.tensor([3.0]), torch.tensor([1.0])], torch.tensor([2.0])
+def test_momentum_grows_with_the_help_and_the_steps_so_far(steps, age, expected):
+    pieces = [Piece(count, age, False, bytearray()) for count in steps]
 
-    assert outer_step(changes, steps, velocity).item() == pytest.approx(expected)
+    assert momentum_for(pieces) == pytest.approx(expected)
+
+
+def test_a_newcomer_does_not_start_the_warm_up_again():
+    pieces = [Piece(50, age, False, bytearray()) for age in (50, 500)]
+
+    assert momentum_for(pieces) == pytest.approx(0.425)
 
 
 def test_a_pass_ends_on_the_plain_mean():
+    assert momentum_for([Piece(50, 500, True, bytearray())] * 2) == 0
+
+
+@pytest.mark.parametrize(("momentum", "expected"), [(0, 2), (0.5, 2 + 0.5 * 3)])
+def test_the_outer_step_is_nesterovs(momentum, expected):
     changes, velocity = [torch.tensor([3.0]), torch.tensor([1.0])], torch.tensor([2.0])
 
-    assert outer_step(changes, [50, 50], velocity, is_last=True).item() == pytest.approx(2)
+    assert outer_step(changes, [50, 50], velocity, momentum).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("values", "count"), [(500, 1), (40_000, 4), (1_000_000, 10)])
+def test_a_small_model_has_fewer_fragments(values, count):
+    assert len(cut([torch.empty(values)])) == count
 
 
 def _weights():
@@ -211,7 +244,7 @@ def test_ranks_at_any_pace_descend_together_and_end_equal():
         if not exchange.missing(others):
             exchange.complete_round(others)
         if exchange.may_send():
-            piece = exchange.next_piece(steps[rank], is_last)
+            piece = exchange.next_piece(steps[rank], 500, is_last)
             for other in others:
                 exchanges[other].receive(rank, piece)
     for exchange in exchanges:
@@ -228,7 +261,7 @@ def test_a_nan_is_never_packed():
     weights[0][0, 0, 0, 0] = float("nan")
 
     with pytest.raises(NotFinite):
-        exchange.next_piece(1, is_last=False)
+        exchange.next_piece(1, 1, is_last=False)
 
 
 @pytest.mark.parametrize(("paces", "help_"), [((), 1), ((1,), 1), ((1, 4), 0.25), ((2, 1, 2), 1)])

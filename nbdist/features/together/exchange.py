@@ -17,9 +17,11 @@ from torch import Tensor
 from nbdist.features.together.messages import Piece
 from nbdist.group.four_bits import pack, scales_of, unpack
 
-_MOMENTUM, _RATE = 0.5, 0.8  # Gentler than DiLoCo's, whose momentum harms a short run.
-_OFTEN, _SELDOM = 15, 35  # Steps between two exchanges of a fragment.
-_FRAGMENTS = 10
+_MOMENTUM, _MOST_MOMENTUM = 0.85, 0.7  # Two equal ranks get half of the first.
+_WARM_UP = 500  # Steps. A long step early in training does harm that lasts.
+_OFTEN, _SELDOM = 2, 8  # Steps between a fragment's rounds. With few, their delay makes it swing.
+_FEWEST, _MOST = 4, 10  # Fragments.
+_CHEAP = 1 << 14  # A round of so many values costs little more than a round of one.
 _SMALLEST, _LARGEST = 1 << 10, 1 << 22  # Values in a fragment. The largest bounds the temporaries.
 _IN_FLIGHT = 2  # One crosses the link while the next waits, so the link is never idle.
 _STATE_SHARE = 0.05  # Of a card's free memory. A larger state lives on the host.
@@ -43,28 +45,25 @@ def shares(steps: Sequence[int]) -> list[float]:
     return [each * max(steps) / distance for each in trust]
 
 
-def boldness(steps: Collection[int]) -> float:
-    """From 0 for the plain mean to 1 for all of the momentum.
-
-    Momentum pays where the ranks drift apart for long, and where a partner's work steadies the
-    mean. Elsewhere it only acts as a higher learning rate than the user chose.
-    """
-    if not any(steps):
-        return 0
-    drift = (max(steps) - _OFTEN) / (_SELDOM - _OFTEN)
-    return min(max(drift, 0), 1) * min(sum(steps) / max(steps) - 1, 1)
+def momentum_for(pieces: Collection[Piece]) -> float:
+    """The mean of several ranks' changes has less noise than one's, so it bears a longer step."""
+    steps = [piece.steps for piece in pieces]
+    if not any(steps) or all(piece.is_last for piece in pieces):
+        return 0  # No later step would correct an overshoot.
+    by_ranks = min(_MOMENTUM * (1 - max(steps) / sum(steps)), _MOST_MOMENTUM)
+    warmth = min(max(piece.age for piece in pieces) / _WARM_UP, 1)
+    spacing = min(max((max(steps) - _OFTEN) / (_SELDOM - _OFTEN), 0), 1)
+    return by_ranks * warmth * spacing
 
 
 def outer_step(
-    changes: Sequence[Tensor], steps: Sequence[int], velocity: Tensor, is_last: bool = False
+    changes: Sequence[Tensor], steps: Sequence[int], velocity: Tensor, momentum: float
 ) -> Tensor:
     """Updates `velocity`. Only sums and products, unfused, which every device rounds alike."""
     first, *rest = map(operator.mul, changes, shares(steps))
     mean = sum(rest, first)
-    bold = 0 if is_last else boldness(steps)  # No later step would correct an overshoot.
-    momentum, rate = bold * _MOMENTUM, 1 - bold * (1 - _RATE)
     velocity.mul_(momentum).add_(mean)
-    return (velocity * momentum).add_(mean).mul_(rate)
+    return (velocity * momentum).add_(mean)
 
 
 def _rows(weight: Tensor) -> Tensor:
@@ -75,7 +74,8 @@ def _rows(weight: Tensor) -> Tensor:
 def cut(weights: Sequence[Tensor]) -> list[list[Span]]:
     """Fragments of about one size. Only the shapes decide."""
     total = sum(_rows(weight).numel() for weight in weights)
-    size = min(max(-(-total // _FRAGMENTS), _SMALLEST), _LARGEST)
+    count = min(max(total // _CHEAP, _FEWEST), _MOST)
+    size = min(max(-(-total // count), _SMALLEST), _LARGEST)
     fragments: list[list[Span]] = []
     room = 0
     for weight in weights:
@@ -152,7 +152,7 @@ class Exchange:
         """The ranks whose piece the next round lacks."""
         return [rank for rank in [self._rank, *others] if not self._pieces[rank]]
 
-    def next_piece(self, steps: int, is_last: bool) -> Piece:
+    def next_piece(self, steps: int, age: int, is_last: bool) -> Piece:
         """For all other ranks. `steps` counts from the start of the pass."""
         own = self._pieces[self._rank]
         fragment = self.fragments[(self._rounds + len(own)) % len(self.fragments)]
@@ -161,7 +161,7 @@ class Exchange:
             raise NotFinite
         data = bytearray(len(packed))
         torch.frombuffer(data, dtype=torch.uint8).copy_(packed)
-        own.append(Piece(steps - fragment.sent_at, is_last, data))
+        own.append(Piece(steps - fragment.sent_at, age, is_last, data))
         fragment.sent_at = steps
         return own[-1]
 
@@ -171,14 +171,13 @@ class Exchange:
         changes = {rank: fragment.unpack(piece) for rank, piece in pieces.items()}
         velocity = fragment.velocity.to(fragment.device)
         steps = [piece.steps for piece in pieces.values()]
-        is_last = all(piece.is_last for piece in pieces.values())
-        step = outer_step(list(changes.values()), steps, velocity, is_last)
+        step = outer_step(list(changes.values()), steps, velocity, momentum_for(pieces.values()))
         fragment.velocity.copy_(velocity)
         fragment.base.add_(step.to(fragment.base.device))
         for view, part in fragment.paired(step.sub_(changes[self._rank])):
             view.add_(part)
         self._rounds += 1
-        self._last_rounds += is_last
+        self._last_rounds += all(piece.is_last for piece in pieces.values())
 
     def return_to_base(self) -> None:
         for fragment in self.fragments:

@@ -29,6 +29,7 @@ class Piece(Struct, frozen=True, tag="together.piece"):
     """The sender's change to the next fragment of the weights."""
 
     steps: int  # Of the optimizer, since it last sent this fragment.
+    age: int  # All the steps of its sender's optimizer, in this pass and earlier ones.
     is_last: bool  # It will take no further step.
     packed: bytearray
 

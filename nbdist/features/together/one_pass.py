@@ -66,6 +66,7 @@ class Pass:
 
     def count_step(self, *_: object) -> None:
         self._steps += 1
+        self._trainee.count_step()
 
     def batches(self, feed: Feed) -> Iterator[Any]:
         company, dealer = self._company, self._dealer
@@ -130,12 +131,12 @@ class Pass:
 
     def _send_piece(self, is_last: bool) -> None:
         try:
-            piece = self._exchange.next_piece(self._steps, is_last)
+            piece = self._exchange.next_piece(self._steps, self._trainee.age, is_last)
         except NotFinite:
             self._not_finite = self._not_finite or self._trainee.weight_not_finite() or "a weight"
             self._exchange.return_to_base()
             self.break_off()
-            piece = self._exchange.next_piece(self._steps, is_last)
+            piece = self._exchange.next_piece(self._steps, self._trainee.age, is_last)
         with self._company.locked():
             self._company.tell([piece])
 

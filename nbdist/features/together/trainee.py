@@ -18,6 +18,7 @@ _PER_DEVICE = ("fused", "foreach", "capturable")
 _SCHEDULED = ("lr", "momentum", "betas")
 
 _passes: weakref.WeakKeyDictionary[torch.nn.Module, int] = weakref.WeakKeyDictionary()
+_ages: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
 
 
 class Part(NamedTuple):
@@ -70,6 +71,14 @@ class Trainee:
     def passes(self) -> int:
         """How many this model has begun. A rank that joined since has fewer."""
         return _passes.get(self.model, 0)
+
+    @property
+    def age(self) -> int:
+        """The steps that this rank's optimizer has taken in all passes."""
+        return _ages.get(self.optimizer, 0)
+
+    def count_step(self) -> None:
+        _ages[self.optimizer] = self.age + 1
 
     def begin_pass(self) -> None:
         _passes[self.model] = self.passes + 1
