@@ -2,7 +2,8 @@
 
 A contender's speed is the time that one PC needs to reach its validation loss, over its own time.
 One PC's loss is measured at three budgets, each with its whole schedule, and is interpolated in
-the logarithm of the budget. Its time per batch is measured once.
+the logarithm of the budget. Its time per batch is the best of a few short runs, because noise
+there would flatter every contender.
 """
 
 import ast
@@ -48,9 +49,9 @@ class Lab:
         for host in self.notebook.hosts[1:]:
             host.shape(megabits)
 
-    def slow_the_link(self, task: str) -> float:
+    def slow_the_link(self, task: str, hold: float = _HOLD) -> float:
         count, _ = self.ask(f"sum(it.numel() for it in TASKS[{task!r}][0]().parameters())")
-        megabits = round(32e-6 * count / (_DDP_SLOWDOWN * _HOLD), 1)
+        megabits = round(32e-6 * count / (_DDP_SLOWDOWN * hold), 1)
         self.shape(megabits)
         return megabits
 
@@ -65,15 +66,21 @@ class Lab:
         return losses
 
     @functools.cache  # noqa: B019
-    def lone_pace(self, task: str) -> float:
-        return self.ask(f"together({task!r}, 0, 150, {_HOLD})", 1)[0]["seconds"] / 150
+    def lone_pace(self, task: str, hold: float) -> float:
+        runs = [self.ask(f"together({task!r}, 0, 100, {hold})", 1)[0] for _ in range(5)]
+        pace = min(run["seconds"] for run in runs) / 100
+        print(f"  {task}, one PC's step: {pace * 1000:.2f} ms", flush=True)
+        return pace
 
-    def speed(self, task: str, seeds: Sequence[int], loss: float, seconds: float) -> float:
+    def speed(
+        self, task: str, seeds: Sequence[int], loss: float, seconds: float, hold: float = _HOLD
+    ) -> float:
         curve = [fmean(it[seed] for seed in seeds) for it in self.lone_losses(task)]
         first = 0 if loss > curve[1] else 1
         share = (curve[first] - loss) / (curve[first] - curve[first + 1])
         low, high = map(math.log, _BUDGETS[first : first + 2])
-        return math.exp(low + share * (high - low)) * _BATCHES * self.lone_pace(task) / seconds
+        batches = math.exp(low + share * (high - low)) * _BATCHES
+        return batches * self.lone_pace(task, hold) / seconds
 
     @functools.cache  # noqa: B019
     def in_lockstep(self, kind: str, task: str, seed: int) -> dict[str, float]:
@@ -82,19 +89,23 @@ class Lab:
         return self.ask(f"in_lockstep({kind!r}, {task!r}, {seed}, {_BATCHES // 2}, 0)")[0]
 
 
-def _together(lab: Lab, what: str, slowness: Sequence[int], target: float) -> None:
+def _together(
+    lab: Lab, what: str, slowness: Sequence[int], target: float, hold: float = _HOLD
+) -> None:
     for task in _TASKS:
         lab.lone_losses(task)
-        megabits, holds = lab.slow_the_link(task), [_HOLD * it for it in slowness]
+        megabits, holds = lab.slow_the_link(task, hold), [hold * it for it in slowness]
         runs = [
             lab.ask(f"together({task!r}, {seed}, {_BATCHES}, {holds}[rank])", len(holds))[0]
             for seed in _SEEDS
         ]
         loss, seconds = (fmean(run[name] for run in runs) for name in ("loss", "seconds"))
-        each = (lab.speed(task, [at], it["loss"], it["seconds"]) for at, it in enumerate(runs))
+        each = (
+            lab.speed(task, [at], it["loss"], it["seconds"], hold) for at, it in enumerate(runs)
+        )
         print(
             f"  {what}, {task}, {megabits} Mbit/s: loss {loss:.3f} in {seconds:.2f} s, "
-            f"{at_least(target, lab.speed(task, _SEEDS, loss, seconds))} "
+            f"{at_least(target, lab.speed(task, _SEEDS, loss, seconds, hold))} "
             f"(seeds: {', '.join(f'{it:.2f}' for it in each)})",
             flush=True,
         )
@@ -155,7 +166,8 @@ CASES = {
     "equal": lambda lab: _together(lab, "Two equal PCs", (1, 1), 1.5),
     "slower": lambda lab: _together(lab, "A partner 3 times slower", (1, 3), 1.1),
     "slowest": lambda lab: _together(lab, "A partner 10 times slower", (1, 10), 1),
-    "three": lambda lab: _together(lab, "Three PCs", (1, 1, 1), 1.9),
+    # Two cores cannot always compute three steps within the usual hold.
+    "three": lambda lab: _together(lab, "Three PCs", (1, 1, 1), 1.9, 2 * _HOLD),
     "size": _size,
     "contenders": _contenders,
     "compress": _compress,
