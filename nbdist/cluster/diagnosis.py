@@ -292,7 +292,7 @@ def describe_recovery(recoveries: Mapping[int, Recovery], hosts: Mapping[int, Ho
         )
         if len(versions) > 1:
             sides = " against ".join(name_ranks(ranks) for ranks, _ in versions)
-            weights = {checksum.partition("/")[0] for _, checksum in versions}
+            weights = {version.weights for _, version in versions}
             what = "weights" if len(weights) > 1 else "optimizer states"
             lines.append(
                 f"The {what} of `{name}` now differ: {sides}. Before training on, run "

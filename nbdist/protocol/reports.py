@@ -58,10 +58,15 @@ class ModelUse(Struct, frozen=True):
     state: ModelState
 
 
+class Checksums(Struct, frozen=True):
+    weights: str = ""
+    optimizers: str = ""  # Of their state, for those that the latest cell stepped.
+
+
 class Recovery(Struct, frozen=True):
     """How a rank's models stand after their repair."""
 
-    checksums: dict[str, str] = {}  # "weights" or "weights/optimizers" of DDP models, by variable.
+    checksums: dict[str, Checksums] = {}  # Of DDP models, by variable.
     problems: tuple[str, ...] = ()
 
 

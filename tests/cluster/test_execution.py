@@ -6,7 +6,7 @@ from nbdist.cluster import diagnosis
 from nbdist.cluster.execution import Execution
 from nbdist.protocol.frames import Host
 from nbdist.protocol.messages import Activity, CellEnd, Died, Fault
-from nbdist.protocol.reports import Cell, GroupReport, Recovery, Wait
+from nbdist.protocol.reports import Cell, Checksums, GroupReport, Recovery, Wait
 
 HOSTS = {rank: Host(f"pc{rank}", "Windows", "", "work", "", "") for rank in range(6)}
 BOOM = CellEnd(1, "raised", Fault("ValueError", "boom", "line 3\nValueError: boom"))
@@ -84,7 +84,9 @@ def test_weights_that_differ_are_named_with_the_remedy():
     execution = running(1)
     execution.on_end(0, BOOM)
 
-    text = str(explain(execution, {0: {"a": "1", "b": "1"}, 1: {"a": "1", "b": "2"}}))
+    one, other = Checksums("1"), Checksums("2")
+
+    text = str(explain(execution, {0: {"a": one, "b": one}, 1: {"a": one, "b": other}}))
 
     assert "%dist_resync b" in text
     assert "%dist_resync a" not in text

@@ -18,7 +18,7 @@ from nbdist.group.models.watched_model import Watch, describe
 from nbdist.group.rules.calls import CellRun
 from nbdist.group.transport.staging import HostBuffers, Staging
 from nbdist.patches import Patches
-from nbdist.protocol.reports import ModelUse, Recovery
+from nbdist.protocol.reports import Checksums, ModelUse, Recovery
 
 
 class Models:
@@ -84,7 +84,7 @@ class Models:
     def recover(self, namespace: dict[str, Any], repairs: Mapping[str, bool] | None) -> Recovery:
         """One model's trouble never keeps another from being repaired."""
         names = _names_of_modules(namespace)
-        checksums: dict[str, str] = {}
+        checksums: dict[str, Checksums] = {}
         problems = []
         for model, watch in list(self._watches.items()):
             module = watch.module_of(model)
@@ -98,11 +98,12 @@ class Models:
                 elif watch.key in repairs:
                     watch.repair(model, repairs[watch.key])
                 if labels and isinstance(watch, DdpWatch) and len(watch.ranks) > 1:
-                    earlier = checksums.get(labels[0], "")  # Copies share a key.
-                    found = earlier + checksum(module)
+                    earlier = checksums.get(labels[0], Checksums())  # Copies share a key.
                     # A step that is cut short can change its momentum, and no weight yet.
-                    if repairs is not None and (states := _states_for(module, self._stepped)):
-                        found += "/" + "".join(sorted(map(_checksum_of, states)))
+                    states = sorted(map(_checksum_of, _states_for(module, self._stepped)))
+                    found = Checksums(
+                        earlier.weights + checksum(module), earlier.optimizers + "".join(states)
+                    )
                     checksums |= dict.fromkeys(labels, found)
             except Exception as error:
                 name = f"`{known_as[0]}`" if known_as else f"A {type(module).__name__}"
