@@ -86,7 +86,7 @@ def test_a_model_trains_on_two_then_three_then_two_ranks_as_rank_0s_pc_leaves(wi
     address, code = waiting.wait_for_text(JOIN_LINE).groups()
     third = Worker(folder, address, "--code", code, python=windows_python())
     windows.workers.append(windows.closing.enter_context(third))
-    assert waiting.wait(240).error is None, waiting.traceback
+    assert waiting.wait().error is None, waiting.traceback
     windows.run(resizing.RESYNC)
     resizing.train(windows)
 

@@ -105,16 +105,6 @@ def test_stop_in_mid_transfer_on_windows(pcs):
     assert pcs.run("result = torch.equal(x, as_it_ended)", [0]) == [True]
 
 
-def test_a_killed_rank_releases_its_peer_on_windows(pcs):
-    running = pcs.start(CUT_SHORT)
-    pcs.wait_until_moving(0)
-
-    pcs[1].end()
-
-    assert ending(running[0]).report.released_by == (1,)
-    assert pcs[0].call("lost_peers") == [1]
-
-
 def test_linux_trains_with_a_windows_rank_whose_gloo_is_broken(rank_pool):
     pool = Pool(windows_python("2.8.0"))
     try:
@@ -137,3 +127,14 @@ def test_gloo_refuses_to_mix_systems_and_zmq_takes_over(rank_pool, windows_pool)
     ranks.form()
 
     assert ranks.sums_are_right()
+
+
+def test_a_killed_rank_releases_its_peer_on_windows(pcs):
+    """Last, so that no process has to be started again."""
+    running = pcs.start(CUT_SHORT)
+    pcs.wait_until_moving(0)
+
+    pcs[1].end()
+
+    assert ending(running[0]).report.released_by == (1,)
+    assert pcs[0].call("lost_peers") == [1]

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.namespaces import network
 from tests.support.notebook import Notebook
+from tests.support.waiting import WINE_SECONDS
 from tests.support.windows import windows_python_apart
 from tests.support.workers import JOIN_LINE, Worker
 
@@ -24,12 +25,13 @@ def windows(tmp_path_factory):
     with ExitStack() as stack:
         laptop, pc = stack.enter_context(network(2))
         notebook = stack.enter_context(Notebook(folder / "laptop", host=laptop))
+        notebook.patience = WINE_SECONDS
         waiting = notebook.begin("%dist_init --remote 1 --device cpu")
         code = waiting.wait_for_text(JOIN_LINE)[2]
         worker = stack.enter_context(Worker(folder / "pc", "--code", code, host=pc, python=python))
         worker.wait_for_text("Paired|Traceback")
         assert "Traceback" not in worker.output, worker.output
-        assert "Windows" in waiting.wait(240).text, waiting.traceback
+        assert "Windows" in waiting.wait().text, waiting.traceback
         notebook.on_ranks(
             "import threading, time\nfrom concurrent.futures import ThreadPoolExecutor\nkept = 1"
         )
@@ -43,7 +45,7 @@ def test_it_follows_the_laptop_to_a_new_address(windows):
 
     windows.laptop.change_address()
 
-    assert cell.wait(120).lines[-1] == "[rank 0] 1"
+    assert cell.wait().lines[-1] == "[rank 0] 1"
 
 
 @pytest.mark.parametrize("wait", WAITS.values(), ids=WAITS)

@@ -67,7 +67,7 @@ def build(torch_version: str) -> Path:
     )
     (CACHE / "wine").mkdir(exist_ok=True)
     # The first start makes the Wine prefix and compiles the slowest imports.
-    warm_up = "import ipykernel.kernelapp, torch.distributed"
+    warm_up = "import ipykernel.kernelapp, torch._dynamo, torch.distributed"
     # Through sh: another thread's new child may hold the launcher open, and so forbid its exec.
     _once(f"first-start-{torch_version}", lambda: _run("sh", launcher, "-c", warm_up))
     return launcher

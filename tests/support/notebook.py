@@ -18,13 +18,14 @@ from tests.support.waiting import HANG_SECONDS, START_SECONDS, wait_for
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _STARTS_RANKS = re.compile(r"%dist_(init|restart)|Cluster\(")
+_AWAITS_A_START = re.compile(r"… waiting for .* to start\.")
 
 
 class Cell:
     """A cell's outputs as they stand, with later updates applied."""
 
     def __init__(self, notebook, code=""):
-        self.patience = START_SECONDS if _STARTS_RANKS.search(code) else HANG_SECONDS
+        self._starts_ranks = bool(_STARTS_RANKS.search(code))
         self.outputs = []  # Each a dict of MIME types.
         self.error = None  # The exception's name.
         self.traceback = ""
@@ -37,6 +38,12 @@ class Cell:
         # A wait's note, which only a slow moment brings, leaves an empty output behind.
         shown = filter(None, (each.get("text/plain") for each in self.outputs))
         return _COLOURS.sub("", "\n".join(shown))
+
+    @property
+    def patience(self):
+        """Longer for a cell that starts ranks, or has had to wait for a replacement."""
+        self._starts_ranks |= bool(_AWAITS_A_START.search(self.text))
+        return max(self._notebook.patience, START_SECONDS if self._starts_ranks else 0)
 
     @property
     def lines(self):
@@ -72,6 +79,7 @@ class Notebook:
     def __init__(self, folder, host=None, env=None, python=sys.executable, load=True):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
+        self.patience = HANG_SECONDS
         self.answers = []  # What the user types at the next prompts.
         self.prompts = []
         self.comm_messages = []
@@ -165,10 +173,11 @@ class Notebook:
         return self.run(f"%%distributed {flags}\n{code}")
 
     def pump_until(self, predicate, what, timeout=None, cell=None):
-        deadline = time.monotonic() + (timeout or (cell.patience if cell else HANG_SECONDS))
+        began = time.monotonic()
         while not (value := predicate()):
-            shown = f" It shows:\n{cell.text[-2000:]}" if cell else ""
-            assert time.monotonic() < deadline, f"Waited in vain for {what}.{shown}"
+            if time.monotonic() - began > (timeout or (cell or self).patience):
+                shown = f" It shows:\n{cell.text[-2000:]}" if cell else ""
+                raise AssertionError(f"Waited in vain for {what}.{shown}")
             assert self.process.poll() is None, "The kernel died."
             self._pump()
         return value

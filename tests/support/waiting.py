@@ -9,6 +9,7 @@ T = TypeVar("T")
 
 START_SECONDS = 120  # For processes to start and import torch, on a busy machine.
 HANG_SECONDS = 120 if os.name == "nt" else 45  # Any other wait that lasts so long is a hang.
+WINE_SECONDS = 240  # On busy cores, one import under Wine can take a minute.
 
 
 def wait_for(predicate: Callable[[], T], what: str, timeout: float = HANG_SECONDS) -> T:

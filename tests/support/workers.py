@@ -14,7 +14,7 @@ import psutil
 
 from tests.support.namespaces import network
 from tests.support.notebook import Notebook
-from tests.support.waiting import START_SECONDS, wait_for
+from tests.support.waiting import START_SECONDS, WINE_SECONDS, wait_for
 
 JOIN_LINE = r"nbdist worker (\S+) --code (\S+)"
 SUM = "total = torch.tensor([rank + 1.0]); dist.all_reduce(total); print(int(total))"
@@ -83,6 +83,8 @@ def init_line(remote, flags=""):
 @contextmanager
 def joined(notebook, init, folder, *options):
     """Run `init`, and a worker for each dict of options. Gives the workers, then the cell."""
+    if any("python" in each for each in options):
+        notebook.patience = WINE_SECONDS
     cell = notebook.begin(init)
     address, code = cell.wait_for_text(JOIN_LINE).groups()
     with ExitStack() as stack:
