@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from nbdist.protocol.reports import Cell
 from nbdist.protocol.text import encode_escaping
 
-PROTOCOL = b"nbdist/2"
+PROTOCOL = b"nbdist/3"
 DEFAULT_PORT = 12356
 MAX_FRAME_BYTES = 32 * 2**20
 MAX_RANKS = 1024

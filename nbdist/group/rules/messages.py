@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from nbdist.protocol.reports import Peer
 
-MESH_PROTOCOL = 2  # Raised by any change to these messages.
+MESH_PROTOCOL = 3  # Raised by any change to these messages.
 
 # Names one operation on all of its ranks: (lane, cell id, position in that lane and cell).
 Key = tuple[str, int, int]
