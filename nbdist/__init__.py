@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from nbdist.features.together.on_rank import together
     from nbdist.group.standalone import init_process_group
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Cluster",
     "CollectiveAbandoned",

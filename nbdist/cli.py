@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from nbdist import __version__
 from nbdist.errors import NbdistError
 from nbdist.options import DEVICES, Parser, gpu_list, port_number
 
@@ -27,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> Parser:
     parser = Parser(prog="nbdist", description="Run PyTorch on several machines from a notebook.")
+    parser.add_argument("--version", action="version", version=f"nbdist {__version__}")
     commands = parser.add_subparsers(required=True, metavar="{worker,doctor,store}")
     code_help = "the pairing code that %%dist_init shows; also read from NBDIST_CODE"
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 
+from nbdist import __version__
 from nbdist.doctor.findings import Finding, Status
 from nbdist.doctor.torch_facts import TorchFacts, ask_torch
 from nbdist.errors import NbdistError
@@ -13,7 +14,6 @@ from nbdist.machine.gpus import Gpu, gpus
 from nbdist.machine.torch_versions import (
     NEWEST,
     OLDEST,
-    PINNED,
     cuda_install_command,
     install_command,
     release,
@@ -22,9 +22,9 @@ from nbdist.net import keys
 
 
 def describe_python() -> Finding:
-    versions = ", ".join(f"{name} {_version_of(name)}" for name in ("nbdist", "ipykernel", "pyzmq"))
-    text = f"{platform.python_version()} on {platform.platform()}\n{sys.executable}\n{versions}"
-    return Finding(Status.OK, "Python", text)
+    versions = ", ".join(f"{name} {_version_of(name)}" for name in ("ipykernel", "pyzmq"))
+    text = f"{platform.python_version()} on {platform.platform()}\n{sys.executable}"
+    return Finding(Status.OK, "Python", f"{text}\nnbdist {__version__}, {versions}")
 
 
 def check_keys() -> Finding:
@@ -38,7 +38,7 @@ def check_keys() -> Finding:
 
 def check_torch() -> Iterator[Finding]:
     cards = gpus()
-    install = install_command(PINNED)
+    install = install_command()
     try:
         facts = ask_torch()
     except NbdistError as error:

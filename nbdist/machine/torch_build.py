@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nbdist.errors import NbdistError
 from nbdist.machine.gpus import gpus
-from nbdist.machine.torch_versions import PINNED, cuda_install_command, install_command
+from nbdist.machine.torch_versions import cuda_install_command, install_command
 
 NO_TORCH_FOR_INTEL_MACS = (
     "PyTorch has no recent build for an Intel Mac, so no rank or store can run here. "
@@ -25,7 +25,7 @@ def require_torch() -> None:
         raise NbdistError(
             NO_TORCH_FOR_INTEL_MACS
             if is_intel_mac()
-            else f"That needs torch, and this Python has none: {install_command(PINNED)}"
+            else f"That needs torch, and this Python has none: {install_command()}"
         )
 
 

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import sys
 from collections.abc import Sequence
 from importlib import metadata
 from typing import NamedTuple
@@ -13,6 +14,10 @@ from nbdist.machine.shell import pip_install
 OLDEST, PINNED, NEWEST = "2.7.1", "2.13.0", "2.16.0"
 
 Version = tuple[int, int]
+
+_PYTHON: Version = sys.version_info[:2]
+# The first torch that each Python has on Windows.
+_FIRST_TORCH = {(3, 11): "2.7.0", (3, 14): "2.9.0", (3, 15): "2.15.0"}
 
 
 class _Series(NamedTuple):
@@ -53,23 +58,34 @@ class CudaBuild(NamedTuple):
         return [f"torch=={self.torch}+{self.tag}", "--index-url", index]
 
 
+def default_torch() -> str:
+    """The version to install where nothing asks for another: a tested one that this Python has."""
+    return PINNED if _python_has(PINNED) else NEWEST
+
+
+def _python_has(torch_version: str) -> bool:
+    first = _FIRST_TORCH[max(python for python in _FIRST_TORCH if python <= _PYTHON)]
+    return release(torch_version) >= release(first)
+
+
 def cuda_build(
     torch_version: str, capabilities: Sequence[Version], driver: Version | None = None
 ) -> CudaBuild | None:
     """A published build for all these cards: of that torch, or else of the nearest that has one.
 
     `driver` is the newest CUDA that the driver knows; it runs every build of that major version.
-    None if no build suits both the cards and the driver.
+    None if no build suits the cards, the driver and this Python.
     """
     wanted = torch_version.partition("+")[0]
-    if not re.fullmatch(r"\d+\.\d+\.\d+", wanted):  # Nightly or home-made, so not on the index.
-        wanted = PINNED
+    is_published = re.fullmatch(r"\d+\.\d+\.\d+", wanted)  # Not nightly or home-made.
+    if not (is_published and _python_has(wanted)):
+        wanted = default_torch()
     builds = [
         CudaBuild(
             sorted([series.first_torch, wanted, series.last_torch], key=release)[1], series.tag
         )
         for series in _SERIES
-        if series.suits(capabilities, driver)
+        if series.suits(capabilities, driver) and _python_has(series.last_torch)
     ]
     return max(builds, key=lambda it: (it.torch == wanted, release(it.torch)), default=None)
 
@@ -82,9 +98,9 @@ def torch_to_install(
     tag = (installed or "").partition("+")[2]
     if any(series.tag == tag and series.suits(known, driver) for series in _SERIES):
         return []
-    if capabilities and (build := cuda_build(installed or PINNED, known, driver)):
+    if capabilities and (build := cuda_build(installed or "", known, driver)):
         return build.pip_arguments()
-    return [] if installed else [f"torch=={PINNED}"]
+    return [] if installed else [f"torch=={default_torch()}"]
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -99,7 +115,7 @@ def needs_libuv(torch_version: str) -> bool:
 
 def cuda_install_command(version: str | None = None) -> str:
     """The pip line that gives this Python a torch with CUDA; by default, the version it has."""
-    version = version or installed_torch() or PINNED
+    version = version or installed_torch() or default_torch()
     cards = [card.capability for card in gpus() if any(card.capability)]
     # Where nothing suits, the doctor goes on to name the driver or the card.
     build = (
@@ -111,8 +127,9 @@ def cuda_install_command(version: str | None = None) -> str:
     return pip_install(*build.pip_arguments())
 
 
-def install_command(version: str) -> str:
-    """The pip line for that torch: with CUDA, if this machine has a card."""
+def install_command() -> str:
+    """The pip line for the default torch: with CUDA, if this machine has a card."""
+    version = default_torch()
     return cuda_install_command(version) if gpus() else pip_install(f"torch=={version}")
 
 
@@ -131,5 +148,5 @@ class TorchChanged(NbdistError):
         return cls(
             f"torch {version} on {platform.node()} has changed something that nbdist needs to "
             f"{purpose} ({detail}). nbdist is tested with torch {OLDEST} to {NEWEST}. "
-            f"Install one of those there, and start its ranks again: {install_command(PINNED)}"
+            f"Install one of those there, and start its ranks again: {install_command()}"
         )

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from nbdist import __version__
 from nbdist.cli import main
 from nbdist.doctor.findings import Status
 from nbdist.doctor.self_test import check_two_ranks
@@ -36,6 +37,7 @@ def test_a_healthy_machine_passes_and_its_report_holds_no_secret(port, monkeypat
     assert result.returncode == 0, report
     assert "ok     Pairing    The code is right" in report
     assert "ok     Two ranks  all_reduce is right on cpu." in report
+    assert f"nbdist {__version__}, ipykernel" in report
     secret_key = json.loads((config_folder() / "identity.json").read_text())["secret"]
     for secret in (invitation.code, invitation.code.replace("-", ""), secret_key):
         assert secret not in report
