@@ -14,9 +14,11 @@ import hashlib
 import os
 import platform
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,21 +29,40 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 NOTEBOOK = ROOT / "notebooks" / "Ops.ipynb"
 TORCH = "torch==2.13.0"
 OLDEST_PYTHON = (3, 11)
+NEWEST_PYTHON_FOR_TORCH = (3, 14)
+LONGEST_WINDOWS_ROOT = 60  # With it, the deepest folder of TORCH reaches Windows' limit.
+WINDOWS_FOLDER_LIMIT = 247
+# Two Pythons that print the same can use the same packages.
+PRINT_ABI = (
+    "import importlib.machinery, platform; "
+    "print(importlib.machinery.EXTENSION_SUFFIXES, platform.machine())"
+)
+LINK_TO_CLONE = """\
+# Written by run.py: importing nbdist runs the clone's present code.
+import sys
+from importlib.util import module_from_spec, spec_from_file_location
+
+spec = spec_from_file_location("nbdist", {source!a})
+sys.modules["nbdist"] = module_from_spec(spec)
+spec.loader.exec_module(sys.modules["nbdist"])
+"""
 
 
-def torch_requirement(system: str, machine: str, mac_version: str) -> list[str]:
+def torch_requirement(
+    system: str, machine: str, mac_version: str, python: tuple[int, int] = sys.version_info[:2]
+) -> list[str]:
     """A laptop whose ranks are all remote needs no torch, so an old Mac takes what there is."""
-    if system != "Darwin":
-        return [TORCH]
-    if machine == "x86_64":
+    if (system, machine) == ("Darwin", "x86_64"):
         return []
-    return [TORCH] if int(mac_version.partition(".")[0]) >= 14 else ["torch>=2.7"]
+    is_old_mac = system == "Darwin" and int(mac_version.partition(".")[0]) < 14
+    return ["torch>=2.7"] if is_old_mac or python > NEWEST_PYTHON_FOR_TORCH else [TORCH]
 
 
 def install(*extras: str) -> None:
     make_venv()
     torch = torch_requirement(platform.system(), platform.machine(), platform.mac_ver()[0])
-    install_once(extras, *torch, "-e", f".[{','.join(extras)}]")
+    install_once(extras, *torch, f".[{','.join(extras)}]")
+    link_to_clone()
     if os.name == "nt":
         in_venv("-c", "import run; run.point_to_cuda_build()")
 
@@ -52,15 +73,76 @@ def install_for_worker() -> None:
     install_once(["driver"], "nvidia-ml-py>=12")
     if status := in_venv("-c", "import run; run.install_torch_for_cards()"):
         sys.exit(status)
-    install_once(["worker"], "-e", ".")
+    install_once(["worker"], ".")
+    link_to_clone()
+
+
+def site_packages() -> Path:
+    return Path(sysconfig.get_path("purelib", "venv", {"base": str(VENV)}))
 
 
 def make_venv() -> None:
-    if not PYTHON.exists():
-        print("Making .venv", flush=True)
-        if subprocess.call([sys.executable, "-m", "venv", "--clear", str(VENV)]):
-            PYTHON.unlink(missing_ok=True)  # Or the next run would take it for a good one.
-            sys.exit("Could not make .venv. On Debian or Ubuntu, install python3-venv first.")
+    """Unless this Python has one. Ends the program if torch will not fit into it."""
+    is_ours = abi_of(PYTHON) == abi_of(Path(sys.executable))
+    if not (is_ours and any(site_packages().glob("torch-*.dist-info/RECORD"))):
+        require_room_for_torch()
+    if is_ours:
+        # An editable install's .pth file can keep Python from starting, and so pip too.
+        for editable in site_packages().glob("_*nbdist.pth"):
+            editable.unlink()
+        link_to_clone()  # Now, so that .venv keeps working if pip then fails.
+        return
+    if PYTHON.exists():
+        print(".venv is another Python's, so it is replaced, with all its packages.")
+    print(f"Making .venv for Python {platform.python_version()}", flush=True)
+    if subprocess.call([sys.executable, "-m", "venv", "--clear", str(VENV)]):
+        PYTHON.unlink(missing_ok=True)  # Or the next run would take it for a good one.
+        sys.exit(
+            "Could not make .venv. Close the programs that use it; "
+            "on Debian or Ubuntu, install python3-venv first."
+        )
+
+
+def abi_of(python: Path) -> bytes | None:
+    """None if it does not start, as when the Python behind a venv was uninstalled."""
+    try:
+        return subprocess.check_output([python, "-ISc", PRINT_ABI], stderr=subprocess.DEVNULL)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def require_room_for_torch() -> None:
+    """Tries a folder as deep as torch's deepest, which pip would find only after the download."""
+    name = f"path-test-{os.getpid()}".ljust(WINDOWS_FOLDER_LIMIT - LONGEST_WINDOWS_ROOT - 1, "x")
+    try:
+        (ROOT / name).mkdir()
+        (ROOT / name).rmdir()
+    except FileNotFoundError:  # Python's name for WinError 206.
+        sys.exit(
+            f"The path of this clone has {len(str(ROOT))} characters, and Windows can hold "
+            f"torch's files only under one of {LONGEST_WINDOWS_ROOT} or fewer.\n"
+            "Move the clone to a short path, such as C:\\nbdist, and run again. "
+            "Or lift the limit, in PowerShell as administrator:\n"
+            "  Set-ItemProperty HKLM:\\SYSTEM\\CurrentControlSet\\Control\\FileSystem "
+            "LongPathsEnabled 1"
+        )
+    except OSError:
+        pass  # An encrypted disk may limit a single name, which is no matter to torch.
+
+
+def link_to_clone() -> None:
+    """Replace pip's copy of nbdist with one file that imports the clone's.
+
+    An editable install does this with a .pth file. Python skips that if iCloud has marked it as
+    hidden, and 3.11 on Windows misreads a path such as C:/Users/José in it.
+    """
+    link = site_packages() / "nbdist" / "__init__.py"
+    text = LINK_TO_CLONE.format(source=str(ROOT / "nbdist" / "__init__.py")).encode()
+    if not (link.exists() and link.read_bytes() == text):
+        if link.parent.exists():
+            shutil.rmtree(link.parent)
+        link.parent.mkdir()
+        link.write_bytes(text)
 
 
 def install_once(purposes: Sequence[str], *packages: str) -> None:
@@ -77,7 +159,11 @@ def install_once(purposes: Sequence[str], *packages: str) -> None:
 def pip_install(*arguments: str) -> None:
     print(f"pip install {' '.join(arguments)} (the first time takes a few minutes)", flush=True)
     if in_venv("-m", "pip", "install", *arguments):
-        sys.exit("pip could not install that; its reason is above. Mend it and run again.")
+        sys.exit(
+            "pip could not install that; its reason is above. Mend it and run again. "
+            f"If a package has no build for Python {platform.python_version()} yet, "
+            "run this with an earlier Python."
+        )
 
 
 def in_venv(*arguments: str, folder: Path = ROOT) -> int:
@@ -98,15 +184,23 @@ def install_torch_for_cards() -> None:
     """Runs in the venv, at every start: the card or its driver may have changed."""
     from nbdist.machine.gpus import driver_cuda_version, gpus
     from nbdist.machine.torch_build import NO_TORCH_FOR_INTEL_MACS, is_intel_mac
-    from nbdist.machine.torch_versions import cuda_build, installed_torch, torch_to_install
+    from nbdist.machine.torch_versions import (
+        cuda_build,
+        default_torch,
+        installed_torch,
+        torch_to_install,
+    )
 
     if is_intel_mac():
         sys.exit(NO_TORCH_FOR_INTEL_MACS)
     cards, driver = [card.capability for card in gpus()], driver_cuda_version()
     if cards and not cuda_build("", list(filter(any, cards)), driver):
-        print("No build of torch suits this card and driver: try a newer driver from NVIDIA.")
+        print(
+            "No build of torch suits this card, driver and Python: "
+            "try a newer driver from NVIDIA, or an earlier Python."
+        )
     wanted = torch_to_install(installed_torch(), cards, driver)
-    if wanted == [TORCH]:
+    if wanted == [f"torch=={default_torch()}"]:
         wanted = torch_requirement(platform.system(), platform.machine(), platform.mac_ver()[0])
     if wanted:
         pip_install(*wanted)  # With pip's progress bar, as this may be gigabytes.

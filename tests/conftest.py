@@ -1,6 +1,7 @@
 """Clusters are slow to start, so tests share these. A test leaves them idle and whole."""
 
 import compileall
+import os
 import signal
 
 import pytest
@@ -15,6 +16,9 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Where Python may not write bytecode, each of hundreds of processes would compile it again.
     compileall.compile_dir(config.rootpath / "nbdist", quiet=2)
+    # Kernels and workers import this checkout, with its tests' helpers, from any folder.
+    paths = [os.environ.get("PYTHONPATH"), str(config.rootpath)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 @pytest.fixture(autouse=True)

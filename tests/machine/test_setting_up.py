@@ -12,8 +12,8 @@ import run
 from nbdist.disk.paths import OUTBOX_FOLDER
 from nbdist.errors import NbdistError
 from nbdist.features.checkpoints.outbox import Outbox
-from nbdist.machine import torch_build
-from nbdist.machine.torch_versions import PINNED, torch_to_install
+from nbdist.machine import torch_build, torch_versions
+from nbdist.machine.torch_versions import NEWEST, PINNED, torch_to_install
 
 RTX_2080, RTX_5090 = (7, 5), (12, 0)
 
@@ -39,15 +39,39 @@ def test_a_worker_gets_the_torch_for_its_card_and_keeps_one_that_suits(
 
 
 @pytest.mark.parametrize(
-    ("machine", "wanted"),
+    ("python", "cards", "driver", "wanted"),
     [
-        (("Windows", "AMD64", ""), [run.TORCH]),
-        (("Darwin", "arm64", "15.1"), [run.TORCH]),
-        (("Darwin", "arm64", "13.6"), ["torch>=2.7"]),
-        (("Darwin", "x86_64", "15.1"), []),
+        ((3, 14), [RTX_2080], (12, 4), f"torch=={PINNED}+cu126"),
+        ((3, 15), [RTX_2080], (13, 0), f"torch=={NEWEST}+cu132"),
+        ((3, 15), [RTX_2080], (12, 4), f"torch=={NEWEST}"),
+        ((3, 15), [], None, f"torch=={NEWEST}"),
     ],
 )
-def test_an_old_mac_is_asked_for_no_torch_that_it_cannot_have(machine, wanted):
+def test_a_worker_gets_a_torch_that_its_python_has(monkeypatch, python, cards, driver, wanted):
+    monkeypatch.setattr(torch_versions, "_PYTHON", python)
+
+    assert torch_to_install(None, cards, driver)[0] == wanted
+
+
+def test_no_advice_names_a_torch_that_this_python_lacks(monkeypatch):
+    monkeypatch.setattr(torch_versions, "_PYTHON", (3, 15))
+
+    assert f"torch=={NEWEST}" in torch_versions.install_command()
+    assert f"torch=={NEWEST}+cu132" in torch_versions.cuda_install_command(PINNED)
+
+
+@pytest.mark.parametrize(
+    ("machine", "wanted"),
+    [
+        (("Windows", "AMD64", "", (3, 14)), [run.TORCH]),
+        (("Windows", "AMD64", "", (3, 15)), ["torch>=2.7"]),
+        (("Darwin", "arm64", "15.1", (3, 11)), [run.TORCH]),
+        (("Darwin", "arm64", "15.1", (3, 15)), ["torch>=2.7"]),
+        (("Darwin", "arm64", "13.6", (3, 11)), ["torch>=2.7"]),
+        (("Darwin", "x86_64", "15.1", (3, 11)), []),
+    ],
+)
+def test_an_old_mac_or_a_new_python_is_asked_for_no_torch_that_it_cannot_have(machine, wanted):
     assert run.torch_requirement(*machine) == wanted
 
 
@@ -67,13 +91,14 @@ def test_the_worker_command_installs_torch_before_nbdist_and_each_package_once(
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(run, "VENV", tmp_path)
     monkeypatch.setattr(run, "PYTHON", Path(sys.executable))
+    run.site_packages().mkdir(parents=True)
     monkeypatch.setattr(run, "in_venv", lambda *words, **_: ran.append(" ".join(words)) or 0)
     choose, work = "-c import run; run.install_torch_for_cards()", "-m nbdist worker"
 
     assert (run.main("worker", "--code", "CODE"), run.main("worker")) == (0, 0)
 
     assert ran == [
-        *("-m pip install --quiet nvidia-ml-py>=12", choose, "-m pip install --quiet -e ."),
+        *("-m pip install --quiet nvidia-ml-py>=12", choose, "-m pip install --quiet ."),
         *(f"{work} --code CODE", choose, work),
     ]
 
