@@ -97,6 +97,10 @@ class Server:
         """Let new machines take the vacant ranks, until `stop_inviting`. Returns the code."""
         return self.do(self._invite)
 
+    @property
+    def announcer_warning(self) -> str:
+        return announcer.warning if (announcer := self._announcer) else ""
+
     def open_to_other_machines(self, settings: Settings) -> None:
         """For a cluster that began on this machine alone. Failing changes nothing."""
 

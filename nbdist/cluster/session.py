@@ -239,7 +239,8 @@ class Session:
             if self._local:
                 self._local.check()
             if awaits_workers := self._awaits_workers():
-                parts = instructions, self._who_has_joined(), server.last_refusal
+                news = self._who_has_joined(), server.last_refusal
+                parts = instructions, server.announcer_warning, *news
                 panel.show(Bundle.of_text("\n".join(filter(None, parts))))
                 if time.monotonic() > deadline:
                     raise NbdistError(

@@ -8,9 +8,8 @@ import psutil
 from nbdist.machine.shell import quote
 
 _MAC_FIREWALL = "sudo /usr/libexec/ApplicationFirewall/socketfilterfw"
-_WINDOWS_ALLOW = (
-    "New-NetFirewallRule -DisplayName nbdist -Direction Inbound -Action Allow -Protocol TCP"
-)
+_WINDOWS_ALLOW = "New-NetFirewallRule -DisplayName nbdist -Direction Inbound -Action Allow"
+_MDNS_PORT = 5353
 _EACH_LINUX_SUBNET = "for net in $(ip -4 route show scope link | cut -d' ' -f1); do"
 
 
@@ -31,6 +30,7 @@ def firewall_advice(system: str, python: str) -> str:
             # Dismissing Windows' prompt leaves rules that block, and those beat any that allow.
             f"  Get-NetFirewallApplicationFilter -Program {program} -ErrorAction Ignore"
             " | Get-NetFirewallRule | Where-Object Action -eq Block | Remove-NetFirewallRule\n"
+            # No protocol is named: the ranks use TCP, and a notebook is found over UDP.
             f"  {_WINDOWS_ALLOW} -RemoteAddress LocalSubnet -Program {program}"
         )
     if system == "Darwin":
@@ -51,13 +51,15 @@ def firewall_advice(system: str, python: str) -> str:
 def port_advice(caller: str, first_port: int, last_port: int) -> str:
     """The commands that let `caller` in, for a machine whose system and Python are unknown."""
     find_python = "from nbdist.machine.firewall import base_python; print(base_python())"
+    windows_allow = f"{_WINDOWS_ALLOW} -RemoteAddress {caller}"
     return (
         "macOS, with the notebook's Python active:\n"
         f"  PYTHON=$(python -c '{find_python}')\n"
         f'  {_MAC_FIREWALL} --add "$PYTHON"\n'
         f'  {_MAC_FIREWALL} --unblockapp "$PYTHON"\n'
         "Windows, in PowerShell as administrator:\n"
-        f"  {_WINDOWS_ALLOW} -RemoteAddress {caller} -LocalPort {first_port}-{last_port}\n"
+        f"  {windows_allow} -Protocol TCP -LocalPort {first_port}-{last_port}\n"
+        f"  {windows_allow} -Protocol UDP -LocalPort {_MDNS_PORT}\n"
         "Linux, with ufw:\n"
         f"  sudo ufw allow proto tcp from {caller} to any port {first_port}:{last_port}"
     )

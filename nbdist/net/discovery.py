@@ -157,42 +157,61 @@ class Announcer(_OnDemand):
     def __init__(self, listening_on: str, port: int, key: bytes) -> None:
         super().__init__()
         self._listening_on, self._port, self._key = listening_on, port, key
+        self._name = ""
         self._announced: list[str] = []
-        self._responder = ExitStack()
+        self._responders = ExitStack()
+        self._failures: dict[str, str] = {}  # By address. Replaced whole, as others read it.
 
     @property
     def addresses(self) -> list[str]:
         return [it for it in lan_addresses() if self._listening_on in (it, "0.0.0.0")]
 
+    @property
+    def warning(self) -> str:
+        """Empty, unless the announcement is wanted on an address and cannot be made there."""
+        return "\n".join(
+            f"This notebook cannot announce itself on {address} (mDNS, UDP port 5353: {reason}). "
+            f"On that network, put {address}:{self._port} after `run.py worker`."
+            for address, reason in self._failures.items()
+        )
+
     def _step(self) -> None:
-        addresses = self.addresses if self._wanted else []
-        if addresses == self._announced:
-            return
         from zeroconf import Error
 
-        with suppress(OSError, RuntimeError, Error):  # The next step tries again.
-            self._announced = []
-            self._responder.close()
-            if addresses:
-                self._announce(addresses)
-            self._announced = addresses
+        addresses = self.addresses if self._wanted else []
+        missing = list(self._failures)
+        if addresses != self._announced:
+            with suppress(OSError, RuntimeError, Error):
+                self._responders.close()
+            self._announced = missing = addresses
+            # Not the host's own name: macOS renames itself when another responder claims that.
+            self._name = f"nbdist-{secrets.token_hex(6)}"
+        failures = {}
+        for address in missing:
+            try:
+                self._announce_on(address)
+            except (OSError, RuntimeError, Error) as error:  # The next step tries again.
+                failures[address] = getattr(error, "strerror", None) or repr(error)
+        self._failures = failures
 
-    def _announce(self, addresses: list[str]) -> None:
+    def _announce_on(self, address: str) -> None:
+        """Each address has its own responder, as zeroconf gives up on all when one is taken."""
         from zeroconf import ServiceInfo, Zeroconf
 
-        # Not the host's own name: macOS renames itself when another responder claims that.
-        name, host = f"nbdist-{secrets.token_hex(6)}", socket.gethostname().partition(".")[0]
+        host = socket.gethostname().partition(".")[0]
         facts = {"v": _VERSION, "id": fingerprint(self._key), "host": ascii(host)[1:-1][:200]}
         info = ServiceInfo(
             _SERVICE,
-            f"{name}.{_SERVICE}",
+            f"{self._name}.{_SERVICE}",
             self._port,
             properties=facts,
-            server=f"{name}.local.",
-            parsed_addresses=addresses,
+            server=f"{self._name}.local.",
+            parsed_addresses=self._announced,
         )
-        mdns = self._responder.enter_context(Zeroconf([*addresses]))
-        mdns.register_service(info, cooperating_responders=True)  # A random name needs no probe.
+        with ExitStack() as stack:
+            mdns = stack.enter_context(Zeroconf([address]))
+            mdns.register_service(info, cooperating_responders=True)  # A random name: no probe.
+            self._responders.push(stack.pop_all())
 
 
 class Lookout(_OnDemand):
