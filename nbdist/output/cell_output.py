@@ -93,7 +93,7 @@ class CellOutput:
     def take_new_bundles(self, seen: dict[int, int], unfinished_too: bool) -> list[Bundle]:
         """For a screen that cannot redraw: what follows `seen`, which it advances."""
         displays: dict[str, Bundle] = {}
-        items = {}
+        by_place: dict[int, dict[int, list[Item]]] = {}  # Ranks get ahead of each other.
         with self._lock:
             for rank, transcript in self._transcripts.items():
                 last = seen.get(rank, 0)
@@ -107,8 +107,9 @@ class CellOutput:
                     newest.pop()
                 if head or tail:
                     seen[rank] = max(entry.serial for entry in (*head, *tail))
-                    items[rank] = self._items(rank, head, missed, tail, displays)
-        return merge(items, displays)
+                    items = self._items(rank, head, missed, tail, displays)
+                    by_place.setdefault(last, {})[rank] = items
+        return [bundle for place in sorted(by_place) for bundle in merge(by_place[place], displays)]
 
     def _announce(self) -> None:
         for listener in self.listeners:

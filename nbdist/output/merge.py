@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nbdist.output.alignment import align as align
+from nbdist.output.alignment import NUMBER, align
 from nbdist.output.alignment import group_equal as group_equal
 from nbdist.output.transcript import Entry, Line
 from nbdist.ranks import name_ranks
 
-_VALUE = re.compile(r"\W{0,9}(\d|[\w.]+\(|(True|False|None|nan|inf)\b)|[\[({'\"]")
-_WORD = re.compile(r"\w")
+_NUMBERS = re.compile(r"(?:[-+]?\d[\d.,]*e?)+")
 _TRACEBACK = "Traceback (most recent call last):"
 
 
@@ -39,7 +38,6 @@ class Item(NamedTuple):
     text: str
     rich: str = ""
     owner: int | None = None
-    displayed: bool = False
 
 
 def label(ranks: Iterable[int]) -> str:
@@ -66,10 +64,10 @@ def itemise(rank: int, entries: Iterable[Entry], displays: dict[str, Bundle]) ->
             close_paragraph()
         if not isinstance(entry, Line):
             if entry.is_text:
-                items.append(Item(entry.text.rstrip("\n"), displayed=True))
+                items.append(Item(entry.text.rstrip("\n")))
             else:
                 displays.setdefault(entry.identity, Bundle(entry.data, entry.metadata))
-                items.append(Item("", entry.identity, displayed=True))
+                items.append(Item("", entry.identity))
         elif not entry.redrawn:
             paragraph.append(entry.text)
         elif entry.text.strip():  # A finished bar may have wiped itself.
@@ -86,20 +84,20 @@ def _continues(paragraph: Sequence[str], line: Line) -> bool:
     return line.continues or line.text[:1].isspace() or ends_a_traceback
 
 
-def _leans(above: Item, item: Item) -> bool:
-    """A value belongs to the heading above it, and a blank line or a rule says nothing alone."""
-    if item.displayed or above.owner is not None:
-        return False
-    if above.text.rstrip().endswith(":") or not _WORD.search(item.text):
-        return True
-    return bool(_VALUE.match(item.text)) and not (above.displayed or _VALUE.match(above.text))
+def _pattern(item: Item, displays: Mapping[str, Bundle]) -> str:
+    """What is left of an item without its values."""
+    if item.rich:
+        return " ".join(displays[item.rich].data)
+    if item.owner is not None:
+        return "\r"
+    return _NUMBERS.sub(NUMBER, "".join(item.text.split()))
 
 
 def merge(items: Mapping[int, Sequence[Item]], displays: Mapping[str, Bundle]) -> list[Bundle]:
     """Runs of labelled text, with each rich display between them under its own label."""
     bundles: list[Bundle] = []
     lines: list[str] = []
-    for ranks, item in align(items, _leans):
+    for ranks, item in align(items, lambda item: _pattern(item, displays)):
         lines += labelled(ranks, item.text)
         if item.rich:
             bundles += Bundle.of_text("\n".join(lines)), displays[item.rich]

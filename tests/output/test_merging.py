@@ -52,14 +52,9 @@ def test_a_printed_matrix_is_not_merged_row_by_row():
 
 
 def test_a_value_that_another_rank_has_elsewhere_stays_under_its_own_heading():
-    assert printed(["weight", "1", "bias", "2"], ["weight", "2", "bias", "3"]) == [
-        "[ranks 0-1] weight",
-        "[rank 0] 1",
-        "[rank 1] 2",
-        "[ranks 0-1] bias",
-        "[rank 0] 2",
-        "[rank 1] 3",
-    ]
+    ranks = ["weight", "1", "bias", "2"], ["weight", "2", "bias", "3"]
+
+    assert printed(*ranks) == [f"[rank {n}] {line}" for n in (0, 1) for line in ranks[n]]
 
 
 @pytest.mark.parametrize("values", [("5", "7", "5", "8"), ("7", "5", "8", "5"), "1223"])
@@ -67,6 +62,99 @@ def test_an_equal_value_is_not_taken_from_under_a_ranks_own_heading(values):
     ranks = [[f"loss of {n}", values[2 * n], f"score of {n}", values[2 * n + 1]] for n in (0, 1)]
 
     assert printed(*ranks) == [f"[rank {n}] {line}" for n in (0, 1) for line in ranks[n]]
+
+
+def test_an_accuracy_that_another_rank_reaches_later_stays_under_its_epoch():
+    ranks = [
+        [line for e, a in enumerate(values) for line in (f"Epoch {e}", f"accuracy {a}")]
+        for values in ((91, 94, 96, 97), (94, 96, 97, 98))
+    ]
+
+    assert printed(*ranks) == [
+        line
+        for e, a, b in ((0, 91, 94), (1, 94, 96), (2, 96, 97), (3, 97, 98))
+        for line in (f"[ranks 0-1] Epoch {e}", f"[rank 0] accuracy {a}", f"[rank 1] accuracy {b}")
+    ]
+
+
+def test_numbers_of_any_width_or_form_keep_the_ranks_in_step():
+    shown = printed(["rates", "[  1, 0.001]"] * 2, ["rates", "[-20, 1e-05]"] * 2)
+
+    assert shown == ["[ranks 0-1] rates", "[rank 0] [  1, 0.001]", "[rank 1] [-20, 1e-05]"] * 2
+
+
+def test_ranks_that_print_different_things_share_only_their_closing_lines():
+    ranks = ["Epoch 1", "saved", "loss 3", "best 3"], ["Epoch 1", "loss 4", "best 3"]
+
+    assert printed(*ranks) == [
+        *(f"[rank {n}] {line}" for n in (0, 1) for line in ranks[n][:-1]),
+        "[ranks 0-1] best 3",
+    ]
+
+
+def test_all_that_follows_each_ranks_own_first_line_is_shared():
+    assert printed(["0", "3", "4"], ["1", "3", "4"]) == [
+        "[rank 0] 0",
+        "[rank 1] 1",
+        "[ranks 0-1] 3",
+        "[ranks 0-1] 4",
+    ]
+
+
+def training_logs(dice):
+    """Few distinct values, so that they often coincide; and the ways in which ranks drift."""
+    size, epochs = dice.randrange(2, 5), dice.randrange(1, 7)
+    extra, missing, skipping, behind = (dice.choice([0, 0, 0.3]) for _ in range(4))
+    names = dice.sample(["accuracy {}", "loss: 0.{}", "{}", "tensor({})"], dice.randrange(1, 4))
+    opening, closing = (dice.choice([[], [line]]) for line in ("Loaded 60 rows", "Done"))
+    logs = []
+    for _ in range(size):
+        log = [*opening]
+        for epoch in range(epochs):
+            if epoch and dice.random() < skipping:
+                continue
+            log.append(f"Epoch {epoch}")
+            for name in names:
+                log += ["Saved"] * (dice.random() < extra)
+                log += [name.format(dice.randrange(3))] * (dice.random() >= missing)
+        log += closing
+        logs.append(log[: dice.randrange(len(log))] if dice.random() < behind else log)
+    return logs
+
+
+def under_headings(lines):
+    """Each value with its ranks and the nearest heading above it, whoever printed that."""
+    heading = None
+    for ranks, line in lines:
+        if line.startswith("Epoch"):
+            heading = line
+        elif line not in ("Loaded 60 rows", "Done"):
+            yield ranks, heading, line
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_value_in_a_training_log_stands_under_another_heading(seed):
+    dice = random.Random(seed)
+    for _ in range(400):
+        ranks = training_logs(dice)
+
+        shown = read_back(printed(*ranks), len(ranks))
+
+        for rank, log in enumerate(ranks):
+            assert [line for who, line in shown if rank in who] == log
+            own = [it[1:] for it in under_headings(([rank], line) for line in log)]
+            assert [it[1:] for it in under_headings(shown) if rank in it[0]] == own, ranks
+
+
+def test_a_terminal_shares_no_line_that_one_rank_prints_an_epoch_later():
+    output, seen = output_of("Epoch 0\n91\nEpoch 1\n", "Epoch 0\n"), {}
+    output.take_new(seen, unfinished_too=False)
+
+    for rank in (0, 1):
+        with output.editing(rank) as transcript:
+            transcript.write("stdout", "94\n")
+
+    assert output.take_new(seen, unfinished_too=False) == "[rank 1] 94\n[rank 0] 94"
 
 
 def test_tracebacks_that_end_alike_stay_whole():
@@ -108,9 +196,9 @@ def test_each_ranks_text_reads_back_in_order_and_no_table_is_split(seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_merging_keeps_every_line_of_every_rank_in_its_order(seed):
     dice = random.Random(seed)
-    sequences = {rank: dice.choices("abcd", k=dice.randrange(12)) for rank in range(5)}
+    sequences = {rank: dice.choices("aAbB", k=dice.randrange(12)) for rank in range(5)}
 
-    aligned = align(sequences)
+    aligned = align(sequences, str.lower)
 
     for rank, sequence in sequences.items():
         assert [item for ranks, item in aligned if rank in ranks] == sequence
