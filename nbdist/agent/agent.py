@@ -26,6 +26,7 @@ from nbdist.net.loop import Loop, Task, waiting_messages
 from nbdist.net.sockets import new_socket
 from nbdist.net.switchboard import Caller, Switchboard
 from nbdist.options import check_one_gpu_choice
+from nbdist.output.print_buffer import read_after
 from nbdist.protocol import messages as m
 from nbdist.protocol.chunks import CHUNK_BYTES
 from nbdist.protocol.encoding import Message, Packet, pack, tag_of, unpack
@@ -44,7 +45,8 @@ _FOR_THE_AGENT = {
     tag_of(form): form
     for form in (m.Ready, m.MayPrint, m.InterruptSeen, m.HoldsVariables, m.Errand, m.BrokenCuda)
 }
-_OUTPUT = {tag_of(m.Text), tag_of(m.Display), tag_of(m.Clear)}
+_TEXT = tag_of(m.Text)
+_OUTPUT = {_TEXT, tag_of(m.Display), tag_of(m.Clear)}
 _STOPS = {tag_of(m.Interrupt), tag_of(m.StopErrand)}
 _EXECUTE, _ACTIVITY, _CELL_END = tag_of(m.Execute), tag_of(m.Activity), tag_of(m.CellEnd)
 
@@ -213,6 +215,8 @@ class Agent:
         if self._kernels.get(slot) is not kernel:  # We ended it.
             return
         self._read_ranks()  # Its last words come first.
+        if unsent := read_after(kernel.printed, kernel.heard):
+            self._on_text(kernel, "stdout", unsent, lambda: None)
         del self._kernels[slot]
         self.say(f"Rank {self._ranks[slot]} died with {death.how}.")
         if kernel.pid:
@@ -278,6 +282,8 @@ class Agent:
             caller = Caller(partial(self._to_rank, kernel), (), packet.call)
             self._hear(kernel, packet.read(form), caller)
         elif packet.tag in _OUTPUT:
+            if packet.tag == _TEXT:
+                kernel.heard = max(kernel.heard, packet.read(m.Text).position)
             self._send_output(kernel, payload)
         elif packet.tag == _CELL_END:
             kernel.when_output_is_read(lambda: self._send_end(kernel, payload))

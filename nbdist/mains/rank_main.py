@@ -23,6 +23,7 @@ from nbdist.features.spawning import on_rank as spawning
 from nbdist.features.together import on_rank as together
 from nbdist.features.values import on_rank as values
 from nbdist.features.widgets import on_rank as widgets
+from nbdist.output.print_buffer import PrintBuffer
 from nbdist.protocol.launch import Launch
 from nbdist.protocol.messages import Ready
 from nbdist.rank.agent_link import Link
@@ -70,7 +71,7 @@ def main() -> None:
     asyncio.set_event_loop(loop)
     main_thread, link = MainThread(loop), Link(launch)
     origins, diversions, jobs, children = Origins(), Diversions(), Jobs(), Children()
-    outlet = Outlet(link, origins.current, diversions)
+    outlet = Outlet(link, origins.current, diversions, PrintBuffer(launch.print_file))
     kernel = start_kernel(Displays(link, outlet, origins.current, diversions).publish)
     kernel.shell.diversions = diversions
     seating = Seating(link, launch, kernel.shell.user_ns, main_thread)

@@ -31,6 +31,7 @@ class Launch(Struct):
     device: str
     gpu: int | None
     crash_file: str = ""  # Where a crash leaves its Python stack.
+    print_file: str = ""  # For its PrintBuffer.
 
     @property
     def inbound(self) -> bytes:

@@ -169,6 +169,7 @@ class Text(Message, tag="output.text", array_like=True):
     stream: str
     text: str
     blocks: tuple[tuple[int, int], ...] = ()  # The stretches with several lines from one write.
+    position: int = 0  # Where it ends in its rank's PrintBuffer, if it is in that.
 
 
 class Display(Message, tag="output.display"):

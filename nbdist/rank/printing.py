@@ -6,12 +6,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from itertools import groupby
 
 from nbdist.errors import NbdistError
 from nbdist.net.switchboard import result_of
+from nbdist.output.print_buffer import PrintBuffer, encode
 from nbdist.protocol.messages import MayPrint, Text
 from nbdist.rank.agent_link import Link
 from nbdist.rank.diversions import Diversions
@@ -23,11 +24,14 @@ _PACE_CHARS = 128 * 1024
 
 
 class Outlet:
-    def __init__(self, link: Link, origin: Callable[[], int], diversions: Diversions) -> None:
+    def __init__(
+        self, link: Link, origin: Callable[[], int], diversions: Diversions, buffer: PrintBuffer
+    ) -> None:
         self.forked = False
+        self._buffer = buffer
         self._link, self._origin, self._diversions = link, origin, diversions
         self._lock = threading.RLock()
-        self._pending: list[tuple[int, str, str]] = []
+        self._pending: list[tuple[int, str, str, int]] = []
         self._pending_chars = 0
         self._quiet_from = 0.0  # When the messages sent so far will have been paid off.
         self._timer_set = False
@@ -40,7 +44,7 @@ class Outlet:
         if any(take(stream, text) for take in self._diversions.text):
             return
         with self._lock:
-            self._pending.append((self._origin(), stream, text))
+            self._pending.append((self._origin(), stream, text, self._buffer.write(text)))
             self._pending_chars += len(text)
             if self._pending_chars > _MAX_BATCH_CHARS:
                 self.flush()
@@ -70,11 +74,13 @@ class Outlet:
         with self._lock:
             pending, self._pending, self._pending_chars = self._pending, [], 0
             for (cell, stream), writes in groupby(pending, lambda write: write[:2]):
-                pieces = [write[2] for write in writes]
+                _, _, pieces, ends = zip(*writes, strict=True)
                 text, blocks = "".join(pieces), tuple(_blocks(pieces))
+                position = ends[-1] - len(encode(text))
                 for start in range(0, len(text), _MAX_BATCH_CHARS):
                     part = text[start : start + _MAX_BATCH_CHARS]
-                    self._link.send(Text(cell, stream, part, () if start else blocks))
+                    position += len(encode(part))
+                    self._link.send(Text(cell, stream, part, () if start else blocks, position))
             if pending:
                 now = time.monotonic()
                 paid = max(self._quiet_from, now) + _BATCH_SECONDS
@@ -86,7 +92,7 @@ class Outlet:
             self.flush()
 
 
-def _blocks(pieces: list[str]) -> Iterator[tuple[int, int]]:
+def _blocks(pieces: Iterable[str]) -> Iterator[tuple[int, int]]:
     """The writes that hold several lines, such as a table, which merging then keeps whole."""
     end = 0
     for piece in pieces:
@@ -113,7 +119,7 @@ class Stream(io.TextIOBase):
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
         if self._outlet.forked:  # A loader's worker may not touch its parent's socket.
-            self.buffer.write(text.encode(errors="backslashreplace"))
+            self.buffer.write(encode(text))
         elif text:
             self._outlet.write(self._stream, text)
         return len(text)
