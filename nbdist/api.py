@@ -220,7 +220,7 @@ class NotebookCluster(Cluster):
         self, settings: Settings, screen: Screen, timeout: float | None, install: Install
     ) -> None:
         self._start(settings, screen, timeout, install)
-        self.session, self.host = self._session, self._host
+        self.session, self.host, self.replay = self._session, self._host, self._replay
 
 
 def _result(run: Run) -> Result:

@@ -59,6 +59,29 @@ def test_a_running_cell_is_followed_to_its_end(local):
     assert local.run("%dist_wait").text == "Nothing is running."
 
 
+def test_output_outlasts_a_rank_that_exits_and_the_cluster_itself(notebook):
+    notebook.run("%dist_init -n 1 --device cpu")
+    first = notebook.on_ranks(TRAIN)
+    number = number_of_last(notebook)
+    died = notebook.begin("%%distributed\nfor n in range(60): print(n, 'é')\nos._exit(0)").wait()
+    assert died.lines == [f"[rank 0] {n} é" for n in range(60)] and "died" in died.traceback
+    notebook.on_ranks(
+        "import time; print('so far'); open('began', 'w'); time.sleep(600)", "--background"
+    )
+    notebook.pump_until((notebook.folder / "began").exists, "the cell to begin")
+    notebook.run("%dist_status --stacks")
+
+    for line in ("%dist_shutdown", "%dist_init -n 1 --device cpu"):
+        notebook.run(line)
+
+        unfinished = notebook.run("%dist_output").lines
+        assert unfinished[0] == "[rank 0] so far" and "was shut down before" in unfinished[1]
+        again = notebook.run(f"%dist_output {number}")
+        assert sorted(again.lines) == sorted(first.lines) and pictures(again) == pictures(first)
+        again = notebook.begin(f"%dist_output {number + 2}").wait()
+        assert (again.lines, again.traceback) == (died.lines, died.traceback)
+
+
 def test_dist_debug_points_to_the_debugger(local):
     assert "%debug" in local.fail("%dist_debug", "NbdistError")
 

@@ -22,7 +22,7 @@ class ReplayingMagics(NotebookMagics):
             %dist_output 7
         """
         flags = parse_line("%dist_output", line, flag("cell", nargs="?", type=_cell_number))
-        self.notebook.api.output(flags.cell)
+        self.notebook.last_api.output(flags.cell)
 
     @line_magic
     def dist_debug(self, line: str) -> None:
