@@ -1,6 +1,6 @@
 import pytest
 
-from nbdist.features.widgets.comm_outbox import merge_updates
+from nbdist.features.widgets.updates import merge_updates
 from tests.support.frontend import ask, widgets_in
 from tests.support.workers import SUM
 
@@ -143,6 +143,33 @@ def test_after_a_reload_a_callback_prints_in_reply_to_the_click(local):
         return "".join(it["content"].get("text", "") for it in ours)
 
     assert local.pump_until(replies, "the print") == "[rank 1] hi\n"
+
+
+def test_a_reloaded_page_gets_a_busy_ranks_widget_as_it_stands(local):
+    _, image = show(local, "image = w.Image(value=b'old', width=1); image")
+    local.on_ranks(
+        "import os, time\nimage.value = b'new'\n"
+        "while not os.path.exists('reloaded'): time.sleep(0.01)",
+        "--ranks 1 --background",
+    )
+    try:
+        image.wait_until(lambda state: state["value"] == b"new")
+        image.set(height="7")
+
+        asked = image.send({"method": "request_state"})
+
+        local.pump_until(
+            lambda: image.messages[-1]["parent_header"]["msg_id"] == asked, "its state"
+        )
+    finally:
+        (local.folder / "reloaded").touch()
+    reply = image.messages[-1]
+    local.run("%dist_wait")
+    data = reply["content"]["data"]
+    state = data["state"]
+    assert (state["_model_name"], state["width"], state["height"]) == ("ImageModel", "1", "7")
+    assert (data["method"], data["buffer_paths"]) == ("update", [["value"]])
+    assert list(map(bytes, reply["buffers"])) == [b"new"]
 
 
 def test_the_timeline_outlasts_a_move_of_an_older_slider(local):

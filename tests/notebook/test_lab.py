@@ -127,6 +127,19 @@ def test_a_workers_slider_answers_even_after_the_page_is_reloaded(lab):
     expect(output_of(cell)).not_to_contain_text("36 on rank 1")
 
 
+def test_the_dashboard_is_live_after_a_reload_while_a_rank_with_a_widget_is_busy(lab):
+    slider = output_of(lab.run("%%rank [1]\nimport ipywidgets\nipywidgets.IntSlider(37)"))
+    dashboard = output_of(lab.run("%dist_status --live"))
+    lab.run("%%distributed --background\nwait_for('never') if rank else dist.barrier()")
+
+    lab.reload()
+
+    expect(dashboard.get_by_role("button", name="Restart")).to_have_count(2)
+    expect(slider.locator(".widget-readout")).to_have_text("37")
+    lab.run("%dist_interrupt")
+    expect(dashboard).to_contain_text(re.compile("idle.*idle", re.DOTALL), use_inner_text=True)
+
+
 def test_after_a_reload_in_mid_training_the_whole_plot_and_result_come_back(lab, folder):
     cell = lab.begin(
         "%%distributed\nimport nbdist\nfor step in range(100):\n"

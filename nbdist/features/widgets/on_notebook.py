@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import wait
 from typing import Any, Literal
@@ -15,6 +16,7 @@ from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.roster_events import Mourn, Resized
 from nbdist.errors import NbdistError
 from nbdist.features.widgets.messages import CommMessage
+from nbdist.features.widgets.updates import Message, merge_updates
 from nbdist.frontend.jupyter_screen import NotebookScreen
 from nbdist.frontend.notebook_host import NotebookHost
 from nbdist.net.switchboard import Caller
@@ -33,6 +35,18 @@ class _StandIn(BaseComm):
         self.rank, self._relay = rank, relay
         self.output: CellOutput | None = None  # Its cell's, where its callbacks print.
         self.page_was_reloaded = False
+        self.state: Message | None = None  # As one update. Only ipywidgets' comms have any.
+        self._lock = threading.Lock()  # The rank and the browser are heard on different threads.
+
+    def note_state(self, content: dict[str, Any], buffers: list[bytes]) -> None:
+        data = content.get("data")
+        if self.target_name == "jupyter.widget" and isinstance(data, dict) and "state" in data:
+            update = {
+                "content": content | {"data": data | {"method": "update"}},
+                "buffers": buffers,
+            }
+            with self._lock:
+                self.state = merge_updates(self.state, update) if self.state else update
 
     def publish_msg(self, *_: Any, **__: Any) -> None:
         """Only the rank speaks for it."""
@@ -79,7 +93,8 @@ class _Relay:
             self._manager.register_comm(stand_in)
             _prepare_for_reload()
         # A widget from before the notebook's restart has no stand-in, and no view either.
-        if content["comm_id"] in self._stand_ins:
+        if known := self._stand_ins.get(content["comm_id"]):
+            known.note_state(content, relayed.buffers)
             self._screen.send(
                 relayed.kind, content, body["metadata"], relayed.buffers, body["header"]
             )
@@ -88,16 +103,22 @@ class _Relay:
         caller.reply()
 
     def _from_browser(self, stand_in: _StandIn, kind: Kind, message: dict[str, Any]) -> None:
+        is_reload = message["content"].get("data", {}).get("method") == "request_state"
+        stand_in.page_was_reloaded |= is_reload
+        if is_reload and (state := stand_in.state):
+            # The page shows no widget until all have answered, and this one's rank may be busy.
+            content = {"comm_id": stand_in.comm_id, "data": state["content"]["data"]}
+            self._screen.send("comm_msg", content, None, state["buffers"], message["header"])
+            return
         body = {part: message[part] for part in ("header", "content", "metadata")}
         text = json.dumps(body, default=json_default).encode()
         relayed = CommMessage(kind, text, [bytes(it) for it in message.get("buffers") or ()])
         if kind == "comm_close":
             self._forget(stand_in.comm_id)
-        is_reload = message["content"].get("data", {}).get("method") == "request_state"
-        stand_in.page_was_reloaded |= is_reload
+        stand_in.note_state(message["content"], relayed.buffers)
         is_free = self._cluster.attendance.state(stand_in.rank) == "idle"
         try:
-            if stand_in.page_was_reloaded and stand_in.output and is_free and not is_reload:
+            if stand_in.page_was_reloaded and stand_in.output and is_free:
                 self._relay_and_show(stand_in.rank, relayed, stand_in.output)
             else:
                 self._cluster.messenger.send([stand_in.rank], relayed)

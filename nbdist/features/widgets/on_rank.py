@@ -6,9 +6,10 @@ import threading
 from collections import deque
 
 from nbdist.errors import NbdistError
-from nbdist.features.widgets.comm_outbox import CommOutbox, Message, is_update, merge_updates
+from nbdist.features.widgets.comm_outbox import CommOutbox
 from nbdist.features.widgets.messages import CommMessage
 from nbdist.features.widgets.output_widget import Capture
+from nbdist.features.widgets.updates import Message, is_update, merge_updates
 from nbdist.net.switchboard import Caller
 from nbdist.rank.rank_host import RankHost
 
