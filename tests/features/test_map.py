@@ -58,7 +58,8 @@ def test_grouped_items_do_not_share_a_result(local):
 def test_an_error_names_its_item_and_keeps_the_finished(local):
     local.on_ranks("def inverse(x): return 1 / x")
     text = local.fail("%dist_map inverse [1, 2, 4, 0, 5] --ranks 1")
-    assert "Item 3, 0, failed." in text and "ZeroDivisionError" in text and "rank 1" in text
+    assert "The item at index 3 (value 0) failed." in text
+    assert "ZeroDivisionError" in text and "rank 1" in text
     assert "Kept: 3 results. None stands for the others, at 3, 4." in text
     assert value(local, "results") == "[1.0, 0.5, 0.25, None, None]"
     local.fail("%dist_map inverse [0]")
@@ -100,7 +101,7 @@ def test_a_deadly_item_ends_one_rank_and_a_pc_that_leaves_is_replaced(notebook, 
     with joined(notebook, init_line(2, "--device cpu"), tmp_path, *options) as (_, leaver, _):
         notebook.run("import os\ndef deadly(x): return os._exit(3) if x == 1 else x")
         notebook.on_ranks("kept = rank")
-        assert "Item 1, 1, was running when its rank ended" in notebook.fail(
+        assert "The item at index 1 (value 1) was running when its rank ended" in notebook.fail(
             "%dist_map deadly [0, 1]"
         )
         assert "True" in notebook.on_ranks("print('kept' in globals())").text

@@ -138,5 +138,6 @@ def _error(
 
 def _name(suspects: list[int], items: Sequence[Any]) -> str:
     if len(suspects) > 1:
-        return f"One of the items {first_few(list(map(str, suspects)))}"
-    return f"Item {suspects[0]}, {' '.join(reprlib.repr(items[suspects[0]]).split())},"
+        return f"One of the items at {first_few(list(map(str, suspects)))}"
+    value = " ".join(reprlib.repr(items[suspects[0]]).split())
+    return f"The item at index {suspects[0]} (value {value})"
