@@ -80,7 +80,7 @@ def progress_note(
     lines = []
     running, ends = execution.running, dict(execution.ends)
     faults = {
-        rank: _headline(end.fault) for rank, end in ends.items() if end.fault and _is_cause(end)
+        rank: _headline(end.fault) for rank, end in ends.items() if end.fault and is_cause(end)
     }
     faults |= {rank: death.how for rank, death in dict(execution.deaths).items()}
     for ranks, headline in group_equal(faults):
@@ -109,7 +109,7 @@ def failure(
     released = {
         rank: end.group.released
         for rank, end in execution.ends.items()
-        if end.fault and end.group.released and not _is_cause(end)
+        if end.fault and end.group.released and not is_cause(end)
     }
     if lines:
         lines += [f"{label(ranks)} {text}" for ranks, text in group_equal(released)]
@@ -180,7 +180,7 @@ def _error(lines: list[str], ranks: Iterable[int]) -> RemoteError:
     return RemoteError(without_colour(text), sorted(ranks), f"RemoteError: {text}")
 
 
-def _is_cause(end: CellEnd) -> bool:
+def is_cause(end: CellEnd) -> bool:
     if end.fault is None or end.outcome == "stopped":
         return False
     # DDP and torch's C++ hand our exception on as a RuntimeError.
@@ -193,7 +193,7 @@ def _causes(execution: Execution, surroundings: Surroundings) -> tuple[list[str]
     lines = [
         describe_death([rank], death, hosts) for rank, death in sorted(execution.deaths.items())
     ]
-    faults = {rank: end.fault for rank, end in ends.items() if end.fault and _is_cause(end)}
+    faults = {rank: end.fault for rank, end in ends.items() if end.fault and is_cause(end)}
     lines += _tracebacks(faults, surroundings)
     unseen = {
         rank: end.group.error for rank, end in ends.items() if end.group.error and not end.fault
@@ -219,7 +219,7 @@ def _tracebacks(faults: Mapping[int, Fault], surroundings: Surroundings) -> list
             lines.append(f"{who} raised {fault.traceback}")
         else:
             lines += [f"{who} raised {_headline(fault)}", fault.traceback.strip("\n")]
-        if position < _FULL_TRACEBACKS and (hint := _hint(ranks[0], fault, surroundings)):
+        if position < _FULL_TRACEBACKS and (hint := _hint(ranks, fault, surroundings)):
             lines.append(hint)
     return lines
 
@@ -229,8 +229,10 @@ def _headline(fault: Fault) -> str:
     return f"{fault.name}: {first}" if first else fault.name
 
 
-def _hint(rank: int, fault: Fault, surroundings: Surroundings) -> str:
-    host = surroundings.hosts[rank]
+def _hint(ranks: list[int], fault: Fault, surroundings: Surroundings) -> str:
+    rank = ranks[0]
+    if (host := surroundings.hosts.get(rank)) is None:  # Removed since, and shown again.
+        return ""
     if _lacks_a_file(fault, surroundings.hosts.values()):
         return (
             f"Rank {rank} works in {host.folder} on {host.name}, and machines do not share files "
@@ -240,15 +242,23 @@ def _hint(rank: int, fault: Fault, surroundings: Surroundings) -> str:
         )
     if not fault.missing:
         return ""
-    if fault.name == "NameError" and surroundings.has_variable(fault.missing):
-        return (
-            f"{fault.missing} exists only in the notebook: `%dist_push {fault.missing}` sends it."
-        )
+    if fault.name == "NameError":
+        others_may_have_it = len(ranks) < len(surroundings.hosts)
+        return _remedy_for_name(fault.missing, others_may_have_it, surroundings)
     if fault.name == "ModuleNotFoundError":
         if path := surroundings.path_of_module(fault.missing.partition(".")[0]):
             return f"{path} lies beside the notebook, not on {host.name}: `%dist_upload {path}`."
         return f"To install a package on {host.name}: `%distributed --ranks {rank} %pip install …`."
     return ""
+
+
+def _remedy_for_name(name: str, others_may_have_it: bool, surroundings: Surroundings) -> str:
+    push, resync = f"`%dist_push {name}`", f"If another rank has {name}, `%dist_resync {name}`"
+    if not surroundings.has_variable(name):
+        return f"{resync} copies it." if others_may_have_it else ""
+    if others_may_have_it:
+        return f"{resync} copies it; {push} sends the notebook's."
+    return f"{name} exists only in the notebook: {push} sends it."
 
 
 def _lacks_a_file(fault: Fault, hosts: Iterable[Host]) -> bool:

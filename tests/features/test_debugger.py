@@ -55,7 +55,7 @@ def test_a_breakpoint_pauses_one_rank_while_its_peer_waits(local, typing):
     assert prompts == ["[rank 1] ipdb> "] * 3
     assert "Ranks that need this one wait for it" in cell.text
     assert "[rank 1] tensor(1)" in cell.lines
-    assert "[ranks 0-1] tensor(41)" in cell.lines
+    assert {"[rank 0] tensor(41)", "[rank 1] tensor(41)"} <= set(cell.lines)
 
 
 def test_a_breakpoint_on_all_ranks_stops_only_one(local, typing):
@@ -109,6 +109,18 @@ def test_debug_opens_on_the_rank_that_failed_as_often_as_asked(local, typing):
     assert set(prompts) == {"[rank 1] ipdb> "}
     assert "[rank 1] 'by is 0'" in first.lines
     assert "[rank 1] 'still 0'" in second.lines
+
+
+@pytest.mark.parametrize("flags", ["", "--background"])
+def test_debug_on_all_ranks_opens_the_one_that_raised(local, typing, flags):
+    local.begin(FAILS_ON_RANK_1.replace("\n", f" {flags}\n", 1)).wait()
+    local.begin("%dist_wait").wait()
+    prompts = typing("p f'by is {by}'", "q")
+
+    cell = local.on_ranks("%debug")
+
+    assert set(prompts) == {"[rank 1] ipdb> "}
+    assert "[rank 1] 'by is 0'" in cell.lines and "[rank 0] Debugging rank 1" in cell.text
 
 
 def test_debug_can_choose_the_rank_that_was_left_waiting(local, typing):

@@ -170,6 +170,16 @@ def test_a_failure_shows_that_ranks_traceback_with_its_source(local):
     assert "rank 0" not in text
 
 
+def test_a_name_that_one_rank_lacks_points_to_resync_which_then_copies_it(local):
+    local.on_ranks("import fractions as older", "--ranks 0")
+
+    assert "`%dist_resync older`" in local.fail("%distributed older.Fraction(1, 2)")
+    local.run("%dist_resync older")
+
+    assert local.on_ranks("print(older.Fraction(1, 2)); del older").text == "[ranks 0-1] 1/2"
+    assert "%dist_resync" not in local.fail("%distributed older")
+
+
 def test_small_cells_leave_small_outputs(local):
     cells = [local.run(f"%distributed print({n})") for n in range(200)]
 
@@ -284,6 +294,19 @@ def test_tables_that_begin_and_end_alike_stay_whole(local):
     assert cell.lines == [
         *(f"[rank {rank}] {line}" for rank in (0, 1) for line in ("name", rank, "end")),
         "[ranks 0-1] done",
+    ]
+
+
+def test_each_ranks_accuracy_stands_under_its_own_epoch(local):
+    cell = local.on_ranks(
+        "for e, a in enumerate([91, 94, 96, 97][rank:][:3]):\n"
+        "    print(f'Epoch {e}'); print(f'accuracy {a}')"
+    )
+
+    assert cell.lines == [
+        line
+        for e, a, b in ((0, 91, 94), (1, 94, 96), (2, 96, 97))
+        for line in (f"[ranks 0-1] Epoch {e}", f"[rank 0] accuracy {a}", f"[rank 1] accuracy {b}")
     ]
 
 

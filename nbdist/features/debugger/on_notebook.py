@@ -4,10 +4,12 @@ import sys
 from dataclasses import dataclass, field
 
 from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.cluster.diagnosis import is_cause
 from nbdist.errors import RemoteError, Stopped
-from nbdist.features.debugger.messages import ClaimDebugger
+from nbdist.features.debugger.messages import POST_MORTEM, ClaimDebugger
 from nbdist.frontend.notebook_host import NotebookHost
 from nbdist.net.switchboard import Caller
+from nbdist.protocol.reports import Cell
 
 _GRACE_SECONDS = 0.5  # For a lower rank on its way to the same line, so the choice is steady.
 
@@ -53,7 +55,17 @@ class _Claims:
         self._claims = {key: claim for key, claim in self._claims.items() if key[0] in running}
         claim = self._claims.setdefault((cell.id, asked.place), _Claim())
         claim.waiting.append(caller)
+        if asked.place == POST_MORTEM and claim.owner is None:
+            claim.owner = self._culprit(cell)
         if claim.owner is not None or caller.rank == min(cell.ranks):
             claim.settle()
         else:
             self._cluster.later(_GRACE_SECONDS, claim.settle)
+
+    def _culprit(self, cell: Cell) -> int | None:
+        """The rank that raised the last error. Those that waited for it have tracebacks too."""
+        for run in reversed(self._cluster.runs.kept()):
+            if run.execution.failed:
+                raised = [rank for rank, end in run.execution.ends.items() if is_cause(end)]
+                return min((it for it in cell.ranks if run.number_then(it) in raised), default=None)
+        return None

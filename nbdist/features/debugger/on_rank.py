@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from nbdist.errors import NbdistError
-from nbdist.features.debugger.messages import ClaimDebugger
+from nbdist.features.debugger.messages import POST_MORTEM, ClaimDebugger
 from nbdist.net.switchboard import result_of
 from nbdist.rank.rank_host import RankHost
 
@@ -48,7 +48,7 @@ class _Debugging:
         error = getattr(sys, "last_value", None)
         if error is None or error.__traceback__ is None:
             print(_NO_TRACEBACK)
-        elif self._claim("%debug"):
+        elif self._claim(POST_MORTEM):
             self._is_post_mortem = True
             debugger = self._new_debugger()
             debugger.reset()
@@ -68,7 +68,7 @@ class _Debugging:
             except NbdistError:  # A Cluster in a script has nobody to choose: ranks take turns.
                 owner = rank
             self._owners[place] = owner
-            if place == "%debug":
+            if place == POST_MORTEM:
                 if owner != rank:
                     print(f"Debugging rank {owner}: `%distributed --ranks N %debug` picks another.")
             elif owner != rank:
