@@ -189,7 +189,7 @@ class Runs:
         self._runs[run.cell.id] = run
         spare = [old for old in self._runs.values() if old.done and old is not run]
         if len(spare) > _RUNS_KEPT:
-            least = min(spare, key=lambda old: (old.lingering, not old.output.is_blank))
+            least = min(spare, key=lambda old: (old.lingering, old.has_something_to_show))
             del self._runs[least.cell.id]
 
     def recall(self, cell: Cell) -> Run:
