@@ -32,10 +32,10 @@ OLDEST_PYTHON = (3, 11)
 NEWEST_PYTHON_FOR_TORCH = (3, 14)
 LONGEST_WINDOWS_ROOT = 60  # With it, the deepest folder of TORCH reaches Windows' limit.
 WINDOWS_FOLDER_LIMIT = 247
-# Two Pythons that print the same can use the same packages.
+# Two Pythons that print the same can use the same packages. A Mac's suffixes name no processor.
 PRINT_ABI = (
-    "import importlib.machinery, platform; "
-    "print(importlib.machinery.EXTENSION_SUFFIXES, platform.machine())"
+    "import importlib.machinery, os, sys; "
+    "print(importlib.machinery.EXTENSION_SUFFIXES, sys.platform == 'darwin' and os.uname().machine)"
 )
 LINK_TO_CLONE = """\
 # Written by run.py: importing nbdist runs the clone's present code.
@@ -83,7 +83,7 @@ def site_packages() -> Path:
 
 def make_venv() -> None:
     """Unless this Python has one. Ends the program if torch will not fit into it."""
-    is_ours = abi_of(PYTHON) == abi_of(Path(sys.executable))
+    is_ours = venv_is_of_this_python()
     if not (is_ours and any(site_packages().glob("torch-*.dist-info/RECORD"))):
         require_room_for_torch()
     if is_ours:
@@ -103,12 +103,12 @@ def make_venv() -> None:
         )
 
 
-def abi_of(python: Path) -> bytes | None:
-    """None if it does not start, as when the Python behind a venv was uninstalled."""
+def venv_is_of_this_python() -> bool:
+    ours = subprocess.check_output([sys.executable, "-ISc", PRINT_ABI])
     try:
-        return subprocess.check_output([python, "-ISc", PRINT_ABI], stderr=subprocess.DEVNULL)
-    except (OSError, subprocess.CalledProcessError):
-        return None
+        return subprocess.check_output([PYTHON, "-ISc", PRINT_ABI]) == ours
+    except (OSError, subprocess.CalledProcessError):  # There is none, or its Python was removed.
+        return False
 
 
 def require_room_for_torch() -> None:

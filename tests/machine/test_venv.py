@@ -83,7 +83,7 @@ def test_an_old_venv_keeps_its_packages_and_loses_the_editable_install(clone):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="its other Python is a shell script")
-@pytest.mark.parametrize("other", ["echo \"['.cpython-399.so'] x86_64\"", "exit 103"])
+@pytest.mark.parametrize("other", ["echo \"['.cpython-399.so'] False\"", "exit 103"])
 def test_the_venv_of_another_python_or_of_a_removed_one_is_made_again(
     clone, other, capsys, monkeypatch
 ):
