@@ -262,7 +262,7 @@ class Agent:
         self._rank_socket.send_multipart([kernel.launch.inbound, payload], copy=False)
 
     def _note_request(self, kernel: RankProcess, packet: Packet) -> None:
-        self.host.overhear(kernel.launch.slot, packet)
+        self.host.tell_listeners(kernel.launch.slot, packet)
         if packet.tag == _EXECUTE:
             kernel.begin(packet.read(m.Execute).cell)
         elif packet.tag in _STOPS:
@@ -277,7 +277,7 @@ class Agent:
 
     def _from_rank(self, kernel: RankProcess, payload: bytes) -> None:
         packet = unpack(payload)
-        self.host.overhear(kernel.launch.slot, packet)
+        self.host.tell_listeners(kernel.launch.slot, packet)
         if form := _FOR_THE_AGENT.get(packet.tag):
             caller = Caller(partial(self._to_rank, kernel), (), packet.call)
             self._hear(kernel, packet.read(form), caller)
@@ -301,6 +301,7 @@ class Agent:
                 kernel.interrupt_seen = True
             case m.HoldsVariables():
                 kernel.used = True
+                self._uplink.send(pack(message, (kernel.launch.slot,)))
             case m.Errand(name):
                 kernel.errand = name
             case m.BrokenCuda():
@@ -309,7 +310,7 @@ class Agent:
     def _on_text(self, kernel: RankProcess, stream: str, text: str, resume: Task) -> None:
         if self._kernels.get(kernel.launch.slot) is kernel:
             payload = _text_from(kernel, stream, text)
-            self.host.overhear(kernel.launch.slot, unpack(payload))
+            self.host.tell_listeners(kernel.launch.slot, unpack(payload))
             self._send_output(kernel, payload)
         self._uplink.when_caught_up(resume)
 

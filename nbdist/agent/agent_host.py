@@ -17,7 +17,15 @@ class AgentHost:
         self.on, self.serve = board.on, board.serve  # The notebook's messages, on the I/O thread.
         self.folder = Path.cwd()
         self.rank_environment: dict[str, str] = {}  # Added to that of each new rank.
-        self.overhear: Callable[[int, Packet], None] = lambda slot, packet: None  # All it relays.
+        self._listeners: list[Callable[[int, Packet], None]] = []
+
+    def overhear(self, listener: Callable[[int, Packet], None]) -> None:
+        """It is given each packet to or from a rank, with that rank's slot, on the I/O thread."""
+        self._listeners.append(listener)
+
+    def tell_listeners(self, slot: int, packet: Packet) -> None:
+        for listener in self._listeners:
+            listener(slot, packet)
 
     def own_thread(self, name: str) -> Callable[[Task], None]:
         """Runs tasks in order, off the I/O thread. Unlike an executor, it never delays Ctrl-C."""

@@ -8,6 +8,7 @@ Invariants, after every event:
   are out of the group until they have formed it at the new size.
 - A rank is in the group only while the kernel that completed an attempt at forming still lives.
 - A kernel's end is mourned once, and frees its rank of its cell.
+- A machine that holds variables is never refused while enough seats belong to machines with none.
 - One attempt at forming runs at a time.
 - Once the group has formed, no rank in reach stays behind the others: either an attempt is
   running, or one is due, or the retries are used up and `failure` says why.
@@ -28,6 +29,7 @@ from nbdist.protocol.messages import REMOVED, Died
 # Few, because a kernel that dies as it starts would otherwise be restarted for ever.
 RETRY_TICKS = (2, 5, 15, 60)
 _APPLICANT_TICKS = 3
+_REDIAL_TICKS = 7  # By then, every worker in reach has dialled a restarted notebook.
 REPLACED = (
     "A fresh, empty kernel takes its place; the other ranks keep their variables, "
     "and `%dist_resync NAME…` copies them to it"
@@ -43,6 +45,9 @@ class Roster:
         self._growth = e.GrowthAsked()
         self._leaving: tuple[int, ...] = ()
         self._removed: set[MemberId] = set()  # They may still run the kernels of removed ranks.
+        self._empty: set[MemberId] = set()  # Workers that came with no variables, and got none.
+        self._latecomers: dict[MemberId, Member] = {}  # They take seats when the attempt ends.
+        self._left_out: set[MemberId] = set()  # The user knows that their variables have no seat.
         self._resizes = 0
         self._now = 0
         self._has_formed = False
@@ -73,6 +78,9 @@ class Roster:
                 assert self.attendance.ranks_in("idle", among=cell.ranks) == list(cell.ranks)
                 for rank in cell.ranks:
                     self._seats[rank] = replace(self._seats[rank], cell=cell)
+                self._empty -= {self._seats[rank].member for rank in cell.ranks}
+            case e.VariablesArrived(rank):
+                self._empty -= {self._seats[rank].member}
             case e.CellEnded(rank, cell_id):
                 if (running := self._seats[rank].cell) and running.id == cell_id:
                     self._seats[rank] = replace(self._seats[rank], cell=None)
@@ -88,6 +96,7 @@ class Roster:
                 self._on_move(self._members[name], host)
             case e.MemberLeft(name, how):
                 self._applicants.pop(name, None)
+                self._latecomers.pop(name, None)
                 return self._retire(name, how)
             case e.KernelDied(rank, death):
                 if self._seats[rank].formed:
@@ -109,6 +118,8 @@ class Roster:
                 self._want_group()
             case e.FormingEnded(failure):
                 self._on_forming_ended(failure)
+                late, self._latecomers = self._latecomers.values(), {}
+                return [it for member in late for it in self._seat_latecomer(member)]
             case e.Tick():
                 self._now += 1
                 for name, (_, spoke) in list(self._applicants.items()):
@@ -128,13 +139,34 @@ class Roster:
             return self._seat(member, ranks, ranks)
         if (member.local or not invited) and (former := self._former_self(member)):
             return self._seat(member, former.ranks, former.slots)
-        self._applicants.pop(member.id, None)
-        vacant = self._vacancies() if invited else []
-        queued = [it.hello for it, _ in self._applicants.values() if not it.local]
-        if not member.local and (reason := admission.refusal(vacant, queued, member.hello)):
-            return [e.TurnAway(member, reason)]
         self._applicants[member.id] = member, self._now
-        return self._seat_applicants() or [e.KeepWaiting(member)]
+        queued = {name: it.hello for name, (it, _) in self._applicants.items() if not it.local}
+        refusals = admission.refusals(self._vacancies() if invited else [], queued)
+        for name in refusals:  # The others hear why at their next Hello.
+            del self._applicants[name]
+        if member.id not in refusals:
+            return self._seat_applicants() or [e.KeepWaiting(member)]
+        if actions := self._seat_latecomer(member):
+            return actions
+        actions = [e.TurnAway(member, refusals[member.id])]
+        if admission.held_ranks(member.hello) and not invited and member.id not in self._left_out:
+            self._left_out.add(member.id)
+            actions.append(e.Notify(admission.describe_left_out(member.hello)))
+        return actions
+
+    def _seat_latecomer(self, member: Member) -> list[e.Action]:
+        """In the place of machines that have no variables, if it has some."""
+        empty = [rank for rank, seat in enumerate(self._seats) if seat.member in self._empty]
+        if not (ranks := admission.take_over(empty, member.hello)):
+            return []
+        if self._joining is not None:  # Ending a rank now would fail the attempt, and `%dist_init`.
+            self._latecomers[member.id] = member
+            return [e.KeepWaiting(member)]
+        news = admission.describe_take_over(member.hello, ranks, self.attendance.host_names)
+        actions = self._end_ranks(ranks)
+        for rank in ranks:
+            self._seats[rank] = RankSeat()
+        return [*actions, *self._seat(member, ranks, _slots_of(member)), e.Notify(news)]
 
     def _on_move(self, member: Member, host: Host) -> None:
         """Forming again would tear down a --plain group in mid-cell, so only if a rank moves."""
@@ -161,6 +193,10 @@ class Roster:
         own = next((it for it in (self._members | applicants).values() if it.local), None)
         if not admission.fills(vacant, queued.values()):
             return []
+        # A group with an empty machine in a missing one's place would break the others' cell.
+        is_mixed = len({bool(admission.held_ranks(it)) for it in queued.values()}) > 1
+        if is_mixed and self._now < _REDIAL_TICKS:
+            return []
         if growth != e.GrowthAsked():
             if any(seat.cell for seat in self._seats) or (growth.local and own is None):
                 return []
@@ -171,8 +207,7 @@ class Roster:
         if own and growth.local:
             actions += self._add_kernels(own, range(size, size + growth.local))
         for name, ranks in admission.assign(vacant, queued).items():
-            hello = queued[name]
-            actions += self._seat(applicants[name], ranks, hello.slots or range(hello.procs))
+            actions += self._seat(applicants[name], ranks, _slots_of(applicants[name]))
         if len(self._seats) > size:
             actions.insert(0, self._resized({rank: rank for rank in range(size)}))
         return actions
@@ -216,6 +251,11 @@ class Roster:
             self._seats[rank] = RankSeat(member.id, slot, cell=cells.get(slot))
         self._members[member.id] = member
         self._removed.discard(member.id)
+        self._applicants.pop(member.id, None)
+        self._latecomers.pop(member.id, None)
+        self._empty.discard(member.id)
+        if not member.local and not admission.held_ranks(member.hello):
+            self._empty.add(member.id)
         self._match_members_to_seats()
         self._heal()
         return [*actions, e.Admit(self._members[member.id])]
@@ -262,6 +302,9 @@ class Roster:
         assert 0 < len(ranks) < len(self._seats)
         assert all(rank in ranks for rank, seat in enumerate(self._seats) if seat.cell)
         self._leaving = ranks
+        return self._end_ranks(ranks)
+
+    def _end_ranks(self, ranks: Sequence[int]) -> list[e.Action]:
         actions: list[e.Action] = []
         for member in list(self._members.values()):
             if member.left:
@@ -332,3 +375,7 @@ class Roster:
             for rank, seat in enumerate(self._seats)
             if seat.member is not None and self._members[seat.member].present
         )
+
+
+def _slots_of(applicant: Member) -> Sequence[int]:
+    return applicant.hello.slots or range(applicant.hello.procs)

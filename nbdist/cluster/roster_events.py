@@ -99,6 +99,13 @@ class CellEnded:
 
 
 @dataclass(frozen=True)
+class VariablesArrived:
+    """Outside a cell, as by a push."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
 class Tick:
     """A second has passed, with the laptop awake."""
 
@@ -118,6 +125,7 @@ Event = (
     | FormingEnded
     | CellBegan
     | CellEnded
+    | VariablesArrived
     | Tick
 )
 
@@ -180,4 +188,9 @@ class FormGroup:
     fresh: frozenset[int]
 
 
-Action = Admit | Readmit | KeepWaiting | TurnAway | HangUp | Mourn | Resized | FormGroup
+@dataclass(frozen=True)
+class Notify:
+    text: str  # For the user.
+
+
+Action = Admit | Readmit | KeepWaiting | TurnAway | HangUp | Mourn | Resized | FormGroup | Notify

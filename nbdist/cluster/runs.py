@@ -15,7 +15,7 @@ from nbdist.cluster.diagnosis import describe_death, describe_recovery, why_not_
 from nbdist.cluster.execution import Execution
 from nbdist.cluster.messenger import Messenger
 from nbdist.cluster.repairs import models_to_repair
-from nbdist.cluster.roster_events import Admit, CellBegan, CellEnded, Mourn, Resized
+from nbdist.cluster.roster_events import Admit, CellBegan, CellEnded, Mourn, Notify, Resized
 from nbdist.cluster.server import Server
 from nbdist.errors import NbdistError
 from nbdist.machine.folders import log_folder
@@ -94,13 +94,14 @@ class Runs:
     def __init__(self, server: Server, messenger: Messenger) -> None:
         self.logs = RankLogs(log_folder())
         self.unclaimed: deque[Run] = deque(maxlen=_UNCLAIMED_KEPT)  # Nobody is following these.
-        self.notices: deque[str] = deque(maxlen=32)  # To be said before the next command.
+        self.notices: deque[str] = deque()  # To be said before the next command.
         self.latest: Run | None = None
         self._server, self._messenger = server, messenger
         self._runs: dict[int, Run] = {}
         self._last_id = 0
         server.listen(Admit, lambda it: self._adopt(it.member))
         server.listen(Mourn, self._on_loss)
+        server.listen(Notify, lambda it: self.notices.append(it.text))
         server.listen(Resized, self._on_resize)
         server.board.on(m.Text, self._on_text)
         server.board.on(m.Display, self._on_display)

@@ -29,7 +29,7 @@ from nbdist.net.switchboard import Caller, Switchboard, result_of
 from nbdist.protocol import frames
 from nbdist.protocol.encoding import Packet, unpack
 from nbdist.protocol.frames import Data, Goodbye, Header, Hello, Ping, Pong, Sync
-from nbdist.protocol.messages import Died
+from nbdist.protocol.messages import Died, HoldsVariables
 from nbdist.protocol.unreadable import end_if_unreadable
 
 A = TypeVar("A", bound=e.Action)
@@ -63,6 +63,7 @@ class Server:
             raise
         self.local_endpoint = self._address.replace("0.0.0.0", "127.0.0.1"), self._door.port
         self.board.on(Died, lambda death, caller: self.tell(e.KernelDied(caller.rank, death)))
+        self.board.on(HoldsVariables, lambda _, caller: self.tell(e.VariablesArrived(caller.rank)))
         self.loop.every(frames.TICK_SECONDS, self._tick)
         self._thread = threading.Thread(target=self._serve, name="nbdist-server", daemon=True)
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from nbdist.cluster.admission import assign, claimed, refusal
+from nbdist.cluster.admission import assign, claimed, refusal, refusals
 from nbdist.protocol.frames import Held, Hello
 from tests.support.hosts import host
 
@@ -33,6 +33,17 @@ def test_a_claim_comes_first_and_then_the_ranks_a_machine_had():
 )
 def test_a_machine_that_does_not_fit_is_told_why(newcomer, reason):
     assert reason in refusal({0, 1}, [hello("a", first_rank=0)], newcomer)
+
+
+def test_the_latest_variables_keep_their_place_in_the_queue():
+    queued = {
+        "empty": hello("empty"),
+        "stale": Hello(host("stale"), 1, None, Held((0,), (0,), 5, {})),
+        "latest": Hello(host("latest"), 1, None, Held((0,), (0,), 9, {})),
+    }
+
+    assert refusals({0}, queued).keys() == {"empty", "stale"}
+    assert assign({0, 1, 2}, queued)["latest"] == (0,)
 
 
 @pytest.mark.parametrize("seed", range(30))

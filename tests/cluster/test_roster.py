@@ -1,6 +1,7 @@
 import itertools
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -14,7 +15,7 @@ from nbdist.protocol.reports import Cell
 DEATH = Died("exit status 1", "")
 HAPPENINGS = [
     *("tick", "form", "form", "cut", "end", "die", "restart", "cell", "join"),
-    *("grow", "newcomer", "remove", "revenant"),
+    *("grow", "newcomer", "remove", "revenant", "holder"),
 ]
 _names = itertools.count()
 
@@ -23,6 +24,11 @@ def agent(host, procs=1, local=False, held=None):
     """A new process on that host, so a new name with the host's lasting key."""
     hello = Hello(Host(host, "Windows", "", "", "", ""), procs, None, held)
     return Member(b"%d" % next(_names), host.encode(), hello, local)
+
+
+def holder(host, *ranks, last_cell=5):
+    """A worker that has kept these ranks' variables through a restart of the notebook."""
+    return agent(host, len(ranks), held=Held(ranks, (0,), last_cell, {}))
 
 
 def formed(*hosts):
@@ -122,6 +128,61 @@ def test_an_agent_that_comes_back_under_its_name_for_another_rank_leaves_no_seat
     roster.handle(e.Applied(agent("c"), invited=True))
 
     assert [roster.attendance.member_of(rank).host.name for rank in (0, 1)] == ["c", "a"]
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_machines_with_variables_get_their_own_ranks_in_any_order_of_arrival(seed):
+    dice = random.Random(seed)
+    owners = [f"pc{number}" for number in range(dice.randint(1, 3))] * dice.randint(1, 2)
+    dice.shuffle(owners)
+    coming = [
+        holder(host, *(rank for rank, it in enumerate(owners) if it == host))
+        for host in sorted(set(owners))
+    ]
+    for number in range(dice.randint(1, 3)):
+        empty = agent(f"empty{number}", dice.randint(1, 2))
+        claim = dice.choice([None, dice.randrange(len(owners))])
+        coming.append(replace(empty, hello=Hello(empty.host, empty.hello.procs, claim)))
+    arrivals = {member.id: dice.choice([0, 0, 1, 3, 20]) for member in coming}
+    roster, invited = Roster(0, len(owners)), True
+
+    for tick in range(30):
+        for member in dice.sample(coming, len(coming)):
+            if arrivals[member.id] <= tick and member.id not in roster.attendance.members:
+                roster.handle(e.Applied(member, invited))
+        if invited and not roster.attendance.ranks_in("gone"):
+            invited = False
+            roster.handle(e.GroupWanted())
+        elif roster.attendance.forming and (tick > 25 or dice.random() < 0.3):
+            roster.handle(e.FormingEnded())
+        roster.handle(e.Tick())
+
+    assert list(roster.attendance.host_names.values()) == owners
+    assert set(states(roster)) == {"idle"}
+
+
+def test_an_empty_machine_joins_those_with_variables_only_once_all_have_had_time_to_dial():
+    roster, coming = Roster(0, 2), [agent("empty"), holder("b", 0)]
+
+    for _ in range(7):
+        for member in coming:
+            assert roster.handle(e.Applied(member, invited=True)) == [e.KeepWaiting(member)]
+        roster.handle(e.Tick())
+    roster.handle(e.Applied(coming[0], invited=True))
+
+    assert roster.attendance.host_names == {0: "b", 1: "empty"}
+
+
+@pytest.mark.parametrize("use", [e.CellBegan(Cell(1, 1, (0,))), e.VariablesArrived(0)])
+def test_a_seat_that_was_used_is_kept_and_the_user_hears_once_who_is_left_out(use):
+    (roster, _), late = formed("a"), holder("b", 0)
+    roster.handle(use)
+
+    refusal, notice = roster.handle(e.Applied(late, invited=False))
+
+    assert "b still holds the variables of what was rank 0" in notice.text
+    assert roster.handle(e.Applied(late, invited=False)) == [refusal]
+    assert roster.attendance.host_names == {0: "a"}
 
 
 def test_the_cluster_grows_only_once_every_new_machine_is_there():
@@ -280,6 +341,8 @@ class World:
                 self.apply(agent(f"pc{next(_names)}", dice.randint(1, 2)))
                 if not attendance.local_ranks:
                     self.apply(agent("laptop", local=True))
+            case "holder":
+                self.apply(holder(f"pc{next(_names)}", rank), invited=dice.random() < 0.3)
             case "revenant" if member.left and not member.local:
                 self.apply(Member(member.id, member.key, member.hello))
             case "remove" if attendance.size > len(leaving := {rank, *self.cells}):

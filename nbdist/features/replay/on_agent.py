@@ -19,7 +19,7 @@ _FORMS = {tag_of(form): form for form in (m.Execute, m.Text, m.Display, m.Clear,
 
 def install(host: AgentHost) -> None:
     record = _Record(host)
-    host.overhear = record.overhear
+    host.overhear(record.overhear)
     host.serve(Recall, record.recall)
 
 
