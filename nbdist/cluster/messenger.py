@@ -64,12 +64,13 @@ class Messenger:
             self._server.withdraw(calls)
 
     @contextlib.contextmanager
-    def passing_stop_to(self, ranks: Collection[int]) -> Iterator[None]:
-        """Around a request that runs the user's code: that may begin before `gather` does."""
+    def passing_stop_to(self, ranks: Collection[int], first_call: int = 0) -> Iterator[None]:
+        """Around requests that run the user's code. Stop ends them, whether begun or queued."""
+        first_call = first_call or self._server.board.new_call()
         try:
             yield
         except KeyboardInterrupt:
-            self.send(ranks, StopErrand())
+            self.send(ranks, StopErrand((first_call, self._server.board.new_call())))
             raise
 
     def gather(
@@ -83,8 +84,9 @@ class Messenger:
         `pulse` is called several times a second meanwhile.
         """
         deadline, before = time.monotonic() + timeout, self._server.attendance
+        first_call = min((self._calls.get(it, 0) for it in answers.values()), default=0)
         try:
-            with self.passing_stop_to(answers):  # An errand may keep them from answering.
+            with self.passing_stop_to(answers, first_call):  # An errand may be holding them up.
                 return {
                     rank: self._result(rank, before.member_of(rank), answer, deadline, pulse)
                     for rank, answer in answers.items()

@@ -30,22 +30,22 @@ class Caller:
     def __init__(
         self, send: Callable[[bytes], None], slots: Sequence[int], call: int, rank: int = -1
     ) -> None:
-        self._send, self._slots, self._call = send, slots, call
+        self._send, self._slots, self.call = send, slots, call
         self.rank = rank  # Known in the notebook only.
 
     def reply(self, value: object = None) -> None:
         """A value that cannot be sent fails the call, so that nobody waits for it."""
-        if self._call:
+        if self.call:
             try:
-                payload = pack_as(REPLY, value, self._slots, self._call)
+                payload = pack_as(REPLY, value, self._slots, self.call)
             except NbdistError as error:
                 self.fail(str(error))
             else:
                 self._send(payload)
 
     def fail(self, reason: str) -> None:
-        if self._call:
-            self._send(pack_as(FAILURE, reason[:_MAX_REASON_CHARS], self._slots, self._call))
+        if self.call:
+            self._send(pack_as(FAILURE, reason[:_MAX_REASON_CHARS], self._slots, self.call))
 
     def answer(self, work: Callable[[], object]) -> None:
         """Reply with what `work` returns, or fail with what it raises."""

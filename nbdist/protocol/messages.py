@@ -145,6 +145,8 @@ class Interrupt(Message, tag="cell.interrupt"):
 class StopErrand(Request[str], tag="rank.stop_errand"):
     """Answered with the name of the errand that was running, if one was."""
 
+    calls: tuple[int, int] = 0, 0  # A range of calls, whose errands must not begin any more.
+
 
 class PeerDied(Message, tag="group.peer_died"):
     rank: int

@@ -4,10 +4,12 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from nbdist.errors import NbdistError
 from nbdist.group.alone import alone
+from nbdist.net.switchboard import Caller
 from nbdist.protocol import messages as m
 from nbdist.protocol.encoding import Message
 from nbdist.rank.agent_link import Link
@@ -29,19 +31,27 @@ class Errands:
         self._lock = threading.Lock()  # So that a Stop meant for one errand never hits the next.
         self._count = self._stopped = 0
         self._started = 0.0
+        self._given_up: list[range] = []  # Calls that Stop has ended, perhaps before they came.
         self._last_task: asyncio.Task[object] | None = None
         link.board.serve(m.StopErrand, self._on_stop)
         link.loop.every(_WATCH_SECONDS, self._watch_tasks)
 
     def serve(self, form: type[M], name: str, work: Callable[[M], object]) -> None:
         """Answer each such message with `work(message)`, run as an errand."""
-        self._link.board.serve(form, lambda it: self.run(name, lambda: work(it)), self._main.post)
 
-    def run(self, name: str, work: Callable[[], T]) -> T:
+        def queue(message: M, caller: Caller) -> None:
+            errand = partial(self.run, name, partial(work, message), caller.call)
+            self._main.post(partial(caller.answer, errand))
+
+        self._link.board.on(form, queue)
+
+    def run(self, name: str, work: Callable[[], T], call: int = 0) -> T:
         """On the main thread. Stop and `sys.exit` come out as NbdistError."""
         self._interrupts.reset()
         try:
             with self._lock:
+                if any(call in calls for calls in self._given_up):
+                    raise KeyboardInterrupt
                 self._become(name)
             with alone(name), self._interrupts.allowed():
                 return work()
@@ -73,8 +83,9 @@ class Errands:
         if not self.was_stopped:
             self.stop()
 
-    def _on_stop(self, _: m.StopErrand) -> str:
+    def _on_stop(self, stop: m.StopErrand) -> str:
         self._link.send(m.InterruptSeen())
+        self._given_up.append(range(*stop.calls))
         return self.stop()
 
     def _insist(self) -> None:

@@ -76,6 +76,30 @@ def test_stop_reaches_the_unpickling_before_the_notebook_waits_for_it(local):
     stop_when_running(local, "with late:\n    %dist_push it --ranks 1")
 
 
+def test_one_stop_ends_a_push_that_is_still_queued_on_the_rank(local):
+    local.run(
+        f"class Napper:\n    def __reduce__(self): return exec, ({NAP!r},)\nit = Napper()\n"
+        "from unittest.mock import patch\nfrom nbdist.cluster.messenger import Messenger\n"
+        "def call(self, ranks, request, plain=Messenger.call):\n"
+        "    answers = plain(self, ranks, request)\n"
+        "    if type(request).__name__ == 'UnpackValue': print('asked')\n"
+        "    return answers"
+    )
+    local.on_ranks(
+        "import asyncio, time\nasync def hog():\n    await asyncio.sleep(0.01); time.sleep(600)\n"
+        "task = asyncio.create_task(hog())",
+        "--ranks 1",
+    )
+    local.pump_until(lambda: "an earlier cell's task" in state(local), "the task")
+    cell = local.begin("with patch.object(Messenger, 'call', call):\n    %dist_push it --ranks 1")
+    cell.wait_for_text("asked")
+
+    cell.stop()
+
+    assert_free(local)
+    assert not (local.folder / "running").exists()
+
+
 def test_a_stop_that_lands_in_a_finalizer_still_ends_the_cell(local):
     code = f"class Napper:\n    def __del__(self): {NAP}\nimport time\nNapper()\ntime.sleep(600)"
 
