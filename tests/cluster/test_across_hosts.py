@@ -139,10 +139,11 @@ def test_a_machine_out_of_reach_is_shown_as_gone_and_comes_back_whole(cluster):
     assert cluster.on_ranks("kept", "--ranks 0").text == "[rank 0] 0"
     cluster.hosts[1].heal()
     cluster.pump_until(lambda: "gone" not in cluster.run("%dist_status").text, "rank 1's return")
-    lines = cluster.on_ranks(f"print(kept); {SUM}").lines
-    # The relay may connect before the direct way does, and the notebook then says so.
-    from_ranks = [line for line in lines if line.startswith("[rank")]
-    assert from_ranks == ["[rank 0] 0", "[rank 1] 1", "[ranks 0-1] 3"]
+    assert cluster.on_ranks(f"print(kept); {SUM}").lines == [
+        "[rank 0] 0",
+        "[rank 1] 1",
+        "[ranks 0-1] 3",
+    ]
 
 
 def test_a_cell_goes_on_when_a_pc_gets_a_new_address(cluster):

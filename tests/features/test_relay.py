@@ -2,12 +2,17 @@
 
 import socket
 from contextlib import ExitStack
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
+from nbdist.features.relay import on_cluster
 from nbdist.features.relay.exchange import Exchange
+from nbdist.features.relay.messages import GetTicket
 from nbdist.net.splicing import GO, TICKET_BYTES, WAIT, lifeline_ticket
 from nbdist.protocol.reports import Peer
+from tests.support.hosts import host
 from tests.support.waiting import HANG_SECONDS
 
 A, B, C = (Peer(rank, "pc", "127.0.0.1", 1, b"key%d" % rank) for rank in range(3))
@@ -72,3 +77,31 @@ def test_a_rank_that_comes_again_ends_its_stalled_connection(exchange):
 
     assert other.recv(1) == b""
     assert outcome(exchange.show(exchange.issue(B, A))) == outcome(again) == GO
+
+
+@pytest.mark.parametrize("lasts", [False, True])
+def test_the_firewall_notice_waits_until_the_relay_has_lasted(lasts):
+    with ExitStack() as stack:
+        handlers = {}
+        cluster = Mock(on=handlers.setdefault, on_close=stack.callback, notices=[])
+        cluster.settings.address = "127.0.0.1"
+        cluster.attendance.configure_mock(in_group={0, 1}, hosts={0: host("a"), 1: host("b")})
+        on_cluster.install(cluster)
+        ends = []
+
+        def come(ticket):
+            ends.append(stack.enter_context(socket.create_connection(("127.0.0.1", ticket.port))))
+            ends[-1].sendall(ticket.secret)
+
+        for own, other in ((A, B), (B, A)):
+            handlers[GetTicket](GetTicket(own, other), SimpleNamespace(rank=own.rank, reply=come))
+        assert list(map(outcome, ends)) == [GO, GO]
+        if not lasts:
+            ends[0].close()
+            assert ends[1].recv(1) == b""
+        delay, look_again = cluster.later.call_args.args
+        assert delay > 5 and not cluster.notices
+
+        look_again()
+
+        assert ("a and b cannot reach each other" in "".join(cluster.notices)) == lasts

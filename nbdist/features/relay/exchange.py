@@ -34,7 +34,10 @@ class _End:
 
 
 class Exchange:
-    def __init__(self, address: str, on_joined: Callable[[Peer, Peer], None]) -> None:
+    def __init__(
+        self, address: str, on_joined: Callable[[Peer, Peer, threading.Event], None]
+    ) -> None:
+        """`on_joined` is given each pair, and an event that is set when they part."""
         self._on_joined = on_joined
         self._listener = socket.create_server((address, 0))
         self._listener.settimeout(WAIT_SECONDS)
@@ -130,7 +133,7 @@ class Exchange:
             end.connection.sendall(WAIT)
             end.has_partner.wait(WAIT_SECONDS)
         if end.partner:
-            self._on_joined(end.own, end.other)
+            self._on_joined(end.own, end.other, end.ended)
             end.connection.sendall(GO)
             end.partner.connection.sendall(GO)
             splice(end.connection, end.partner.connection, end.ended)

@@ -1,4 +1,4 @@
-"""Opens the relay when a rank first asks for it, and says so once two ranks use it."""
+"""Opens the relay when a rank first asks for it, and says so once two ranks depend on it."""
 
 import threading
 
@@ -8,6 +8,9 @@ from nbdist.features.relay.messages import GetTicket, Lost, Moved
 from nbdist.machine.firewall import firewall_advice
 from nbdist.net.switchboard import Caller
 from nbdist.protocol.reports import Peer, RelayTicket
+
+# After a cut heals, the relay can connect before the direct way does, whose dial may take 5 s.
+_LASTING_SECONDS = 10
 
 
 def install(host: ClusterHost) -> None:
@@ -22,18 +25,23 @@ class _Relay:
         self._host = host
         self._exchange: Exchange | None = None
         self._said: set[str] = set()
-        self._saying = threading.Lock()
 
     def give_ticket(self, request: GetTicket, caller: Caller) -> None:
         host = self._host
         if self._exchange is None:
-            self._exchange = Exchange(host.settings.address or "0.0.0.0", self._announce)
+            self._exchange = Exchange(host.settings.address or "0.0.0.0", self._on_joined)
             host.on_close(self._exchange.close)
         member = host.attendance.member_of(caller.rank)
         # In a cluster that began on this machine alone, the local agent has dialled loopback.
         address = (member.local and host.settings.address) or member.host.dialled
         secret = self._exchange.issue(request.own, request.other)
         caller.reply(RelayTicket(address, self._exchange.port, secret))
+
+    def _on_joined(self, one: Peer, other: Peer, parted: threading.Event) -> None:
+        # Ranks that are meeting for the first time have no direct way that could come back.
+        have_met = self._host.attendance.in_group >= {one.rank, other.rank}
+        delay = _LASTING_SECONDS if have_met else 0
+        self._host.later(delay, lambda: None if parted.is_set() else self._announce(one, other))
 
     def _announce(self, one: Peer, other: Peer) -> None:
         known = self._host.attendance.hosts
@@ -44,10 +52,9 @@ class _Relay:
             "stay awake. If a firewall is the cause, its rule makes the way direct.",
             *(f"On {it.name}: {firewall_advice(it.system, it.python)}" for it in hosts),
         ]
-        with self._saying:
-            if lines[0] not in self._said:
-                self._host.notices.append("\n".join(it for it in lines if it not in self._said))
-                self._said.update(lines)
+        if lines[0] not in self._said:
+            self._host.notices.append("\n".join(it for it in lines if it not in self._said))
+            self._said.update(lines)
 
     def note_lost(self, lost: Lost, caller: Caller) -> None:
         """The witness may have finished the cell, or never have been in it."""
