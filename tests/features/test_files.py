@@ -219,3 +219,23 @@ def test_upload_as_places_a_file_or_a_folder_from_anywhere_without_finders_clutt
     for worker in remote.workers:
         placed = {it.name: it.read_text() for it in (worker.folder / "placed").iterdir()}
         assert placed == {"a.csv": "1", "b.csv": "2"}
+
+
+def test_upload_as_places_what_a_pattern_matches_in_that_folder(remote, tmp_path):
+    write(remote.folder, {"cfg/a.yaml": "1", "cfg/b.yaml": "2", "cfg/notes.txt": "3"})
+    write(tmp_path, {"[old]/x/d.yaml": "4", "[old]/y/d.yaml": "5", "[old]/e[1].yaml": "6"})
+
+    remote.run("%dist_upload cfg/*.yaml --as c")
+    remote.run(f'%dist_upload "{tmp_path}/[old]/*/d.yaml" --as c')
+    remote.run(f'%dist_upload "{tmp_path}/[old]/e[1].yaml" --as c/e.yaml')
+
+    assert "There is no *.json in" in remote.fail("%dist_upload cfg/*.json --as c", "NbdistError")
+    for folder in (worker.folder / "c" for worker in remote.workers):
+        placed = {it.relative_to(folder).as_posix(): it.read_text() for it in folder.rglob("*.*")}
+        assert placed == {
+            "a.yaml": "1",
+            "b.yaml": "2",
+            "x/d.yaml": "4",
+            "y/d.yaml": "5",
+            "e.yaml": "6",
+        }

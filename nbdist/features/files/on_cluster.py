@@ -51,7 +51,9 @@ class Files:
         if not typed:
             raise NbdistError("Name what to upload, as in `%dist_upload helpers.py data`.")
         if name is not None and len(typed) > 1:
-            raise NbdistError("--as names one path, as in `%dist_upload ~/photos --as data`.")
+            raise NbdistError(
+                "--as names one path or pattern, as in `%dist_upload ~/photos --as data`."
+            )
         ranks = self._host.select(None, idle=False)
         progress = Progress(self._host.screen, "Uploading", _IF_STOPPED)
         machines = self._machines(ranks)

@@ -1,5 +1,6 @@
 """What an upload sends: files of the laptop, under the names that they take on the machines."""
 
+import glob
 import posixpath
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,10 +32,13 @@ def pack_parcel(typed: list[str | Path], name: str | None, pulse: copying.Pulse)
         listing = list_files(Path.cwd(), typed, pulse)
         return Parcel(Path.cwd(), listing.entries, listing.ignored)
     source, target = paths.typed_place(typed[0]), paths.placed_name(name)
-    if source.is_dir():
-        listing = list_files(source, ["."], pulse)
+    # The source itself, or the folder in which a pattern's wildcards begin.
+    folder = next((it for it in (source, *source.parents) if it.is_dir()), source.parent)
+    rest = source.relative_to(folder).as_posix()
+    if rest == "." or (glob.escape(rest) != rest and not source.exists()):
+        listing = list_files(folder, [rest], pulse)
         originals = {replace(it, path=_joined(target, it.path)): it for it in listing.entries}
-        return Parcel(source, list(originals), listing.ignored, originals)
+        return Parcel(folder, list(originals), listing.ignored, originals)
     if not source.is_file():
         raise NbdistError(f"There is no file or folder {source}: check the path.")
     if target == "." or name.endswith(("/", "\\")):

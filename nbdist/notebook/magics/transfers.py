@@ -75,7 +75,7 @@ class TransferMagics(NotebookMagics):
 
         Only what changed is sent, .gitignore is honoured, and changed modules are reloaded.
 
-        --as NAME  send one path from anywhere on the laptop, under this name
+        --as NAME  send one path or pattern from anywhere on the laptop, under this name
 
         Example::
 
