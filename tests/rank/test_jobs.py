@@ -34,3 +34,28 @@ def test_a_job_has_both_of_a_cells_events(local):
     )
 
     assert cell.text == "[ranks 0-1] 4"  # One for each of the cells around the job's two.
+
+
+def test_a_scripts_log_handlers_end_with_it_and_an_imported_modules_stay(local):
+    def logs(name):
+        return (
+            f"import logging; log = logging.getLogger('{name}'); log.propagate = False\n"
+            "log.addHandler(logging.StreamHandler())\n"
+        )
+
+    (local.folder / "chatty").mkdir()
+    (local.folder / "chatty" / "beside.py").write_text(logs("beside"))
+    library = local.folder.parent / "site"
+    library.mkdir()
+    (library / "logging_library.py").write_text(logs("library"))
+    (local.folder / "chatty" / "main.py").write_text(
+        f"{logs('script')}import sys; sys.path.append({str(library)!r})\n"
+        "import beside, logging_library; sys.path.pop()\n"
+        "for it in (log, beside.log, logging_library.log):\n"
+        "    it.setLevel('INFO'); it.info(it.name)"
+    )
+
+    for _ in range(3):
+        assert local.run("%dist_run chatty/main.py").lines == [
+            f"[ranks 0-1] {name}" for name in ("script", "beside", "library")
+        ]

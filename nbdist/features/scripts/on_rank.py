@@ -9,6 +9,7 @@ import types
 from nbdist.errors import NbdistError
 from nbdist.features.scripts.messages import RunScript
 from nbdist.features.scripts.script_imports import importing_from
+from nbdist.features.scripts.script_logging import temporary_log_handlers
 from nbdist.rank.printing import flush_streams
 from nbdist.rank.rank_host import RankHost
 
@@ -17,6 +18,7 @@ def install(host: RankHost) -> None:
     host.serve_job(RunScript, lambda job: run_script(job.name, job.source, job.arguments))
 
 
+@temporary_log_handlers()
 def run_script(name: str, source: str, arguments: list[str]) -> None:
     """As `python name arguments` would, leaving the rank's own variables alone."""
     # Tracebacks must show these lines, even if an older copy of the file lies here.
