@@ -89,6 +89,18 @@ def test_a_hook_of_the_users_is_kept_or_refused_clearly(cluster):
     assert the_same(cluster, "error(1)") < 1e-5
 
 
+def test_a_failure_to_install_the_hook_is_raised_and_the_next_step_compresses(cluster):
+    cluster.on_ranks(f"{SETUP}model = DDP(model.module)\nfrom unittest.mock import patch")
+
+    assert "no room" in cluster.fail(
+        "%%distributed\n"
+        "with patch.object(dist, '_register_comm_hook', side_effect=RuntimeError('no room')):\n"
+        "    error(1)"
+    )
+
+    assert 0.02 < the_same(cluster, "error(1)") < 0.3
+
+
 def test_nothing_is_rounded_by_default(local):
     local.on_ranks(f"{SETUP}found = error(1); del model")
 

@@ -1,6 +1,5 @@
 """Gives the hook to each DDP model that has none of its own at its first training step."""
 
-import contextlib
 import functools
 import weakref
 from typing import Any
@@ -15,6 +14,7 @@ from nbdist.group.torch_internals import relying_on_torch
 from nbdist.rank.rank_host import RankHost
 
 _PURPOSE = "compress a DDP model's gradients"
+_HAS_A_HOOK = "can only be called once"  # A reducer has no other way to tell.
 
 
 def install(host: RankHost) -> None:
@@ -25,11 +25,15 @@ def install(host: RankHost) -> None:
         reducer = getattr(model, "reducer", None)
         if reducer is None or reducer in is_hooked:
             return
-        is_hooked[reducer] = False
         state = Leftovers(model.process_group, lambda: host.compress)
-        with relying_on_torch(_PURPOSE), contextlib.suppress(RuntimeError):  # It has a hook.
-            dist._register_comm_hook(reducer, state, four_bit_hook)
+        try:
+            with relying_on_torch(_PURPOSE):
+                dist._register_comm_hook(reducer, state, four_bit_hook)
             is_hooked[reducer] = True
+        except RuntimeError as error:
+            if _HAS_A_HOOK not in str(error):
+                raise
+            is_hooked[reducer] = False
 
     ddp: Any = DistributedDataParallel
 
