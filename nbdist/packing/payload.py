@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from importlib.util import find_spec
-from pathlib import Path
 from types import CodeType
 from typing import Any
 from weakref import WeakSet
@@ -21,6 +20,7 @@ import psutil
 from nbdist.disk import shards
 from nbdist.errors import NbdistError, describe
 from nbdist.packing.layout import Layout
+from nbdist.packing.portable import reduce_portably
 from nbdist.protocol.chunks import CHUNK_BYTES
 from nbdist.wording import name_size
 
@@ -53,10 +53,11 @@ class _Bytes:
 class Packed(_Bytes):
     """Variables, ready to leave. Packed together, they keep what they share."""
 
-    def __init__(self, variables: Mapping[str, Any]) -> None:
+    def __init__(self, variables: Mapping[str, Any], same_disk: bool = False) -> None:
+        """With `same_disk`, the receiver can open the files that a dataset lies in."""
         stream = io.BytesIO()
         buffers: list[memoryview] = []
-        pickler = _Pickler(stream, buffers)
+        pickler = _Pickler(stream, buffers, same_disk)
         try:
             pickler.dump(dict(variables))
         except Exception as error:
@@ -151,7 +152,7 @@ def _check_python(layout: Layout) -> None:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, stream: io.BytesIO, buffers: list[memoryview]) -> None:
+    def __init__(self, stream: io.BytesIO, buffers: list[memoryview], same_disk: bool) -> None:
         def stays_inside(buffer: pickle.PickleBuffer) -> bool:
             if not (small := len(buffer.raw()) < _SMALL_BUFFER_BYTES):
                 buffers.append(buffer.raw())
@@ -160,18 +161,19 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(stream, protocol=5, buffer_callback=stays_inside)
         self.tensors: list[Any] = []
         self.code = ""
+        self._same_disk = same_disk
         self.latest: object = None  # If pickling fails, this is what it failed on.
         self.globals_ref[id(vars(sys.modules["__main__"]))] = _CellGlobals()
 
     def reducer_override(self, value: Any) -> Any:
         self.latest = value
+        if portable := reduce_portably(value, self._same_disk):
+            return portable
         torch = sys.modules.get("torch")  # Without it there are no tensors, so do not import it.
         if torch and isinstance(value, torch.Tensor):
             return self._reduce_tensor(value)
         if torch and torch.is_storage(value) and value.device.type not in ("cpu", "meta"):
             return value.cpu().__reduce__()
-        if isinstance(value, Path):  # A PosixPath cannot exist on Windows, nor the reverse.
-            return Path, (value.as_posix(),)
         if isinstance(value, CodeType):
             self.code = self.code or value.co_qualname
         reduced = super().reducer_override(value)

@@ -107,3 +107,36 @@ def test_a_copy_lands_on_each_ranks_own_card(two_cards):
     )
 
     assert cell.lines == ["[rank 0] cuda:0 1.5", "[rank 1] cuda:1 1.5"]
+
+
+QUANTIZED = """
+import bitsandbytes as bnb
+def quantized(kind='nf4'):
+    torch.manual_seed(rank)
+    four = [bnb.nn.Linear4bit(64, 64, quant_type=kind, compress_statistics=it) for it in (0, 1)]
+    layers = torch.nn.Sequential(*four, bnb.nn.Linear8bitLt(64, 4, has_fp16_weights=False))
+    for weight in layers.parameters():
+        weight.data.mul_(1 + 9 * rank)
+    return layers.to('cpu')
+def answer():
+    return small(torch.arange(128.0).view(2, 64).sin()).tolist()
+"""
+
+
+@pytest.mark.parametrize("on_rank_1", ["pass", "answer()", "del small"])
+def test_a_quantized_model_gives_the_sources_outputs(local, on_rank_1):
+    local.on_ranks(
+        f"{QUANTIZED}small = quantized()\n"
+        f"if rank == 0: expected = answer()\nif rank == 1: {on_rank_1}"
+    )
+
+    local.run("%dist_resync small expected")
+
+    cell = local.on_ranks("print(answer() == expected, type(small[0].weight).__name__)")
+    assert cell.lines[-1] == "[ranks 0-1] True Params4bit"
+
+
+def test_a_model_that_is_quantized_another_way_is_refused(local):
+    local.on_ranks(f"{QUANTIZED}small = quantized(['nf4', 'fp4'][rank])")
+
+    assert "nothing was copied" in local.fail("%dist_resync small")

@@ -45,19 +45,39 @@ def resync_held_weights(container: object, source: int) -> None:
             resync(tensors[at], source)
 
 
+def quantization_of(layer: torch.nn.Module) -> tuple[list[torch.Tensor], list[object]]:
+    """A layer's scales and settings, which bitsandbytes keeps in no parameter or buffer."""
+    found: list[Any] = []
+    settings: list[object] = []
+    for weight in layer.parameters(recurse=False):
+        state = getattr(weight, "quant_state", None)
+        while state is not None:  # 4 bits. The scales may be quantized in their turn.
+            found += state.absmax, state.code, state.offset
+            is_repacked = getattr(state, "packing_format_for_cpu", False)
+            settings += state.quant_type, state.blocksize, state.dtype, is_repacked
+            state = state.state2 if state.nested else None
+        if hasattr(weight, "SCB"):  # 8 bits. The first step moves the scales to the layer.
+            found += weight.SCB, getattr(getattr(layer, "state", None), "SCB", None)
+    scales = {id(it): it for it in found if isinstance(it, torch.Tensor)}
+    return list(scales.values()), settings
+
+
 def _resync_module(module: torch.nn.Module, source: int) -> None:
-    tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
-    if any(hasattr(tensor, "to_local") for tensor in tensors.values()):
+    tensors, settings = [*module.parameters(), *module.buffers()], []
+    if any(hasattr(tensor, "to_local") for tensor in tensors):
         raise TypeError("Cannot resync a sharded model: its ranks hold different weights.")
+    for scales, layer_settings in map(quantization_of, module.modules()):
+        tensors += scales
+        settings += layer_settings
     # Compare first, so that a different model is not left half overwritten.
     layouts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(layouts, [(tuple(at.shape), at.dtype) for at in tensors.values()])
+    dist.all_gather_object(layouts, ([(tuple(at.shape), at.dtype) for at in tensors], settings))
     if odd := [rank for rank, layout in enumerate(layouts) if layout != layouts[source]]:
         raise CollectiveMismatch(
             f"The model on rank {odd[0]} has other parameters than the one on rank {source}, so "
             "nothing was copied. Build the same model on every rank."
         )
-    for tensor in tensors.values():
+    for tensor in tensors:
         dist.broadcast(tensor.detach(), source)
 
 

@@ -11,7 +11,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -21,8 +20,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.errors import NbdistError, describe
-from nbdist.features.resync.copying_state import held_tensors
+from nbdist.features.resync.copying_state import held_tensors, quantization_of
 from nbdist.group.outdated import belongs_to_one_rank
+from nbdist.packing.portable import reduce_portably
 from nbdist.rank.rank_host import RankHost
 
 _DEFINITIONS = (type, FunctionType, ModuleType)
@@ -192,6 +192,8 @@ class _Packer(cloudpickle.Pickler):
                 is_new = isinstance(part, torch.Tensor) and id(part) not in self._ties
                 if is_new and _is_plain(part.data):
                     self._hollow.add(_memory_of(part))
+                elif isinstance(part, torch.nn.Module) and id(part) not in self._ties:
+                    self._hollow.update(map(_memory_of, quantization_of(part)[0]))
 
     def persistent_id(self, value: Any) -> Any:
         if tie := self._ties.get(id(value)):
@@ -225,8 +227,8 @@ class _Packer(cloudpickle.Pickler):
             )
         if isinstance(value, DistributedDataParallel):
             return self._reduce_ddp(value)
-        if isinstance(value, Path):  # A PosixPath cannot exist on Windows, nor the reverse.
-            return Path, (value.as_posix(),)
+        if portable := reduce_portably(value):
+            return portable
         if isinstance(value, CodeType):
             self._check_python(value)
         reduced = super().reducer_override(value)

@@ -35,14 +35,15 @@ def push(host: ClusterHost, values: Mapping[str, Any], spec: RankSpec, scatter: 
             raise NbdistError(f"{name!r} cannot be a variable's name: use one like `batch`.")
     messenger, ranks, names = host.messenger, host.select(spec), ", ".join(values)
     progress = Progress(host.screen, f"Pushing {names}", "The ranks keep what they had.")
+    same_disk = set(ranks).issubset(host.attendance.local_ranks)
     with progress, _transfer(messenger, ranks) as transfer:
         if scatter:
             shares = [
-                ([rank], Packed(_share(values, place, len(ranks))))
+                ([rank], Packed(_share(values, place, len(ranks)), same_disk))
                 for place, rank in enumerate(ranks)
             ]
         else:
-            shares = [(ranks, Packed(values))]
+            shares = [(ranks, Packed(values, same_disk))]
         progress.total = sum(packed.layout.size for _, packed in shares)
         with Window(messenger, progress.advance) as window:
             for receivers, packed in shares:
