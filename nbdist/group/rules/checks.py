@@ -23,6 +23,13 @@ _RACE = _Conflict(
     "each callback a group of its own."
 )
 
+# One exchange, with one tensor in place of a list. Libraries choose the form by the rank's device.
+_LIST_FORMS = {
+    "all_gather_into_tensor": "all_gather",
+    "reduce_scatter_tensor": "reduce_scatter",
+    "all_to_all_single": "all_to_all",
+}
+
 
 def share(shares: Sequence[T], member: int) -> T:
     """One member's entry in a list that may hold a single entry for all."""
@@ -85,8 +92,9 @@ def check_send(
 
 @functools.lru_cache(maxsize=256)  # Training repeats its calls, and the pairs grow as n squared.
 def _find_conflict(signatures: tuple[Signature, ...]) -> _Conflict | None:
+    if len({_LIST_FORMS.get(signature.kind, signature.kind) for signature in signatures}) > 1:
+        return _Conflict("Call the same collectives in the same order on every rank.")
     for field, advice in (
-        ("kind", "Call the same collectives in the same order on every rank."),
         ("root", "Name the same source or destination on every rank."),
         ("reduction", "Pass the same op on every rank."),
         ("sparse", "Pass the same layout, shape and dtype on every rank."),
