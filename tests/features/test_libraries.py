@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import simulated_cuda
 from tests.support.notebook import Notebook
-from tests.support.workers import SUM, lan
+from tests.support.workers import SUM, init_line, joined, lan
 
 IMPORT_SECONDS = 400  # transformers, on a busy machine.
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(IMPORT_SECONDS)]
@@ -65,7 +65,24 @@ def cards(tmp_path_factory):
         yield prepared(notebook)
 
 
-@pytest.fixture(params=["pcs", pytest.param("cards", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """Rank 0 is on the CPU, and rank 1 on a card."""
+    folder = tmp_path_factory.mktemp("mixed")
+    cpu = {"arguments": ["--rank", "0", "--device", "cpu"]}
+    card = {"arguments": ["--rank", "1"], "env": simulated_cuda.environment(1)}
+    with (
+        Notebook(folder / "laptop") as notebook,
+        joined(notebook, init_line(2), folder, cpu, card) as (*_, started),
+    ):
+        assert started.error is None, started.traceback
+        notebook.on_ranks("assert device.type == ['cpu', 'cuda'][rank]")
+        yield prepared(notebook)
+
+
+@pytest.fixture(
+    params=["pcs", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cards", "mixed"))]
+)
 def cluster(request):
     return request.getfixturevalue(request.param)
 
@@ -76,11 +93,18 @@ def run(notebook, code):
     return cell
 
 
+def refusal(notebook, code):
+    text = notebook.fail(f"%%distributed\n{code}")
+    assert "Traceback" not in text, text
+    return text
+
+
 def stop_in_step(notebook, number, code):
     cell = notebook.begin(f"%%distributed\nif rank == 1: hang_in_step({number})\n{code}")
     cell.wait_for_text("hanging")
     cell.stop().settle()
     assert cell.error == "KeyboardInterrupt", cell.traceback
+    assert "exit" not in (cell.text + cell.traceback).lower()
 
 
 def test_trainer(cluster):
@@ -128,10 +152,88 @@ def test_lightning(cluster):
     )
 
 
+BEST = """
+class Scored(Regression):
+    def on_train_epoch_end(self):
+        self.log("badness", abs(self.current_epoch - 1.0))
+        if self.current_epoch == 1:
+            global best
+            best = weights_of(self)
+
+    def test_step(self, batch):
+        pass
+
+def scored_trainer(epochs):
+    global keeper
+    keeper = L.pytorch.callbacks.ModelCheckpoint(FOLDER, monitor="badness", save_last=True)
+    return L.Trainer(
+        strategy="ddp", accelerator="cpu", devices=1, num_nodes=2, max_epochs=epochs,
+        callbacks=[keeper], logger=False, default_root_dir=os.path.abspath("runs/root"),
+    )
+
+rows = DataLoader(TensorDataset(torch.eye(4), torch.ones(4, 1)))
+scored, fitter = Scored(), scored_trainer(3)
+fitter.fit(scored, rows)
+fitter = scored_trainer(4)
+fitter.fit(scored, rows, ckpt_path=os.path.join(FOLDER or "runs/root/checkpoints", "last.ckpt"))
+assert not torch.equal(agreed(scored), best)
+fitter.test(scored, rows, ckpt_path="best")
+assert torch.equal(agreed(scored), best)
+assert torch.equal(weights_of(Scored.load_from_checkpoint(keeper.best_model_path)), best)
+assert os.path.abspath(fitter.ckpt_path).startswith(os.getcwd()), "It read another PC's disk."
+"""
+
+
+@pytest.mark.parametrize("folder", ["runs/scored", None])
+def test_lightning_loads_the_best_checkpoint_from_each_pcs_own_folder(pcs, folder):
+    run(pcs, CELLS["Lightning"][0].replace("model = fit(epochs=2)", ""))
+    assert "dirpath has changed" not in run(pcs, f"%%distributed\nFOLDER = {folder!r}{BEST}").text
+
+
+def test_lightning_with_the_wrong_layout_is_told_the_right_one(pcs):
+    run(pcs, "%%distributed\nimport lightning as L, pytorch_lightning\nfrom unittest import mock")
+    right = 'pass strategy="ddp", devices=1, num_nodes=2'
+    for wrong in (
+        "L.Trainer(strategy='ddp')",
+        "L.Trainer(strategy='ddp_notebook', num_nodes=2)",
+        "L.Trainer(strategy='ddp_spawn', devices=2)",
+        "L.Fabric(strategy='ddp')",
+        "pytorch_lightning.Trainer(devices=4)",
+        "with mock.patch('torch.multiprocessing.get_all_start_methods', lambda: ['spawn']):\n"
+        "    L.Trainer(strategy='ddp_notebook')  # As on Windows.",
+    ):
+        assert f"{right}." in refusal(pcs, wrong)
+    on_a_mac = (
+        "with mock.patch('torch.backends.mps.is_available', lambda: True), mock.patch.object(\n"
+        "    L.pytorch.accelerators.MPSAccelerator, 'is_available', lambda: True\n"
+        "): L.Trainer(strategy='ddp', devices=1, num_nodes=2, {})"
+    )
+    assert f'{right}, accelerator="cpu"' in refusal(pcs, on_a_mac.format(""))
+    pcs.on_ranks(on_a_mac.format("accelerator='cpu'"))
+    assert "invalid strategy name" in pcs.fail("%%distributed\nL.Trainer(strategy='dpp')")
+
+
+@pytest.mark.gpu
+def test_float16_is_refused_where_only_some_ranks_scale_the_loss(mixed):
+    lightning = CELLS["Lightning"][0].removeprefix("%%distributed\n")
+    run(mixed, "%%distributed\nimport lightning, accelerate")
+    text = refusal(mixed, lightning.replace('strategy="ddp"', 'precision="16-mixed"'))
+    assert "not on rank 0" in text and "bfloat16" in text
+    forget = "accelerate.state.AcceleratorState._reset_state()"
+    mixed.on_ranks(forget)
+    half = "accelerate.Accelerator(mixed_precision='fp16' if rank else 'no')"
+    assert "not on rank 0" in refusal(mixed, f"{half}.prepare(torch.nn.Linear(2, 2))")
+    mixed.on_ranks(forget)
+
+
 def test_accelerate(cluster):
     train, resume = CELLS["Accelerate"]
     run(cluster, train)
     cluster.on_ranks("assert accelerator.num_processes == 2 and len(loader) == 4")
+    cluster.on_ranks(
+        "rows = accelerator.gather(torch.full((2, 3), rank + 1.0, device=device))\n"
+        "assert rows.tolist() == [[1] * 3] * 2 + [[2] * 3] * 2"
+    )
     cluster.on_ranks("train_an_epoch(); unbroken = agreed(model)")
     run(cluster, resume)
     cluster.on_ranks("torch.testing.assert_close(agreed(model), unbroken)")

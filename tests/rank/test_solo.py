@@ -1,6 +1,8 @@
 """What a cell sees of the cluster: torchrun's variables, or a world of one."""
 
 import os
+import shutil
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -99,6 +101,65 @@ def test_the_cluster_is_back_after_stop(local):
     cell.wait_for_text(r"ranks 0-1\] asleep")
     cell.stop().settle()
     assert local.on_ranks(SUM).lines == ["[ranks 0-1] 3"]
+
+
+PLACE = """
+import os
+WORLD_SIZE = int(os.getenv("WORLD_SIZE", "1"))
+RANK = int(os.getenv("RANK", "-1")) if WORLD_SIZE > 1 else -1
+LOCAL_RANK = int(os.getenv("LOCAL_RANK", "-1")) if WORLD_SIZE > 1 else -1
+"""
+TRAINER = """
+import torch
+from .place import LOCAL_RANK, RANK
+
+def train(_=None):
+    if RANK in (-1, 0):
+        saved = RANK, LOCAL_RANK
+    return saved
+
+def step():
+    torch.optim.SGD([torch.zeros(1)]).step()
+"""
+
+
+@contextmanager
+def imported_in_an_ordinary_cell(notebook, name):
+    """A package that reads its place as Ultralytics does."""
+    package = notebook.folder / name
+    package.mkdir()
+    (package / "place.py").write_text(PLACE)
+    (package / "__init__.py").write_text(TRAINER)
+    notebook.on_ranks(f"import importlib, sys; importlib.invalidate_caches(); import {name}")
+    try:
+        yield
+    finally:
+        notebook.on_ranks(f"del sys.modules['{name}'], sys.modules['{name}.place'], {name}")
+        shutil.rmtree(package)
+
+
+def test_ultralytics_is_alone_in_a_solo_cell_wherever_it_was_imported(local):
+    with imported_in_an_ordinary_cell(local, "ultralytics"):
+        cell = local.on_ranks("ultralytics.step(); print(*ultralytics.train())", "--solo")
+        assert cell.lines == ["[ranks 0-1] -1 -1"]
+        local.run("%dist_map ultralytics.train [0] --ranks 1\nassert results == [(-1, -1)]")
+        cell = local.on_ranks("print(ultralytics.LOCAL_RANK, ultralytics.place.WORLD_SIZE)")
+        assert cell.lines == ["[rank 0] 0 2", "[rank 1] 1 2"]
+
+
+def test_any_other_module_that_has_kept_its_rank_is_named(local):
+    cause = "`detector` has kept RANK=1 since it was imported, but this cell has RANK=0"
+    with imported_in_an_ordinary_cell(local, "detector"):
+        assert local.on_ranks("detector.step()").text == ""
+        assert cause in local.on_ranks("detector.step()", "--solo").text
+        for code in (
+            "%%distributed --solo\ndetector.train()",
+            "%dist_map detector.train [0] --ranks 1",
+        ):
+            cell = local.begin(code).wait()
+            assert cell.error == "RemoteError" and cause in cell.text, cell.text
+        local.on_ranks("detector.RANK = detector.LOCAL_RANK = 16  # As in LoRA.")
+        assert local.on_ranks("detector.step()", "--solo").text == ""
 
 
 @pytest.mark.slow

@@ -1,25 +1,32 @@
-"""Notes about Lightning, Accelerate and Trainer. They are only watched, never changed."""
+"""Notes for when a training library would not do on this rank what the user expects."""
 
 import ast
 import os
 import sys
 import traceback
 import weakref
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from nbdist.errors import CollectiveAbandoned
+from nbdist.features.libraries import lightning_patches, loss_scaling
+from nbdist.features.libraries.sampler_watch import SamplerWatch
 from nbdist.group.solo import is_solo
 from nbdist.rank.rank_host import RankHost
 
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _LIBRARIES = (*_LIGHTNING, "accelerate", "transformers")
 _TRAINERS = ("Trainer", "Accelerator", "Fabric")
+_PLACE_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 _OR_SOLO = "If that is meant, use `%%distributed --solo`."
 
 
@@ -28,6 +35,9 @@ def install(host: RankHost) -> None:
     host.shell.events.register("pre_run_cell", notes.begin_cell)
     host.shell.events.register("post_run_cell", notes.end_cell)
     register_optimizer_step_pre_hook(notes.before_step)
+    register_optimizer_step_post_hook(notes.after_step)
+    lightning_patches.install(host.patches)
+    loss_scaling.install(host.patches)
 
 
 class _Notes:
@@ -36,10 +46,14 @@ class _Notes:
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()  # In this cell.
         self._said: set[str] = set()
         self._made_solo: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._samplers = SamplerWatch(host)
+        self._places: set[tuple[str, str | None]] = set()  # Each value that a cell has had.
 
     def begin_cell(self, info: ExecutionInfo) -> None:
         self._stepped.clear()
         self._said.clear()
+        self._samplers.begin_cell()
+        self._places.update((name, os.environ.get(name)) for name in _PLACE_VARIABLES)
         strangers = {
             name
             for name, trainer in self._trainers().items()
@@ -58,10 +72,14 @@ class _Notes:
         for trainer in self._trainers().values():
             self._made_solo.setdefault(trainer, is_solo())
         cell, error = self._host.cell, result.error_in_exec if result else None
-        if not cell or len(cell.ranks) == self._host.place.size or is_solo():
+        if not cell or not isinstance(error, Exception):
+            return
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        self._name_old_place(frames)
+        if len(cell.ranks) == self._host.place.size or is_solo():
             return
         if isinstance(error, CollectiveAbandoned) and any(
-            _package_of(frame) in _LIBRARIES for frame, _ in traceback.walk_tb(error.__traceback__)
+            _package_of(frame) in _LIBRARIES for frame in frames
         ):
             self._say("That library joins all the ranks. To train on these alone, add --solo.")
 
@@ -69,18 +87,45 @@ class _Notes:
         if torch.compiler.is_compiling() or optimizer in self._stepped:
             return
         self._stepped.add(optimizer)
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        self._name_old_place(frames)
+        if self._has_partners() and (note := next(filter(None, map(self._why_apart, frames)), "")):
+            self._say(note)
+
+    def after_step(self, *_: object) -> None:
+        """Not before it: a step that is given a closure runs the backward pass itself."""
+        if torch.compiler.is_compiling() or not self._samplers.stepped_alone():
+            return
+        if self._has_partners() and not self._said:  # An earlier note has named the cause.
+            self._say(
+                "Each rank is training a separate model on a part of the data: a "
+                "DistributedSampler divides it, but the ranks exchanged no gradients before this "
+                "step. Wrap the model in DistributedDataParallel, or use `%%distributed --solo`, "
+                "where each rank has all the data."
+            )
+
+    def _has_partners(self) -> bool:
         cell = self._host.cell
-        if cell and len(cell.ranks) > 1 and dist.is_initialized() and not is_solo():
-            for frame, _line in traceback.walk_stack(sys._getframe()):
-                if note := self._why_apart(frame):
-                    return self._say(note)
+        return cell is not None and len(cell.ranks) > 1 and dist.is_initialized() and not is_solo()
+
+    def _name_old_place(self, frames: Iterable[FrameType]) -> None:
+        """Of a running module that keeps a number which only an earlier cell had."""
+        for frame in frames:
+            for name in _PLACE_VARIABLES if _package_of(frame) != "__main__" else ():
+                kept, now = frame.f_globals.get(name), os.environ.get(name)
+                if type(kept) is int and str(kept) != now and (name, str(kept)) in self._places:
+                    return self._say(
+                        f"`{_package_of(frame)}` has kept {name}={kept} since it was imported, "
+                        f"but this cell has {name}={now}. Run %dist_restart, and import it first "
+                        f"in {'a solo' if is_solo() else 'an ordinary'} cell."
+                    )
 
     def _why_apart(self, frame: FrameType) -> str:
         package = _package_of(frame)
         if package in _LIGHTNING and getattr(frame.f_locals.get("self"), "world_size", 0) == 1:
             return (
-                "Lightning is training a separate model on each rank. To join them, pass "
-                f'strategy="ddp", {_lightning_layout()}. {_OR_SOLO}'
+                "Lightning is training a separate model on each rank. To join them, "
+                f"{lightning_patches.remedy()}. {_OR_SOLO}"
             )
         if package == "accelerate":
             state = getattr(frame.f_locals.get("self"), "accelerator_state", None)
@@ -114,10 +159,6 @@ class _Notes:
         if note not in self._said:
             self._said.add(note)
             print(note, file=sys.stderr)
-
-
-def _lightning_layout() -> str:
-    return f"devices={os.environ['LOCAL_WORLD_SIZE']}, num_nodes={os.environ['GROUP_WORLD_SIZE']}"
 
 
 def _package_of(frame: FrameType) -> str:
