@@ -126,4 +126,5 @@ def install(library):
         _sleep=lambda cycles: None,  # Every stream is as late as it can be already.
     )
     torch.cuda.graphs.is_current_stream_capturing = lambda: False
+    bindings._cuda_getCurrentRawStream = None  # bitsandbytes looks it up when peft imports that.
     teach_storages(library)
