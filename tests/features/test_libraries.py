@@ -19,6 +19,7 @@ CELLS = {
 }
 (SHARE,), *_ = CELLS.values()
 APART = "training a separate model"
+ALIKE = ["pcs", pytest.param("cards", marks=pytest.mark.gpu)]
 
 TOOLS = """
 import itertools, time
@@ -80,9 +81,7 @@ def mixed(tmp_path_factory):
         yield prepared(notebook)
 
 
-@pytest.fixture(
-    params=["pcs", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cards", "mixed"))]
-)
+@pytest.fixture(params=[*ALIKE, pytest.param("mixed", marks=pytest.mark.gpu)])
 def cluster(request):
     return request.getfixturevalue(request.param)
 
@@ -244,6 +243,8 @@ def test_accelerate(cluster):
     )
 
 
+# A trial's last digits depend on its kind of device.
+@pytest.mark.parametrize("cluster", ALIKE, indirect=True)
 def test_a_solo_sweep_gives_each_trial_its_own_score(cluster):
     run(cluster, CELLS["Trainer"][0].replace("runs/trainer", "runs/before"))
     cluster.on_ranks("before = agreed(trainer.model)")
@@ -310,6 +311,15 @@ def test_ranks_that_would_train_apart_say_so(pcs):
     text = pcs.on_ranks("accelerator.free_memory(); train_an_epoch()").text
     assert "`accelerator` was made in a solo cell" in text and APART in text
     assert pcs.on_ranks(SUM).lines == ["[ranks 0-1] 3"]
+
+
+def test_a_shared_folders_own_calls_do_not_pass_for_gradients(pcs):
+    cell = pcs.on_ranks(
+        "for _ in torch.utils.data.DistributedSampler(range(2)):\n"
+        "    dist.barrier()\n"
+        "    torch.optim.SGD([torch.zeros(1)]).step()"
+    )
+    assert APART in cell.text
 
 
 def test_libraries_follow_a_cluster_that_shrinks(pcs):
