@@ -66,7 +66,11 @@ class RankProcess:
         self._last_output = ""
         self._markers = dict.fromkeys(_STREAMS, 0)
         self._after_markers: Callable[[], None] | None = None
-        launch.crash_file, launch.print_file = _new_file("crash"), _new_file("print")
+        descriptor, launch.crash_file = tempfile.mkstemp(prefix="nbdist-crash-")
+        os.close(descriptor)
+        # Windows removes it once both processes have let go, however they end.
+        self._print_file = tempfile.NamedTemporaryFile(prefix="nbdist-print-")  # noqa: SIM115
+        launch.print_file = self._print_file.name
         self.printed = b""  # Its PrintBuffer's content, once it has ended.
         self.heard = 0  # How much of that it has sent.
         self._crash_line = ""
@@ -115,9 +119,9 @@ class RankProcess:
             if frame := _CELL_FRAME.search(report.read_text(errors="replace")):
                 self._crash_line = f" in cell {frame[1]}, line {frame[2]}"
             report.unlink()
-        with contextlib.suppress(OSError):
-            self.printed = Path(self.launch.print_file).read_bytes()
-            os.remove(self.launch.print_file)
+        if not self._print_file.closed:
+            with contextlib.suppress(OSError), self._print_file:
+                self.printed = self._print_file.read()
 
     def _settle(self, force: bool = False) -> None:
         if self._after_markers and (force or all(self._markers.values())):
@@ -155,12 +159,6 @@ class RankProcess:
                 self, Died(describe_exit(status) + self._crash_line, self._last_output)
             )
         )
-
-
-def _new_file(purpose: str) -> str:
-    descriptor, path = tempfile.mkstemp(prefix=f"nbdist-{purpose}-")
-    os.close(descriptor)
-    return path
 
 
 def _start_thread(work: Callable[..., None], *arguments: object) -> threading.Thread:

@@ -5,6 +5,7 @@ that from here. Writing costs no system call.
 """
 
 import mmap
+import os
 import struct
 
 _RING_BYTES = 2**20  # More than a rank holds back, or has on its way to the agent.
@@ -19,7 +20,7 @@ class PrintBuffer:
     def __init__(self, path: str) -> None:
         size = _RING_BYTES + _TOTAL.size
         try:
-            with open(path, "r+b") as file:
+            with open(path, "r+b", opener=_open_temporary) as file:
                 # Not a sparse file: on a full disk, a write to its mapping would end the process.
                 file.write(bytes(size))
                 file.flush()
@@ -40,6 +41,11 @@ class PrintBuffer:
         _TOTAL.pack_into(self._ring, _RING_BYTES, total)
         self._total = total
         return total
+
+
+def _open_temporary(path: str, flags: int) -> int:
+    """Windows lets nobody open the agent's temporary file in another way."""
+    return os.open(path, flags | getattr(os, "O_TEMPORARY", 0))
 
 
 def read_after(content: bytes, position: int) -> str:
