@@ -96,11 +96,14 @@ def check_mismatch(notebook, case):
 
 
 def check_death(notebook, dying, status):
-    text = notebook.fail(
-        f"%%distributed\nif rank == 1: os.write(2, b'last words\\n'); {dying}\n"
+    cell = notebook.begin(
+        "%%distributed\nif rank == 1: [print('step', n) for n in range(60)]; "
+        f"os.write(2, b'last words\\n'); {dying}\n"
         "dist.all_reduce(torch.ones(300_000))"
-    )
+    ).wait()
 
+    text = cell.traceback
+    assert re.findall(r"\[rank 1\] step (.+)", cell.text) == [str(n) for n in range(60)], cell.text
     assert re.match(rf"RemoteError: rank 1 \(.+\) died with exit status {status}", text), text
     assert "last words" in text
     lines = notebook.on_ranks("print('x' in globals())").lines
