@@ -106,6 +106,8 @@ class Formation:
     def _form_group(self, ranks: Sequence[int]) -> None:
         settings = self._settings
         seated = self._seat(ranks, reset=False)
+        if forgotten := planning.forgotten(seated):
+            seated |= self._seat(forgotten, reset=True)
         kept = seated[ranks[0]].formed
         is_whole = all(facts.formed == kept for facts in seated.values())
         if kept and is_whole and self.form is None and self._still_suits(kept):

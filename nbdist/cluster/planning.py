@@ -27,6 +27,19 @@ def advertised_addresses(
     }
 
 
+def forgotten(seated: Mapping[int, Seated]) -> list[int]:
+    """Ranks that still count on a connection which its other end gave up for a replacement."""
+    return [
+        rank
+        for rank, own in seated.items()
+        if any(
+            own.known_keys.get(peer) == other.peer.key
+            and other.known_keys.get(rank, own.peer.key) != own.peer.key
+            for peer, other in seated.items()
+        )
+    ]
+
+
 def _is_loopback(address: str) -> bool:
     return address.startswith("127.")
 

@@ -95,6 +95,10 @@ class World:
         return replace(self._mesh.peer, store=store)
 
     @property
+    def known_keys(self) -> dict[int, bytes]:
+        return {rank: peer.key for rank, peer in self._peers.items()}
+
+    @property
     def cell_number_of(self) -> Callable[[str], int | None]:
         """Maps a frame's file name to its cell's number."""
         return self._coordinator.cell_number_of

@@ -105,6 +105,7 @@ class Seated(Struct):
     warning: str
     free_port: int
     formed: Form | None
+    known_keys: dict[int, bytes] = {}  # By rank: the kernel that it last met there.
 
 
 class Seat(Request[Seated], tag="group.seat"):

@@ -113,6 +113,7 @@ class Seating:
             warning=warning,
             free_port=free_port(self.world.peer.address),
             formed=self._formed,
+            known_keys=self.world.known_keys,
         )
 
     def _move(self, seat: m.Seat, device: torch.device) -> None:

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from nbdist import NbdistError
 from nbdist.cluster import planning
@@ -10,6 +11,18 @@ from tests.support.hosts import host
 def seated(rank, torch="2.13.0+cu126", gloo_problem="", device="cuda:0"):
     peer = Peer(rank, "pc", f"192.0.2.{rank}", 1, b"")
     return Seated(peer, "3.11.0", torch, device, "", gloo_problem, True, "", 1, None)
+
+
+def test_only_a_rank_that_was_replaced_meanwhile_starts_its_connections_afresh():
+    def knowing(rank, keys):
+        peer = Peer(rank, "pc", "192.0.2.1", 1, keys[rank])
+        return replace(seated(rank), peer=peer, known_keys=keys)
+
+    stayed = knowing(0, {0: b"a", 1: b"stand-in"})
+
+    assert planning.forgotten({0: stayed, 1: knowing(1, {0: b"a", 1: b"back"})}) == [1]
+    assert planning.forgotten({0: stayed, 1: knowing(1, {0: b"a", 1: b"stand-in"})}) == []
+    assert planning.forgotten({0: stayed, 1: knowing(1, {1: b"new"})}) == []
 
 
 def test_a_local_rank_advertises_the_address_that_the_pcs_dialled():
