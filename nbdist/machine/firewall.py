@@ -51,15 +51,15 @@ def firewall_advice(system: str, python: str) -> str:
 def port_advice(caller: str, first_port: int, last_port: int) -> str:
     """The commands that let `caller` in, for a machine whose system and Python are unknown."""
     find_python = "from nbdist.machine.firewall import base_python; print(base_python())"
-    windows_allow = f"{_WINDOWS_ALLOW} -RemoteAddress {caller}"
+    from_caller = f"-RemoteAddress {caller} -LocalPort"
     return (
         "macOS, with the notebook's Python active:\n"
         f"  PYTHON=$(python -c '{find_python}')\n"
         f'  {_MAC_FIREWALL} --add "$PYTHON"\n'
         f'  {_MAC_FIREWALL} --unblockapp "$PYTHON"\n'
         "Windows, in PowerShell as administrator:\n"
-        f"  {windows_allow} -Protocol TCP -LocalPort {first_port}-{last_port}\n"
-        f"  {windows_allow} -Protocol UDP -LocalPort {_MDNS_PORT}\n"
+        f"  {_WINDOWS_ALLOW} -Protocol TCP {from_caller} {first_port}-{last_port}\n"
+        f"  {_WINDOWS_ALLOW} -Protocol UDP {from_caller} {_MDNS_PORT}\n"
         "Linux, with ufw:\n"
         f"  sudo ufw allow proto tcp from {caller} to any port {first_port}:{last_port}"
     )
