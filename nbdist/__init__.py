@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from nbdist.api import Cluster
     from nbdist.features.checkpoints.on_rank import save
     from nbdist.features.metrics.on_rank import log
-    from nbdist.features.together.on_rank import together
+    from nbdist.features.together.on_rank import leads, together
     from nbdist.group.standalone import init_process_group
 
 __version__ = "0.2.0"
@@ -32,6 +32,7 @@ __all__ = [
     "NbdistError",
     "RemoteError",
     "init_process_group",
+    "leads",
     "log",
     "save",
     "together",
@@ -41,6 +42,7 @@ __all__ = [
 _LAZY = {
     "Cluster": "nbdist.api",
     "init_process_group": "nbdist.group.standalone",
+    "leads": "nbdist.features.together.on_rank",
     "log": "nbdist.features.metrics.on_rank",
     "save": "nbdist.features.checkpoints.on_rank",
     "together": "nbdist.features.together.on_rank",

@@ -100,7 +100,7 @@ class Channel:
 
 
 class Post:
-    """`tick` takes the lock itself. The other methods need it."""
+    """`tick` takes the lock itself, and `leads` needs none. The other methods need it."""
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator, self._matcher = coordinator, coordinator.matcher
@@ -110,6 +110,7 @@ class Post:
         self._opened: Counter[int] = Counter()  # By cell, as are the next two.
         self._gone: dict[int, frozenset[int]] = defaultdict(frozenset)
         self._ended: dict[int, set[int]] = defaultdict(set)  # Alive, but done with the cell.
+        self._shut_out_of: int | None = None  # A cell in which the others went on without it.
         self._early: list[tuple[int, Letter]] = []
         self._silence: Counter[int] = Counter()
 
@@ -150,6 +151,16 @@ class Post:
         self._ended.pop(cell, None)
         gone = self._gone.pop(cell, ())
         return tuple(sorted(gone)) if self._opened.pop(cell, 0) else ()
+
+    def leads(self) -> bool:
+        """Whether this is the lowest rank that has not gone from the cell, or from the cluster."""
+        rank, run = self._coordinator.rank, self._matcher.running
+        if run is None:
+            return set(self._matcher.dead).issuperset(range(rank))
+        cell = run.cell
+        dead = set(run.left).difference(self._ended.get(cell.id, ()))
+        present = set(cell.ranks).difference(dead, self._gone.get(cell.id, ()))
+        return cell.id != self._shut_out_of and all(rank <= other for other in present)
 
     def tick(self) -> None:
         """Once a second. Counting ticks does not hold this machine's own sleep against others."""
@@ -194,6 +205,8 @@ class Post:
                 self._coordinator.send(rank, Knock(message.cell))
             if run and run.cell.id == message.cell and rank not in self._gone[message.cell]:
                 is_shut_out = self._coordinator.rank in message.gone
+                if is_shut_out:
+                    self._shut_out_of = message.cell
                 self._leave_behind(run, [rank] if is_shut_out else message.gone)
         else:
             is_farewell = type(message) is Left and run and message.cell == run.cell.id

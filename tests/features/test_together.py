@@ -31,7 +31,7 @@ def test_a_pass_takes_each_batch_once_and_ends_with_equal_models(cluster, reques
 
     cell = notebook.on_ranks(
         "scheduler = torch.optim.lr_scheduler.OneCycleLR(\n"
-        "    optimizer, 0.0005, total_steps=120)\n"
+        "    optimizer, 0.002, total_steps=120)\n"
         "for epoch in range(2):\n"
         "    for batch in nbdist.together(loader, model, optimizer, scheduler):\n"
         "        train(*batch); scheduler.step()"
@@ -39,6 +39,7 @@ def test_a_pass_takes_each_batch_once_and_ends_with_equal_models(cluster, reques
 
     line = r"\[ranks 0-1\] 60 batches in .*: rank 0 took \d+, rank 1 took \d+\. Waiting: \d+%\."
     assert len(re.findall(line, cell.text)) == 2, cell.text
+    assert not re.search("merged|schedule|learning rate|stepped", cell.text), cell.text
     assert_each_item_once(notebook, passes=2)
     assert_equal_and_trained(notebook)
     assert on_each(notebook, "scheduler.last_epoch") == [120, 120]
@@ -161,7 +162,7 @@ def test_an_error_in_the_loop_or_the_loader_leaves_equal_weights(pair):
 
 def test_stop_leaves_models_that_train_on(pair):
     cell = pair.begin(f"%%distributed\nwhile True:\n  {LOOP}")
-    cell.wait_for_text("60 batches")
+    cell.wait_for_text("60 batches in")
 
     assert "stopped" in cell.stop().settle()
 
@@ -232,10 +233,16 @@ def test_ranks_that_die_or_fall_silent_are_left_behind(notebook):
         "if rank == 0: Channel.send = last_piece_reaches_one"
     )
 
-    cell = notebook.on_ranks(f"for epoch in range(2):\n  {LOOP}    time.sleep(0.03)")
+    cell = notebook.on_ranks(
+        f"saved = []\nfor epoch in range(2):\n  {LOOP}    time.sleep(0.03)\n"
+        "  if nbdist.leads(): nbdist.save(epoch, 'epoch.pt'); saved.append(epoch)"
+    )
 
+    assert on_each(notebook, "saved", (1, 2)) == [[0, 1], []]
+    assert torch.load(notebook.folder / "epoch.pt") == 1
+    assert re.search(r"`if rank == 0` have stopped.*nbdist.leads\(\).* on rank 1", cell.text)
     assert re.search(r"\[ranks 1-2\] 60 batches .* Went on without rank 0", cell.text), cell.text
-    assert "The cell finished on ranks 1-2" in cell.text and cell.text.count("60 batches") == 2
+    assert "The cell finished on ranks 1-2" in cell.text and cell.text.count("60 batches in") == 2
     assert_equal_and_trained(notebook, (1, 2))
     seen = [item for items in on_each(notebook, "seen", (1, 2)) for item in items]
     assert set(seen) == set(range(240)) and max(map(seen.count, seen)) == 2
@@ -247,11 +254,13 @@ def test_ranks_that_die_or_fall_silent_are_left_behind(notebook):
     cell = notebook.begin(
         "%%distributed\nimport signal; nbdist.group.post.SILENT_TICKS = 6\n"
         f"{LOOP}    if rank == 2: os.kill(os.getpid(), signal.SIGSTOP); break\n"
-        "    time.sleep(0.03)"
+        "    time.sleep(0.03)\n"
+        "led = nbdist.leads()"
     )
     cell.wait_for_text(r"\[ranks 0-1\] 60 batches .* Went on without rank 2")
     psutil.Process(pid).resume()
     assert cell.wait().error is None, cell.traceback
+    assert on_each(notebook, "led", (0, 1, 2)) == [True, False, False]
     notebook.on_ranks(LOOP)
     assert_equal_and_trained(notebook, (0, 1, 2))
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nbdist.features.together.agreement import Agreement
+from nbdist.features.together.checksums import checksums
 from nbdist.features.together.dealing import Dealer
 from nbdist.features.together.exchange import (
     Exchange,
@@ -177,8 +178,25 @@ def test_four_bits_keep_an_overflow_in_its_block(bad):
 
 
 def test_changes_are_weighted_by_work():
-    assert shares([4, 4]) == shares([0, 0]) == [0.5, 0.5]
-    assert shares([9, 1]) == pytest.approx([27 / 28, 9 / 28]) and shares([4, 0, 0]) == [1, 0, 0]
+    assert shares([4, 4], 1) == shares([0, 0], 1) == [0.5, 0.5]
+    assert shares([9, 1], 1) == pytest.approx([27 / 28, 9 / 28])
+    assert shares([9, 1], 0) == pytest.approx([3 / 4, 1 / 4])
+    assert shares([4, 0, 0], 1) == shares([4, 0, 0], 0) == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("steps", "age", "is_last"), [([2, 1], 900, False), ([30, 10], 0, False), ([30, 10], 900, True)]
+)
+def test_a_change_that_unequal_ranks_both_made_is_not_overshot(steps, age, is_last):
+    weights = [torch.zeros(10), torch.zeros(10)]
+    exchanges = [Exchange(rank, [weights[rank]], {}) for rank in (0, 1)]
+    for rank in (0, 1):
+        weights[rank] += 1
+        exchanges[1 - rank].receive(rank, exchanges[rank].next_piece(steps[rank], age, is_last))
+
+    exchanges[0].complete_round([1])
+
+    assert weights[0].tolist() == pytest.approx([1] * 10)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +232,7 @@ def test_a_pass_ends_on_the_plain_mean():
 def test_the_outer_step_is_nesterovs(momentum, expected):
     changes, velocity = [torch.tensor([3.0]), torch.tensor([1.0])], torch.tensor([2.0])
 
-    assert outer_step(changes, [50, 50], velocity, momentum).item() == pytest.approx(expected)
+    assert outer_step(changes, [0.5, 0.5], velocity, momentum).item() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("values", "count"), [(500, 1), (40_000, 4), (1_000_000, 10)])
@@ -232,7 +250,7 @@ def _weights():
 def test_ranks_at_any_pace_descend_together_and_end_equal():
     chance, ranks = random.Random(0), range(3)
     weights, steps = [_weights() for _ in ranks], [0, 0, 0]
-    exchanges = [Exchange(rank, weights[rank]) for rank in ranks]
+    exchanges = [Exchange(rank, weights[rank], {}) for rank in ranks]
     turn = 0
     while not all(exchange.is_over for exchange in exchanges):
         (rank,), turn = chance.choices(ranks, [5, 2, 1]), turn + 1
@@ -255,9 +273,50 @@ def test_ranks_at_any_pace_descend_together_and_end_equal():
         assert torch.allclose(first, torch.ones_like(first), atol=0.1)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_weight_is_merged_whenever_and_wherever_it_thaws(seed):
+    chance, ranks = random.Random(seed), range(3)
+    late, steps = [torch.zeros(5000) for _ in ranks], [0, 0, 0]
+    exchanges = [Exchange(rank, _weights(), {"late": late[rank]}) for rank in ranks]
+    thaws_at, turn = [chance.randrange(40), chance.randrange(200), 200], 0
+    while not all(exchange.is_over for exchange in exchanges):
+        rank, turn = chance.choice(ranks), turn + 1
+        exchange, others, is_last = exchanges[rank], set(ranks) - {rank}, turn > 200
+        if thaws_at[rank] < turn <= 200:
+            exchange.thaw("late")
+            late[rank].lerp_(torch.ones(5000), 0.2)
+            steps[rank] += 1
+        if not exchange.missing(others):
+            exchange.complete_round(others)
+        if exchange.may_send():
+            piece = exchange.next_piece(steps[rank], 0, is_last)
+            for other in others:
+                exchanges[other].receive(rank, piece)
+    for exchange in exchanges:
+        exchange.return_to_base()
+
+    assert torch.equal(late[0], late[1]) and torch.equal(late[0], late[2])
+    assert torch.allclose(late[0], torch.ones(5000), atol=0.05)
+
+
+def test_a_checksum_notices_any_one_value_and_ignores_the_layout():
+    large = torch.zeros(300_000)
+    odd = [torch.tensor(True), torch.ones(3, 3, dtype=torch.bfloat16)[1:2, 1], *_weights()]
+    assert checksums(dict(enumerate(odd))) == checksums(
+        {at: it.clone(memory_format=torch.contiguous_format) for at, it in enumerate(odd)}
+    )
+
+    sums = set()
+    for place in (0, 1, 77_777, 262_144, 299_999):
+        large[place] = 1e-30
+        sums.update(checksums({"": large}).values())
+        large[place] = 0
+    assert len(sums) == 5
+
+
 def test_a_nan_is_never_packed():
     weights = _weights()
-    exchange = Exchange(0, weights)
+    exchange = Exchange(0, weights, {})
     weights[0][0, 0, 0, 0] = float("nan")
 
     with pytest.raises(NotFinite):

@@ -1,24 +1,27 @@
 """What `together` refuses, before any step."""
 
-import math
-import random
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from nbdist.errors import CollectiveMismatch, NbdistError
 from nbdist.features.together.messages import Hello
-from nbdist.features.together.trainee import Trainee, position_of, sampled_checksum
+from nbdist.features.together.samples import (
+    differing_field,
+    forget_samples,
+    sample_items,
+    sample_scales,
+)
+from nbdist.features.together.schedule import learning_rates, position_of
+from nbdist.features.together.trainee import Part, Trainee, changed_since
 from nbdist.group.rules.phrases import INTACT
 from nbdist.group.transport.staging import dtype_name
 from nbdist.ranks import name_with_hosts
-
-_SAMPLES = 8
 
 
 def check_arguments(loader: Any, model: Any, optimizer: Any, scheduler: Any) -> None:
@@ -87,60 +90,49 @@ def _other_problem(model: torch.nn.Module, optimizer: Any, scheduler: Any) -> st
     return ""
 
 
-def introduce(loader: DataLoader[Any], batches: int, trainee: Trainee) -> Hello:
-    kinds = {"": trainee.trained, "frozen ": trainee.frozen}
+def introduce(
+    loader: DataLoader[Any], batches: int, trainee: Trainee, tensors: Mapping[str, Part]
+) -> Hello:
     model = [
-        f"{kind}{name}, {dtype_name(weight.dtype)}{list(weight.shape)}"
-        for kind, weights in kinds.items()
-        for name, weight in weights.items()
+        f"{name}, {dtype_name(weight.dtype)}{list(weight.shape)}"
+        for name, weight in trainee.weights.items()
     ]
     model += [f"the buffer {name}" for name in trainee.buffers()]
-    model.append("a scheduler" if trainee.scheduler else "no scheduler")
-    frozen = zlib.crc32(repr(list(map(sampled_checksum, trainee.frozen.values()))).encode())
+    model.append("a scheduler" if trainee.schedule.scheduler else "no scheduler")
     dataset: Any = loader.dataset
     size = len(dataset) if hasattr(dataset, "__len__") else 0
     subset = 0
     while isinstance(dataset, Subset):
         subset = zlib.crc32(repr(list(map(int, dataset.indices))).encode(), subset)
         dataset = dataset.dataset
-    # A dataset that is meant for workers may open files at its first item, which they would share.
-    may_read = not loader.num_workers or isinstance(dataset, TensorDataset | torch.Tensor | list)
-    places = [size * index // _SAMPLES for index in range(_SAMPLES if may_read and size else 0)]
-    samples = [_steady_figure(loader.dataset, place) for place in places]
-    return Hello(model, frozen, f"{size:,} items in {batches:,} batches", subset, samples)
+    return Hello(
+        model=model,
+        frozen={name: tensors[name].checksum for name in trainee.frozen},
+        changed=sorted(
+            changed_since(trainee.earlier.before_first, tensors) & trainee.frozen.keys()
+        ),
+        scales=sample_scales(trainee.frozen),
+        loader=f"{size:,} items in {batches:,} batches",
+        subset=subset,
+        samples=sample_items(loader, size),
+        passes=trainee.earlier.count,
+        tensors=zlib.crc32(repr([part.checksum for part in tensors.values()]).encode()),
+        rates=learning_rates(trainee.optimizer),
+    )
 
 
-def _steady_figure(dataset: Any, place: int) -> float | None:
-    """Random augmentation gets one seed. Any that ignores it is found by reading twice."""
-    state, figures = random.getstate(), []
-    try:
-        for _ in range(2):
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)
-                random.seed(0)
-                figures.append(sum(_magnitudes(dataset[place]), 0.0))
-    except Exception:  # Its keys are not numbers, or the loop will meet this error in its turn.
-        return None
-    finally:
-        random.setstate(state)
-    return figures[0] if figures[0] == figures[1] else None
-
-
-def _magnitudes(item: Any) -> Iterator[float]:
-    if isinstance(item, Mapping):
-        item = list(item.values())
-    if isinstance(item, list | tuple):
-        for member in item:
-            yield from _magnitudes(member)
-    elif isinstance(item, int | float) or hasattr(item, "dtype"):
-        yield float(torch.asarray(item, device="cpu", copy=True).double().abs().sum())
+def frozen_everywhere(hellos: Mapping[int, Hello]) -> set[str]:
+    return set.intersection(*(set(hello.frozen) for hello in hellos.values()))
 
 
 def compare(hellos: Mapping[int, Hello], hosts: Mapping[int, str]) -> None:
     """Every rank reaches the same verdict."""
     (first, one), *rest = sorted(hellos.items())
+    # One that has changed, such as an average of the others, is copied as a trained one is.
+    fixed = frozen_everywhere(hellos).difference(*(hello.changed for hello in hellos.values()))
     for second, other in rest:
-        if difference := _difference(one, other):
+        if difference := _difference(one, other, fixed):
+            forget_samples()
             a, b = (name_with_hosts([rank], hosts) for rank in (first, second))
             what, here, there, remedy = difference
             detail = f"{a} has {here}, where {b} has {there}" if here else f"{a} against {b}"
@@ -150,21 +142,26 @@ def compare(hellos: Mapping[int, Hello], hosts: Mapping[int, str]) -> None:
             )
 
 
-def _difference(one: Hello, other: Hello) -> tuple[str, str, str, str] | None:
+def _difference(
+    one: Hello, other: Hello, fixed: Collection[str]
+) -> tuple[str, str, str, str] | None:
     for here, there in zip_longest(one.model, other.model, fillvalue="nothing"):
         if here != there:
             return "models", here, there, "Build the same model on every rank."
-    if one.frozen != other.frozen:
-        remedy = "They do not travel: load them on every rank, or copy them with %dist_resync."
+    remedy = "They do not travel: load them on every rank, or copy them with %dist_resync."
+    if any(one.frozen[name] != other.frozen[name] for name in fixed):
         return "frozen weights", "", "", remedy
+    if field := differing_field(one.scales, other.scales):
+        return f"quantized weights' scales (`{field}`)", "", "", remedy
     remedy = "Give every rank the whole dataset, with the same batch size."
     if one.loader != other.loader:
         return "loaders", one.loader, other.loader, remedy
     if one.subset != other.subset:
         return "datasets' splits", "", "", "Give random_split a generator with a fixed seed."
-    pairs = [pair for pair in zip(one.samples, other.samples, strict=False) if None not in pair]
-    unequal = sum(not math.isclose(a or 0, b or 0, rel_tol=1e-3) for a, b in pairs)
-    if unequal > _SAMPLES / 2:
-        remedy = "Load the same data in the same order on every rank; seed any that is random."
+    if field := differing_field(one.samples, other.samples):
+        remedy = (
+            f"Compare `{field}`. Load the same data in the same order on every rank, seed any that "
+            "is random, and sort what comes from a set or a folder's listing."
+        )
         return "datasets' items", "", "", remedy
     return None

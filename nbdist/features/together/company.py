@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import islice
+from typing import NamedTuple
 
 from msgspec import msgpack
 
@@ -22,6 +23,12 @@ from nbdist.group.post import Channel
 
 OPENING, CLOSING = 0, 1
 _decode = msgpack.Decoder(m.Message).decode
+
+
+class Agreed(NamedTuple):
+    source: int  # The rank whose parts all now hold.
+    accounts: dict[int, m.Account]
+    checksums: dict[str, int]
 
 
 class Company:
@@ -113,16 +120,13 @@ class Company:
         return set(self._agreements[CLOSING].holdings)
 
     def agree(
-        self,
-        stage: int,
-        claim: tuple[int, ...],
-        account: m.Account,
-        read_parts: Callable[[], Mapping[str, Part]],
-    ) -> tuple[int, dict[int, m.Account]]:
-        """Make the parts equal on all ranks. Returns whose they are, and each one's account."""
-        agreement, channel, parts = self._agreements[stage], self.channel, read_parts()
+        self, stage: int, claim: tuple[int, ...], account: m.Account, parts: Mapping[str, Part]
+    ) -> Agreed:
+        """Make the parts equal on all ranks."""
+        agreement, channel = self._agreements[stage], self.channel
+        checksums = {name: part.checksum for name, part in parts.items()}
         with self.locked():
-            own = m.Holding(stage, claim, account, sorted(channel.gone), _checksums(parts))
+            own = m.Holding(stage, claim, account, sorted(channel.gone), checksums)
             agreement.holdings[self.rank] = own
             self.tell([own])
         while True:
@@ -135,21 +139,19 @@ class Company:
                     if not (awaited := agreement.awaited(others)):
                         self.tell([agreement.announce(is_settled=True)])
                         accounts = {r: agreement.holdings[r].account for r in [self.rank, *others]}
-                        return agreement.leader(others) or 0, accounts
+                        return Agreed(agreement.leader(others) or 0, accounts, own.checksums)
                     if not (due := dict(agreement.fills_due(others))):
                         channel.wait(awaited)
             for rank, names in due.items():
-                data = msgpack.encode(m.Fill(stage, {name: parts[name].dump() for name in names}))
+                dumps = {name: (own.checksums[name], parts[name].dump()) for name in names}
+                data = msgpack.encode(m.Fill(stage, dumps))
                 with self.locked():
                     channel.send([rank], data)
             if fills:
+                filled = {name: part for fill in fills for name, part in fill.parts.items()}
                 with held_interrupts:  # Stop must not leave half of each model.
-                    for name, data in (item for fill in fills for item in fill.parts.items()):
+                    for name, (_, data) in filled.items():
                         parts[name].load(data)
-                parts = read_parts()
+                checksums = own.checksums | {name: it for name, (it, _) in filled.items()}
                 with self.locked():
-                    self.tell([own := agreement.announce(checksums=_checksums(parts))])
-
-
-def _checksums(parts: Mapping[str, Part]) -> dict[str, int]:
-    return {name: part.checksum for name, part in parts.items()}
+                    self.tell([own := agreement.announce(checksums=checksums)])

@@ -8,8 +8,10 @@ stays in the difference, and goes with the next piece. No sockets, threads or cl
 
 import math
 import operator
+import zlib
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -33,34 +35,40 @@ class NotFinite(Exception):
     """This rank's weights hold a NaN or an infinity, so nothing was packed."""
 
 
-def shares(steps: Sequence[int]) -> list[float]:
-    """Equal ranks are averaged, and together the ranks always go as far as the fastest did.
+def shares(steps: Sequence[int], boldness: float) -> list[float]:
+    """Equal ranks are averaged. A slow rank's steps count for less each: its weights were older.
 
-    A slow rank's steps count for less each, because it took them from older weights.
+    The mean of unequal ranks goes less far than the fastest did, and `boldness` makes that up.
     """
     if not any(steps):
         return [1 / len(steps)] * len(steps)
     trust = [math.sqrt(count) for count in steps]
-    distance = math.fsum(map(operator.mul, trust, steps))
-    return [each * max(steps) / distance for each in trust]
+    stretched = max(steps) / math.fsum(map(operator.mul, trust, steps))
+    return [each * (boldness * stretched + (1 - boldness) / math.fsum(trust)) for each in trust]
+
+
+def boldness_for(pieces: Collection[Piece]) -> float:
+    """From 0 to 1: how safe a step beyond the mean is. It overshoots where all ranks agree."""
+    if all(piece.is_last for piece in pieces):
+        return 0  # No later step would correct it.
+    warmth = min(max(piece.age for piece in pieces) / _WARM_UP, 1)
+    spacing = (max(piece.steps for piece in pieces) - _OFTEN) / (_SELDOM - _OFTEN)
+    return warmth * min(max(spacing, 0), 1)
 
 
 def momentum_for(pieces: Collection[Piece]) -> float:
     """The mean of several ranks' changes has less noise than one's, so it bears a longer step."""
     steps = [piece.steps for piece in pieces]
-    if not any(steps) or all(piece.is_last for piece in pieces):
-        return 0  # No later step would correct an overshoot.
-    by_ranks = min(_MOMENTUM * (1 - max(steps) / sum(steps)), _MOST_MOMENTUM)
-    warmth = min(max(piece.age for piece in pieces) / _WARM_UP, 1)
-    spacing = min(max((max(steps) - _OFTEN) / (_SELDOM - _OFTEN), 0), 1)
-    return by_ranks * warmth * spacing
+    if not any(steps):
+        return 0
+    return min(_MOMENTUM * (1 - max(steps) / sum(steps)), _MOST_MOMENTUM) * boldness_for(pieces)
 
 
 def outer_step(
-    changes: Sequence[Tensor], steps: Sequence[int], velocity: Tensor, momentum: float
+    changes: Sequence[Tensor], weighting: Sequence[float], velocity: Tensor, momentum: float
 ) -> Tensor:
     """Updates `velocity`. Only sums and products, unfused, which every device rounds alike."""
-    first, *rest = map(operator.mul, changes, shares(steps))
+    first, *rest = map(operator.mul, changes, weighting)
     mean = sum(rest, first)
     velocity.mul_(momentum).add_(mean)
     return (velocity * momentum).add_(mean)
@@ -111,9 +119,28 @@ class Fragment:
         for view, part in zip(views, flat.split([view.numel() for view in views]), strict=True):
             yield view, part.view(view.shape).to(view.device)
 
-    def unpack(self, piece: Piece) -> Tensor:
-        packed = torch.frombuffer(piece.packed, dtype=torch.uint8).to(self.device)
-        return unpack(packed, len(self.base))
+    def pack_change(self) -> bytearray:
+        packed = pack(self.read().sub_(self.base.to(self.device))).cpu()
+        if not scales_of(packed).isfinite().all():
+            raise NotFinite
+        data = bytearray(len(packed))
+        torch.frombuffer(data, dtype=torch.uint8).copy_(packed)
+        return data
+
+    def merge(self, sent: Mapping[int, bytearray], pieces: Mapping[int, Piece], own: int) -> None:
+        """Moves the base by the changes that were `sent`, and the weights of rank `own` too."""
+        changes = {
+            rank: unpack(torch.frombuffer(data, dtype=torch.uint8).to(self.device), len(self.base))
+            for rank, data in sent.items()
+        }
+        senders = [pieces[rank] for rank in sent]
+        weighting = shares([piece.steps for piece in senders], boldness_for(senders))
+        velocity = self.velocity.to(self.device)
+        step = outer_step(list(changes.values()), weighting, velocity, momentum_for(senders))
+        self.velocity.copy_(velocity)
+        self.base.add_(step.to(self.base.device))
+        for view, part in self.paired(step.sub_(changes.get(own, 0))):
+            view.add_(part)
 
 
 def _crowds_its_card(weights: Sequence[Tensor]) -> bool:
@@ -126,10 +153,12 @@ def _crowds_its_card(weights: Sequence[Tensor]) -> bool:
 class Exchange:
     """Only `receive` may be called from another thread."""
 
-    def __init__(self, rank: int, weights: Sequence[Tensor]) -> None:
+    def __init__(self, rank: int, weights: Sequence[Tensor], frozen: Mapping[str, Tensor]) -> None:
         on_host = _crowds_its_card(weights)
         self.fragments = [Fragment(views, on_host) for views in cut(weights)]
-        self._rank = rank
+        self._rank, self._frozen = rank, dict(frozen)
+        self._thawed: dict[str, list[Fragment]] = {}
+        self._thaws_on_host = _crowds_its_card([*weights, *frozen.values()])
         self._pieces: dict[int, deque[Piece]] = defaultdict(deque)  # Of the rounds to come.
         self._rounds = 0
         self._last_rounds = 0  # Those in which no rank was training any more.
@@ -140,6 +169,13 @@ class Exchange:
 
     def receive(self, rank: int, piece: Piece) -> None:
         self._pieces[rank].append(piece)
+
+    def thaw(self, name: str) -> list[Fragment]:
+        """Exchange a frozen weight from now on. Call before this rank changes it."""
+        if name not in self._thawed:
+            cuts = cut([self._frozen[name]])
+            self._thawed[name] = [Fragment(spans, self._thaws_on_host) for spans in cuts]
+        return self._thawed[name]
 
     def may_send(self) -> bool:
         in_flight = len(self._pieces[self._rank])
@@ -155,31 +191,37 @@ class Exchange:
     def next_piece(self, steps: int, age: int, is_last: bool) -> Piece:
         """For all other ranks. `steps` counts from the start of the pass."""
         own = self._pieces[self._rank]
-        fragment = self.fragments[(self._rounds + len(own)) % len(self.fragments)]
-        packed = pack(fragment.read().sub_(fragment.base.to(fragment.device))).cpu()
-        if not scales_of(packed).isfinite().all():
-            raise NotFinite
-        data = bytearray(len(packed))
-        torch.frombuffer(data, dtype=torch.uint8).copy_(packed)
-        own.append(Piece(steps - fragment.sent_at, age, is_last, data))
+        turn = (self._rounds + len(own)) % len(self.fragments)
+        fragment = self.fragments[turn]
+        # A thawed fragment's turn follows from its name, so the ranks need not agree when it began.
+        thawed = tuple(
+            (name, index, it.pack_change())
+            for name, fragments in self._thawed.items()
+            for index, it in enumerate(fragments)
+            if (zlib.crc32(name.encode()) + index) % len(self.fragments) == turn
+        )
+        own.append(Piece(steps - fragment.sent_at, age, is_last, fragment.pack_change(), thawed))
         fragment.sent_at = steps
         return own[-1]
 
     def complete_round(self, others: Collection[int]) -> None:
         fragment = self.fragments[self._rounds % len(self.fragments)]
         pieces = {rank: self._pieces[rank].popleft() for rank in sorted([self._rank, *others])}
-        changes = {rank: fragment.unpack(piece) for rank, piece in pieces.items()}
-        velocity = fragment.velocity.to(fragment.device)
-        steps = [piece.steps for piece in pieces.values()]
-        step = outer_step(list(changes.values()), steps, velocity, momentum_for(pieces.values()))
-        fragment.velocity.copy_(velocity)
-        fragment.base.add_(step.to(fragment.base.device))
-        for view, part in fragment.paired(step.sub_(changes[self._rank])):
-            view.add_(part)
+        sent: dict[Fragment, dict[int, bytearray]] = defaultdict(dict)
+        for rank, piece in pieces.items():
+            sent[fragment][rank] = piece.packed
+            for name, index, packed in piece.thawed:
+                sent[self.thaw(name)[index]][rank] = packed
+        for it, changes in sent.items():
+            it.merge(changes, pieces, self._rank)
         self._rounds += 1
         self._last_rounds += all(piece.is_last for piece in pieces.values())
 
     def return_to_base(self) -> None:
-        for fragment in self.fragments:
+        for fragment in chain(self.fragments, *self._thawed.values()):
             for view, part in fragment.paired(fragment.base):
                 view.copy_(part)
+
+    def free(self) -> None:
+        self.fragments.clear()
+        self._thawed.clear()

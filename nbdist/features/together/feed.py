@@ -48,6 +48,7 @@ class Feed:
             {_sampler_name(loader): self._requests},
             persistent_workers=loader.num_workers > 0,
             in_order=True,
+            generator=None,  # It would give every rank's workers the same seeds.
             _iterator=None,
         )
         self._batches: Iterator[Any] = iter(())

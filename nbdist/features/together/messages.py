@@ -3,16 +3,23 @@
 from msgspec import Struct
 
 Move = tuple[int, int, int]  # A batch, how often it has changed hands, and who holds it.
+Figures = dict[str, list[int | float]]  # By field, a figure for each item that was read.
 
 
 class Hello(Struct, frozen=True, tag="together.hello"):
     """What must be alike on all ranks before any of them takes a step."""
 
     model: list[str]  # A line for each weight and buffer.
-    frozen: int  # A checksum.
+    frozen: dict[str, int]  # A checksum of each frozen weight.
+    changed: list[str]  # The frozen weights that are not as the model's first pass found them.
+    scales: Figures  # Of quantized weights.
     loader: str
     subset: int  # A checksum of the indices that a split chose.
-    samples: list[float | None]  # A figure for some of the dataset's items; None if it varies.
+    samples: Figures  # Of some of the dataset's items.
+    # These may differ. They let every rank say, in the same words, whose state is replaced.
+    passes: int
+    tensors: int  # One checksum of all weights and buffers.
+    rates: str
 
 
 class Note(Struct, frozen=True, tag="together.note"):
@@ -32,6 +39,8 @@ class Piece(Struct, frozen=True, tag="together.piece"):
     age: int  # All the steps of its sender's optimizer, in this pass and earlier ones.
     is_last: bool  # It will take no further step.
     packed: bytearray
+    # Likewise for weights that were frozen at first: a name, which of its fragments, the change.
+    thawed: tuple[tuple[str, int, bytearray], ...] = ()
 
 
 class Account(Struct, frozen=True):
@@ -60,7 +69,7 @@ class Fill(Struct, frozen=True, tag="together.fill"):
     """The parts in which the receiver differed, exactly."""
 
     stage: int
-    parts: dict[str, bytes]
+    parts: dict[str, tuple[int, bytes]]  # With their checksums.
 
 
 class BreakOff(Struct, frozen=True, tag="together.break"):

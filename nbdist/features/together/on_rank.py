@@ -1,10 +1,11 @@
-"""`nbdist.together`, and the ways in which its loop can end."""
+"""`nbdist.together` and `nbdist.leads`, and the ways in which a pass's loop can end."""
 
 import _thread
+import contextlib
 import sys
 import time
 import weakref
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,27 +13,50 @@ import torch
 from torch.utils.data import DataLoader
 
 from nbdist.errors import CollectiveError, NbdistError, describe
+from nbdist.features.together import notices
 from nbdist.features.together.checks import check_arguments
 from nbdist.features.together.company import Company
 from nbdist.features.together.feed import Feed, list_batches
-from nbdist.features.together.one_pass import Pass, open_pass
+from nbdist.features.together.one_pass import Pass
+from nbdist.features.together.opening import open_pass
+from nbdist.features.together.progress import ProgressBar, take_over_tqdm
+from nbdist.features.together.randomness import own_draws
 from nbdist.features.together.trainee import Trainee
+from nbdist.features.together.unmerged import Unmerged, variables_of
 from nbdist.group.held_interrupts import held_interrupts
-from nbdist.group.post import Post
+from nbdist.group.post import Channel, Post
 from nbdist.group.solo import is_solo
+from nbdist.ranks import name_with_hosts
 
 if TYPE_CHECKING:  # `together` also works outside a rank, where its kernel is slow to import.
     from nbdist.rank.rank_host import RankHost
 
 _host: "RankHost | None" = None
-_unfinished: "weakref.WeakSet[Generator[Any, None, None]]" = weakref.WeakSet()
+_unfinished: "weakref.WeakSet[_Batches]" = weakref.WeakSet()
+_between_passes = contextlib.ExitStack()
 
 
 def install(host: "RankHost") -> None:
     global _host
     _host = host
     host.every(1, lambda: host.world.post.tick() if host.world else None)
-    host.shell.events.register("post_execute", _end_unfinished)
+    host.shell.events.register("post_execute", _end_cell)
+
+
+def leads() -> bool:
+    """True on one rank of the cell: the one that should save and log.
+
+    It is the lowest that has not left, so another takes over from a PC that is lost. Outside a
+    cluster it is true, and so it is under --solo, where each rank does a job of its own.
+
+        if nbdist.leads():
+            nbdist.save(model.state_dict(), "ckpt.pt")
+    """
+    if _host is None or is_solo():
+        return True
+    if world := _host.world:
+        return world.post.leads()
+    return _host.place.rank == min(_host.cell.ranks if _host.cell else [0])
 
 
 def together(
@@ -63,41 +87,48 @@ class _SharedLoader:
     def __init__(self, host: "RankHost", loader: DataLoader[Any], trained: tuple[Any, ...]) -> None:
         self._host, self._loader, self._trained = host, loader, trained
 
-    def __iter__(self) -> Iterator[Any]:
-        _end_unfinished()
-        batches = self._one_pass()
-        _unfinished.add(batches)
-        return batches
+    def __len__(self) -> int:
+        """The batches of all ranks."""
+        return len(self._loader)
 
-    def _one_pass(self) -> Generator[Any, None, None]:
+    def __iter__(self) -> Iterator[Any]:
+        _end_unfinished(displaced=True)
+        return _Batches(self._one_pass)
+
+    def _one_pass(self, tqdm: Any, variables: dict[str, Any]) -> Generator[Any, None, None]:
         began, world = time.perf_counter(), self._host.world
         assert world
         trainee, order = Trainee(*self._trained), list_batches(self._loader)
         company, deed = _gather(world.post, len(order)), "raised an error"
         trouble, cause = "", None
-        try:
-            open_pass(company, self._loader, order, trainee)
-            work = Pass(company, trainee, began)
-            feed = Feed.of(self._loader, order, company.coming)
+        with contextlib.ExitStack() as ending:
             try:
-                with trainee.optimizer.register_step_post_hook(work.count_step):
-                    yield from work.batches(feed)
-            except CollectiveError:
-                raise
-            except (GeneratorExit, Exception) as error:  # The loop's own, or the loader's.
-                cause = error
+                open_pass(company, self._loader, order, trainee)
+                ending.callback(trainee.end_pass)
+                work = Pass(company, trainee, Unmerged(trainee, variables), began)
+                variables.clear()
+                feed = Feed.of(self._loader, order, company.coming)
+                try:
+                    with own_draws(company.rank, trainee.earlier.count):
+                        yield from work.batches(feed, ProgressBar(len(order), leads, tqdm))
+                except CollectiveError:
+                    raise
+                except (GeneratorExit, Exception) as error:  # The loop's own, or the loader's.
+                    cause = error
+                finally:
+                    feed.close()
+                    del feed
+                _between_passes.enter_context(trainee.optimizer.register_step_post_hook(_say_late))
+                if isinstance(cause, GeneratorExit):
+                    deed = self._close_unheard(company, work)
+                    return
+                if cause:
+                    work.break_off()
+                trouble, deed = work.close(), ""
             finally:
-                feed.close()
-                del feed
-            if isinstance(cause, GeneratorExit):
-                deed = self._close_unheard(company, work)
-                return
-            if cause:
-                work.break_off()
-            trouble, deed = work.close(), ""
-        finally:
-            with held_interrupts, world.post.lock:
-                world.post.close(company.channel, deed)
+                with held_interrupts, world.post.lock:
+                    world.post.close(company.channel, deed)
+                _say_new_lead(company.channel)
         if cause or trouble:
             raise cause or NbdistError(trouble)
 
@@ -122,6 +153,62 @@ class _SharedLoader:
             _thread.interrupt_main()
 
 
+class _Batches:
+    """A pass's iterator. The pass begins when the loop asks for its first batch."""
+
+    def __init__(self, begin: Callable[[Any, dict[str, Any]], Generator[Any, None, None]]) -> None:
+        self._begin = begin
+        self._pass: Generator[Any, None, None] | None = None
+        self._is_over = self._is_displaced = False
+        _unfinished.add(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        if self._is_displaced:
+            raise NbdistError(
+                "nbdist.together runs one pass at a time, and another began before this one had "
+                "ended, as in `zip` or a nested loop. Give it one loader, and take the other's "
+                "batches from the plain loader: `zip(nbdist.together(...), other_loader)`."
+            )
+        if self._is_over:
+            raise StopIteration
+        if self._pass is None:
+            self._pass = self._begin(
+                take_over_tqdm(sys._getframe(1)), variables_of(sys._getframe(1))
+            )
+        try:
+            return next(self._pass)
+        except StopIteration:
+            self._is_over = True
+            raise
+
+    def close(self, displaced: bool = False) -> None:
+        self._is_displaced |= displaced and not self._is_over
+        self._is_over = True
+        if self._pass:
+            self._pass.close()
+
+
+def _say_new_lead(channel: Channel) -> None:
+    first, lowest = min(channel.ranks), min([channel.rank, *channel.others])
+    if lowest != first and (lowest != channel.rank or leads()):  # Or this rank was left behind.
+        notices.say(
+            f"Any saves and logs under `if rank == {first}` have stopped, because "
+            f"{name_with_hosts([first], channel.hosts)} has left. Under `if nbdist.leads()` they "
+            f"go on, on rank {lowest}."
+        )
+
+
+def _say_late(*_: object) -> None:
+    notices.say(
+        "The optimizer stepped after nbdist.together's pass had ended, so the ranks' weights may "
+        "differ until the next pass. Take each step before the loop asks for another batch, "
+        f"with no prefetcher around it. {notices.EXACT_REMEDY}"
+    )
+
+
 def _gather(post: Post, batches: int) -> Company:
     with held_interrupts, post.lock:
         channel = post.open("nbdist.together")
@@ -135,7 +222,13 @@ def _gather(post: Post, batches: int) -> Company:
     return company
 
 
-def _end_unfinished() -> None:
+def _end_unfinished(displaced: bool) -> None:
     """An iterator in a variable outlives its loop, and the other ranks would wait for it."""
     for batches in list(_unfinished):
-        batches.close()
+        batches.close(displaced)
+    _between_passes.close()
+
+
+def _end_cell() -> None:
+    _end_unfinished(displaced=False)
+    notices.end_cell()

@@ -1,62 +1,37 @@
-"""One pass on one rank, from the first comparison to equal weights, on the cell's thread."""
+"""One pass on one rank, from its first batch to equal weights, on the cell's thread."""
 
 import time
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
-from nbdist.errors import NbdistError
-from nbdist.features.together import checks
-from nbdist.features.together.company import CLOSING, OPENING, Company
+from nbdist.features.together.company import CLOSING, Company
 from nbdist.features.together.exchange import Exchange, NotFinite
 from nbdist.features.together.feed import Feed
 from nbdist.features.together.messages import Account, BreakOff
+from nbdist.features.together.progress import ProgressBar
 from nbdist.features.together.summary import describe_nan, summarize
-from nbdist.features.together.trainee import Part, Trainee
+from nbdist.features.together.trainee import Trainee
+from nbdist.features.together.unmerged import Unmerged
 from nbdist.group.held_interrupts import held_interrupts
-from nbdist.ranks import name_with_hosts
 
 _EXCHANGE_SHARE = 0.03  # Of a rank's time. On a fast link this sets the pace, not the link.
 _MOVES_PER_TURN = 6  # So that a fast rank's rounds never keep a slow one from its batches.
 
 
-def open_pass(company: Company, loader: DataLoader[Any], order: list[Any], it: Trainee) -> None:
-    """Afterwards all ranks have the same weights, and the same `order` of batches."""
-    hosts = company.channel.hosts
-    checks.compare(company.greet(checks.introduce(loader, len(order), it)), hosts)
-
-    def set_order(theirs: list[Any]) -> None:
-        order[:] = theirs
-
-    def parts() -> dict[str, Part]:
-        shuffled = Part(zlib.crc32(repr(order).encode()), lambda: order, set_order)
-        return it.tensor_parts() | {"the order": shuffled, "the history": it.history_part()}
-
-    passes, broken = it.passes, it.weight_not_finite()
-    claim = (not broken, passes, bool(it.optimizer.state))
-    source, accounts = company.agree(
-        OPENING, tuple(map(int, claim)), Account(not_finite=broken), parts
-    )
-    if accounts[source].not_finite:
-        raise NbdistError(
-            f"nbdist.together took no step: {describe_nan(accounts, hosts)}. "
-            "Load a checkpoint, or build the model again."
-        )
-    if broken:
-        it.clean_optimizer()
-    if broken or it.passes != passes:
-        print(f"Took the trained model from {name_with_hosts([source], hosts)}.")
-    it.begin_pass()
-
-
 class Pass:
-    def __init__(self, company: Company, trainee: Trainee, began: float) -> None:
+    def __init__(
+        self, company: Company, trainee: Trainee, unmerged: Unmerged, began: float
+    ) -> None:
         self._company, self._channel, self._dealer = company, company.channel, company.dealer
-        self._trainee, self._began = trainee, began
-        self._exchange = Exchange(company.rank, list(trainee.trained.values()))
+        self._trainee, self._unmerged, self._began = trainee, unmerged, began
+        self._exchange = Exchange(company.rank, list(trainee.trained.values()), trainee.frozen)
+        self._frozen_names = {id(weight): name for name, weight in trainee.frozen.items()}
         self._old_nans = trainee.buffers_with_nan()
         self._steps = self._steps_at_last_turn = 0
         self._exchange_seconds = 0.0
@@ -64,13 +39,35 @@ class Pass:
         self._broke_off = False
         company.start_work(self._exchange)
 
-    def count_step(self, *_: object) -> None:
-        self._steps += 1
-        self._trainee.count_step()
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._unmerged.before_step(optimizer)
+        for group in optimizer.param_groups if self._frozen_names else ():
+            for weight in group["params"]:
+                is_trained = weight.requires_grad or weight.grad is not None
+                if is_trained and (name := self._frozen_names.pop(id(weight), "")):
+                    self._exchange.thaw(name)
+                    del self._trainee.frozen[name]
 
-    def batches(self, feed: Feed) -> Iterator[Any]:
-        company, dealer = self._company, self._dealer
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._unmerged.after_step(optimizer)
+        if optimizer is self._trainee.optimizer:
+            self._steps += 1
+            self._trainee.count_step()
+
+    def batches(self, feed: Feed, bar: ProgressBar) -> Iterator[Any]:
+        try:
+            with (
+                register_optimizer_step_pre_hook(self._before_step),
+                register_optimizer_step_post_hook(self._after_step),
+            ):
+                yield from self._batches(feed, bar)
+        finally:
+            bar.close(len(self._dealer.done))
+
+    def _batches(self, feed: Feed, bar: ProgressBar) -> Iterator[Any]:
+        company, dealer, schedule = self._company, self._dealer, self._trainee.schedule
         while not (company.is_broken_off or dealer.is_over):
+            bar.update(len(dealer.done))
             with company.locked():
                 self._channel.raise_if_failed()
                 batch = dealer.begin(time.perf_counter())
@@ -79,24 +76,25 @@ class Pass:
                 company.wait(self._awaited_for_work)
                 continue
             data = feed.load(batch)
-            self._keep_schedule()
+            self._keep_schedule(is_over=False)
             try:
                 yield data
             finally:
+                schedule.finish_batch()
                 with company.locked():
-                    steps = self._trainee.own_scheduler_steps()
-                    company.tell(dealer.finish(time.perf_counter(), steps))
+                    company.tell(dealer.finish(time.perf_counter(), schedule.own_steps))
                     # A slow partner has less to tell, so less time is spent on hearing it.
                     share = _EXCHANGE_SHARE * min(dealer.help_for_the_fastest(), 1) ** 0.5
             del data
+            self._unmerged.finish_batch()
             if self._steps > self._steps_at_last_turn:  # Or a graph may still hold the weights.
                 self._steps_at_last_turn = self._steps
                 spare = share * (time.perf_counter() - self._began)
                 self._trade(is_last=False, starts=self._exchange_seconds < spare)
 
-    def _keep_schedule(self) -> None:
+    def _keep_schedule(self, is_over: bool) -> None:
         others = (it for rank, it in self._dealer.scheduled.items() if rank != self._company.rank)
-        self._trainee.step_scheduler_for_others(sum(others))
+        self._trainee.schedule.catch_up(sum(others), is_over)
 
     def _awaited_for_work(self) -> list[int]:
         dealer, others = self._dealer, self._channel.others
@@ -156,8 +154,9 @@ class Pass:
         if self._channel.others:
             with held_interrupts:
                 exchange.return_to_base()
-        exchange.fragments.clear()
-        self._keep_schedule()
+        exchange.free()
+        self._keep_schedule(is_over=True)
+        self._unmerged.check()
         new_nans = sorted(trainee.buffers_with_nan() - self._old_nans)
         not_finite = self._not_finite or next(iter(new_nans), "")
         seconds, taken = time.perf_counter() - self._began, self._dealer.taken
@@ -165,12 +164,9 @@ class Pass:
             taken, seconds, company.waited, self._broke_off, not_finite, company.gone_before
         )
         # The buffers to keep, such as batch statistics, are those that have seen the most data.
-        _, accounts = company.agree(
-            CLOSING,
-            (int(not new_nans), taken),
-            account,
-            lambda: trainee.tensor_parts() | {"the schedule": trainee.schedule_part()},
-        )
+        parts = trainee.tensor_parts() | {"the schedule": trainee.schedule_part()}
+        _, accounts, agreed = company.agree(CLOSING, (int(not new_nans), taken), account, parts)
+        trainee.earlier.after_last = agreed
         hosts = self._channel.hosts
         gone_before = set.intersection(*(set(it.gone_before) for it in accounts.values()))
         left = set(self._channel.ranks) - accounts.keys() - gone_before

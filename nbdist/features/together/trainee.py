@@ -1,23 +1,30 @@
 """The user's model, optimizer and scheduler, as parts that can be compared and copied exactly."""
 
+import contextlib
 import io
-import warnings
 import weakref
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nbdist.group.transport.staging import memory_of
+from nbdist.features.together.checksums import checksums
+from nbdist.features.together.schedule import Schedule
 
-_SAMPLED = 4096  # Values of each frozen weight. A frozen model can be too large to read each pass.
 _PER_DEVICE = ("fused", "foreach", "capturable")
-_SCHEDULED = ("lr", "momentum", "betas")
 
-_passes: weakref.WeakKeyDictionary[torch.nn.Module, int] = weakref.WeakKeyDictionary()
+
+@dataclass
+class _EarlierPasses:
+    count: int = 0  # A rank that joined since has begun fewer.
+    before_first: Mapping[str, int] = field(default_factory=dict)  # The tensors' checksums.
+    after_last: Mapping[str, int] = field(default_factory=dict)
+
+
+_earlier: weakref.WeakKeyDictionary[torch.nn.Module, _EarlierPasses] = weakref.WeakKeyDictionary()
 _ages: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
 
 
@@ -35,42 +42,29 @@ class Part(NamedTuple):
         self.put(torch.load(io.BytesIO(data), map_location="cpu", weights_only=False))
 
 
-def checksum(tensor: Tensor) -> int:
-    return zlib.crc32(memory_of(tensor.detach().cpu().contiguous()))
+def _put_tensor(tensor: Tensor, value: Tensor) -> None:
+    if tensor.shape != value.shape:  # An observer's buffers grow as it sees data.
+        tensor.resize_(value.shape)
+    tensor.detach().copy_(value)
 
 
-def sampled_checksum(tensor: Tensor) -> int:
-    return checksum(tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLED | 1])
-
-
-def _tensor_part(tensor: Tensor, measure: Callable[[Tensor], int]) -> Part:
-    def put(value: Tensor) -> None:
-        if tensor.shape != value.shape:  # An observer's buffers grow as it sees data.
-            tensor.resize_(value.shape)
-        tensor.detach().copy_(value)
-
-    return Part(measure(tensor), partial(tensor.detach().to, "cpu", copy=True), put)
-
-
-def position_of(scheduler: Any) -> int | None:
-    """How often it has been stepped. A ChainedScheduler leaves the counting to its members."""
-    counting = [scheduler, *getattr(scheduler, "_schedulers", ())]
-    return next((it.last_epoch for it in counting if hasattr(it, "last_epoch")), None)
+def changed_since(before: Mapping[str, int], parts: Mapping[str, Part]) -> set[str]:
+    return {
+        name for name, part in parts.items() if before.get(name, part.checksum) != part.checksum
+    }
 
 
 class Trainee:
     def __init__(self, model: torch.nn.Module, optimizer: Any, scheduler: Any) -> None:
         self.model: torch.nn.Module = getattr(model, "_orig_mod", model)  # Under torch.compile.
-        self.optimizer, self.scheduler = optimizer, scheduler
-        weights = {_plain(name): weight for name, weight in self.model.named_parameters()}
-        self.trained = {name: it for name, it in weights.items() if it.requires_grad}
-        self.frozen = {name: it for name, it in weights.items() if not it.requires_grad}
-        self._first_position = self._steps_for_others = 0
+        self.optimizer, self.schedule = optimizer, Schedule(optimizer, scheduler)
+        self.earlier = _earlier.setdefault(self.model, _EarlierPasses())
+        self.weights = {_plain(name): weight for name, weight in self.model.named_parameters()}
+        self.frozen = {name: it for name, it in self.weights.items() if not it.requires_grad}
 
     @property
-    def passes(self) -> int:
-        """How many this model has begun. A rank that joined since has fewer."""
-        return _passes.get(self.model, 0)
+    def trained(self) -> dict[str, Tensor]:
+        return {name: it for name, it in self.weights.items() if name not in self.frozen}
 
     @property
     def age(self) -> int:
@@ -80,9 +74,20 @@ class Trainee:
     def count_step(self) -> None:
         _ages[self.optimizer] = self.age + 1
 
-    def begin_pass(self) -> None:
-        _passes[self.model] = self.passes + 1
-        self._first_position = position_of(self.scheduler) or 0
+    def keep_frozen(self, names: Collection[str]) -> None:
+        self.frozen = {name: it for name, it in self.frozen.items() if name in names}
+
+    def begin_pass(self, agreed: Mapping[str, int]) -> None:
+        self.earlier.count += 1
+        self.earlier.before_first = self.earlier.before_first or agreed
+        self.earlier.after_last = {}
+        self.schedule.begin_pass()
+
+    def end_pass(self) -> None:
+        """After Stop too, so that the next pass can tell which rank changed its model since."""
+        if not self.earlier.after_last:
+            with contextlib.suppress(RuntimeError):  # A broken card must not hide the first error.
+                self.earlier.after_last = checksums(self.weights | self.buffers())
 
     def buffers(self) -> dict[str, Tensor]:
         """Those that a checkpoint would hold. The others are caches."""
@@ -90,63 +95,34 @@ class Trainee:
         return {_plain(name): it for name, it in self.model.named_buffers() if name in saved}
 
     def tensor_parts(self) -> dict[str, Part]:
-        whole = self.trained | self.buffers()
-        parts = {name: _tensor_part(it, checksum) for name, it in whole.items()}
-        return parts | {
-            name: _tensor_part(it, sampled_checksum) for name, it in self.frozen.items()
+        tensors = self.weights | self.buffers()
+        sums = checksums(tensors)
+        return {
+            name: Part(
+                sums[name], partial(it.detach().to, "cpu", copy=True), partial(_put_tensor, it)
+            )
+            for name, it in tensors.items()
         }
 
     def history_part(self) -> Part:
         """All else that a newcomer lacks. Each rank's optimizer is its own after that."""
 
         def get() -> tuple[Any, ...]:
-            kind = type(self.optimizer).__name__
-            return self.passes, kind, self.optimizer.state_dict(), self._schedule()
+            return self.earlier.count, type(self.optimizer).__name__, self.optimizer.state_dict()
 
         def put(history: tuple[Any, ...]) -> None:
-            _passes[self.model], kind, state, schedule = history
+            self.earlier.count, kind, state = history
             if kind == type(self.optimizer).__name__:
                 for theirs, own in zip(
                     state["param_groups"], self.optimizer.param_groups, strict=False
                 ):
                     theirs.update({key: own[key] for key in _PER_DEVICE if key in own})
                 self.optimizer.load_state_dict(state)
-            self._set_schedule(schedule)
 
-        return Part(self.passes, get, put)
+        return Part(self.earlier.count, get, put)
 
     def schedule_part(self) -> Part:
-        """It differs only if a leaver's last news reached some ranks."""
-        return Part(position_of(self.scheduler) or 0, self._schedule, self._set_schedule)
-
-    def _schedule(self) -> tuple[Any, list[Any]] | None:
-        groups = self.optimizer.param_groups
-        settings = [{key: it[key] for key in _SCHEDULED if key in it} for it in groups]
-        return (self.scheduler.state_dict(), settings) if self.scheduler else None
-
-    def _set_schedule(self, schedule: tuple[Any, list[Any]] | None) -> None:
-        if schedule:
-            self.scheduler.load_state_dict(schedule[0])
-            for group, settings in zip(self.optimizer.param_groups, schedule[1], strict=True):
-                for key in settings.keys() & group.keys():
-                    if isinstance(group[key], Tensor):
-                        group[key].fill_(float(settings[key]))
-                    else:
-                        group[key] = settings[key]
-
-    def own_scheduler_steps(self) -> int:
-        if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-            return 0  # Its steps need their rank's loss.
-        return (position_of(self.scheduler) or 0) - self._first_position - self._steps_for_others
-
-    def step_scheduler_for_others(self, total: int) -> None:
-        if self._steps_for_others >= total:
-            return
-        with warnings.catch_warnings():  # This rank's optimizer may have yet to step.
-            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            while self._steps_for_others < total:
-                self.scheduler.step()
-                self._steps_for_others += 1
+        return Part(self.schedule.checksum(), self.schedule.get, self.schedule.put)
 
     def weight_not_finite(self) -> str:
         return next((name for name, it in self.trained.items() if not it.isfinite().all()), "")
