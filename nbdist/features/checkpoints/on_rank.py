@@ -48,7 +48,7 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
     Returns once it is on this machine's disk, where it waits if the notebook is away. Tensors are
     saved as CPU tensors. Outside a rank, `path` is simply written here.
 
-        if rank == 0:
+        if nbdist.leads():
             nbdist.save(model.state_dict(), "ckpt.pt")
     """
     if not isinstance(path, str | os.PathLike):
