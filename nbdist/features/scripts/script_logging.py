@@ -6,24 +6,26 @@ import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any
-from unittest.mock import patch
+
+from nbdist.patches import Patches
 
 
 @contextlib.contextmanager
 def temporary_log_handlers() -> Iterator[None]:
     """A module that adds one as it is imported keeps it while loaded: it will not add it again."""
     added: list[tuple[logging.Logger, logging.Handler, dict[str, Any]]] = []
-    plain_add = logging.Logger.addHandler
 
     def add_handler(logger: logging.Logger, hdlr: logging.Handler) -> None:
         if hdlr not in logger.handlers:
             added.append((logger, hdlr, _running_module()))
         plain_add(logger, hdlr)
 
+    patches = Patches()
+    plain_add = patches.set(logging.Logger, "addHandler", add_handler)
     try:
-        with patch.object(logging.Logger, "addHandler", add_handler):
-            yield
+        yield
     finally:
+        patches.close()
         for logger, handler, module in added:
             loaded = sys.modules.get(module.get("__name__", ""))
             if getattr(loaded, "__dict__", None) is not module:
