@@ -80,6 +80,7 @@ class Cluster:
 
         self._session = Session.start(settings, screen, timeout, install)
         self._host = self._session.host
+        self._sharing.resume()
 
     def __enter__(self) -> Self:
         return self
@@ -210,6 +211,7 @@ class Cluster:
 
     def shutdown(self) -> None:
         """End the ranks and free the ports. Remote workers go back to waiting."""
+        self._sharing.forget()
         self._session.shutdown()
 
 

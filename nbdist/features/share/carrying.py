@@ -1,20 +1,24 @@
 """Taking one copy's news to another, however the two are reached."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
+
+from msgspec.structs import replace
 
 from nbdist.disk.copying import Pulse
 from nbdist.features.share import messages as m
 from nbdist.features.share.folder_copy import Copy
 from nbdist.features.share.receiving import Receiver
-from nbdist.features.share.rule import Version
+from nbdist.features.share.rule import Version, in_order_of_deletion, removed_folder
 from nbdist.protocol.encoding import Request
 
 R = TypeVar("R")
 
 _PAGE = 1000
 _LEAST_BYTES = 4096  # What a span counts for, however small.
+_CLOCK_READINGS = 5
 
 
 class Side(Protocol):
@@ -33,10 +37,14 @@ class Desk:
                 return self.copy.scan(self._pulse, amid_writes)
             case m.ListChanges(_, since):
                 return self.copy.changes(since, self._pulse)
+            case m.ReadClock():
+                return time.time_ns()
             case m.MatchBeginnings(_, wants):
-                return [self.copy.common_beginning(want, self._pulse) for want in wants]
+                with self.copy.turn(self._pulse):
+                    return [self.copy.common_beginning(want, self._pulse) for want in wants]
             case m.Read(_, spans):
-                return [self.copy.read(span) for span in spans]
+                with self.copy.turn(self._pulse):
+                    return [self.copy.read(span) for span in spans]
             case m.Consider(_, versions):
                 return self.receiver.consider(versions)
             case m.Write(_, spans, data):
@@ -62,6 +70,8 @@ class Carriage:
     problems: dict[str, str] = field(default_factory=dict)
     refused: list[str] = field(default_factory=list)
     lacks_files: bool = False  # Some problem is worse than a file that would not be deleted.
+    waits: bool = False  # A program has a file open, so its news is to be offered again.
+    has_news: bool = False  # The target made changes of its own.
 
     def carry(self, since: int) -> int:
         """Returns the source's serial up to which the target is in step."""
@@ -73,7 +83,7 @@ class Carriage:
         # Folders, then files as they were written, and only then what these may have replaced.
         present = [it for it in versions if it.digest is not None]
         present.sort(key=lambda it: (1, it.modified) if it.digest else (0, len(it.path)))
-        deleted = sorted((it for it in versions if it.digest is None), key=lambda it: -len(it.path))
+        deleted = in_order_of_deletion([it for it in versions if it.digest is None])
         self._offer(present)
         blocked = [it for it in present if it.path in self.problems]
         if blocked:  # Only a deletion that may be in the way of a file goes ahead of it.
@@ -83,8 +93,19 @@ class Carriage:
             self._offer(blocked)
         self.lacks_files = bool(self.problems)
         if not self.lacks_files:
-            self._offer(deleted)
-        return since if self.problems else changes.until
+            self._offer(self._on_targets_clock(deleted))
+        return since if self.problems or self.waits else changes.until
+
+    def _on_targets_clock(self, deleted: list[Version]) -> list[Version]:
+        """The target is asked first, so a delay makes a removal seem earlier, and take less."""
+        if not any(map(removed_folder, deleted)):
+            return deleted
+        ask = m.ReadClock(self.share)
+        offset = max(self.target(ask) - self.source(ask) for _ in range(_CLOCK_READINGS))
+        return [
+            replace(it, modified=it.modified + offset) if removed_folder(it) else it
+            for it in deleted
+        ]
 
     def _offer(self, versions: list[Version]) -> None:
         wants, starts = [], []
@@ -122,6 +143,8 @@ class Carriage:
         self.notes += receipt.notes
         self.problems |= receipt.problems
         self.refused += receipt.refused
+        self.waits |= bool(receipt.waiting)
+        self.has_news |= receipt.has_news
         return receipt.wants
 
 

@@ -3,58 +3,74 @@
 import contextlib
 import itertools
 import os
-import sys
 import time
 import unicodedata
-import zipfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
+
+from msgspec.structs import replace
 
 from nbdist.disk.copying import Pulse, explained, hash_stream
 from nbdist.disk.leaving_out import is_clutter
 from nbdist.errors import NbdistError
 from nbdist.features.share import messages as m
-from nbdist.features.share.ledger import Holding, Ledger, Stamp
-from nbdist.features.share.rule import LAPTOP, Version, advanced, key_of
-from nbdist.features.share.survey import Survey, stamp_at, stamp_of
+from nbdist.features.share import rule
+from nbdist.features.share.describing import QUIET, Describer
+from nbdist.features.share.file_events import FileEvents
+from nbdist.features.share.ledger import Holding, Ledger
+from nbdist.features.share.open_files import OpenFiles, without_length_limit
+from nbdist.features.share.rule import LAPTOP, Version, key_of
+from nbdist.features.share.survey import Survey, has_journal, stamp_at
 from nbdist.machine.folders import config_folder, log_folder
 from nbdist.wording import first_few
 
 _PAGE = 1000
-_SECOND = 10**9
-_TICK = _SECOND // 40  # Two writes this close together may leave the same stamp.
-_QUIET = 3 * _SECOND // 2  # A file that has rested so long is taken to be whole.
-_TRICKLE_BYTES = 2**20  # A log grows by less between two scans, and a checkpoint by more.
 
 
 class Copy:
     def __init__(self, site: m.Site) -> None:
-        self.site, self.folder, self.ledger = site, Path(site.folder), Ledger(Path(site.ledger))
+        self.site, self.ledger, folder = site, Ledger(Path(site.ledger)), Path(site.folder)
+        self.folder = without_length_limit(folder)
+        self.events, self.open_files = FileEvents(site.ledger), OpenFiles()
         ours = [it.resolve() for it in (config_folder(), log_folder())]  # Keys are among them.
-        inner = [it.relative_to(self.folder) for it in ours if it.is_relative_to(self.folder)]
+        inner = [it.relative_to(folder) for it in ours if it.is_relative_to(folder)]
         self.without = [*site.without, *(it.as_posix() for it in inner)]
         self._survey = Survey(self.folder, self.without, self._leave_out)
+        self._describer = Describer(self.folder, site.ledger, self.open_files)
         self._left_out: set[str] = set()
         self._unsaid: dict[str, list[str]] = {}  # What was left out, by the reason.
         self._unsettled: dict[str, int] = {}  # Sizes of the files being written at the last scan.
+        self.held_back: dict[str, bytes | None] = {}  # By path: a digest that found it open.
         self._count = 0, 0  # A serial, and the number of files then.
         self._drive = self._find_drive()
 
     def shown(self, path: str) -> str:
         return path if self.site.name == "." else f"{self.site.name}/{path}"
 
+    @contextlib.contextmanager
+    def turn(self, pulse: Pulse) -> Iterator[None]:
+        """The share opens files only in its turn, so any other that is open is a program's."""
+        with self.ledger.turn(pulse):
+            self.open_files.forget()
+            yield
+
     def open(self, pulse: Pulse, *, laptop: bool, trusted: bool) -> None:
         """Unless `trusted`, what happened here since the last scan replaces and deletes nothing."""
         ledger = self.ledger
-        with explained("make the folder", self.folder):
+        with explained("make the folder", self.site.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             is_bare = all(map(is_clutter, os.listdir(self.folder)))  # As a mount point may be.
         self._drive = self._find_drive()
         with ledger.turn(pulse):
             if not (trusted and ledger.copy) or (is_bare and ledger.stamps):
                 found = self._survey.stamps(pulse)
+                removed = tuple(it.path for it in self.events.all("removed"))
                 for path, _ in ledger.stamps.items() - found.items():
-                    ledger.forget(key_of(path))
+                    if path in found or not path.startswith(removed):
+                        ledger.forget(key_of(path))
                 ledger.rename_copy(LAPTOP if laptop else "")
+                self.events.begin()
 
     def check_drive(self) -> None:
         """The files of a drive that was unplugged look deleted. Needs the ledger's turn."""
@@ -66,8 +82,8 @@ class Copy:
         is_back = any((stamp_at(self.folder, path) or ())[:2] == it[:2] for path, it in files)
         if files and not is_back:
             raise NbdistError(
-                f"{self.folder} is gone, or its drive is, and the other copies keep their files: "
-                "bring it back, or stop the share and begin it again."
+                f"{self.site.folder} is gone, or its drive is, and the other copies keep their "
+                "files: bring it back, or stop the share and begin it again."
             )
         self._drive = drive
 
@@ -87,46 +103,53 @@ class Copy:
 
     def scan(self, pulse: Pulse, amid_writes: bool = False) -> m.State:
         ledger = self.ledger
-        with ledger.turn(pulse):
-            found = self._survey.stamps(pulse)
-            if found != ledger.stamps:
-                self.check_drive()
-                self._note_changes(found, pulse, amid_writes)
+        with self.turn(pulse):
+            if self.note_changes(pulse, amid_writes):
+                self.note_removals(amid_writes)
+            for path, _ in [] if amid_writes else self.events.all("named"):
+                if not self.open_files.is_open(self.folder / path):  # Its next wait is news.
+                    self.events.drop("named", path)
             if self._count[0] != ledger.serial:
                 self._count = ledger.serial, sum(map(bool, ledger.stamps.values()))
             unsaid, self._unsaid = self._unsaid, {}
             notes = [f"Not shared: {first_few(paths)}. {why}" for why, paths in unsaid.items()]
             return m.State(ledger.copy, ledger.serial, self._count[1], notes)
 
-    def _note_changes(self, found: dict[str, Stamp], pulse: Pulse, amid_writes: bool) -> None:
-        ledger, unsettled, waiting = self.ledger, {}, False
-        for path in [path for path, stamp in found.items() if ledger.stamps.get(path) != stamp]:
-            stamp, held = found[path], ledger.holdings.get(key_of(path))
+    def note_changes(self, pulse: Pulse, amid_writes: bool = False, folder: str = "") -> bool:
+        """False if deletions wait for a file that is being written. Needs the ledger's turn."""
+        ledger, found = self.ledger, self._survey.stamps(pulse)
+        if has_changed := found != ledger.stamps:
+            self.check_drive()
+        mapped = set() if amid_writes else {key_of(it.path) for it in self.events.all("mapped")}
+        if not (has_changed or mapped):
+            return True
+        unsettled, waiting = dict[str, int](), False
+        for path, stamp in found.items():
+            unchanged = ledger.stamps.get(path) == stamp and not (mapped and key_of(path) in mapped)
+            if unchanged or not key_of(path).startswith(key_of(folder)):
+                continue
+            held = ledger.holdings.get(key_of(path))
             if held and held.stamp is not None and held.path != path and held.path in found:
                 self._leave_out(path, f"Windows and macOS take it for {held.path}: rename one.")
                 continue
-            if amid_writes and stamp and not self._looks_whole(path, stamp):
-                unsettled[path] = stamp[0]
-                if not self._is_log(path, stamp):
-                    waiting = True
+            if amid_writes and stamp and not self._describer.looks_whole(path, stamp):
+                size, last_size = unsettled.setdefault(path, stamp[0]), self._unsettled.get(path)
+                if not self._describer.is_log(path, size, last_size):
+                    waiting |= not self._describer.is_status_file(path, size, last_size)
                     continue
+            if amid_writes and rule.is_laptops_own(path) and not ledger.copy.startswith(LAPTOP):
+                continue  # The laptop would refuse it, and most are libraries' temporary files.
             try:
                 self.note(path, pulse)
             except OSError as error:
-                self._leave_out(path, f"It cannot be read ({error.strerror}).")
+                if not amid_writes and os.path.lexists(self.folder / path):
+                    self._leave_out(path, f"It cannot be read ({error.strerror}).")
         self._unsettled = unsettled
         if not waiting:  # An old checkpoint stays until the one that replaces it is whole.
             for path in ledger.stamps.keys() - found.keys():
-                self._note_absence(path, pulse)
-
-    def _looks_whole(self, path: str, stamp: Stamp) -> bool:
-        return abs(time.time_ns() - stamp[1]) > _QUIET and not _is_cut_archive(self.folder / path)
-
-    def _is_log(self, path: str, stamp: Stamp) -> bool:
-        """Such a file never rests, and any beginning of it is of use."""
-        before = self._unsettled.get(path)
-        trickles = before is not None and stamp[0] > 0 and abs(stamp[0] - before) < _TRICKLE_BYTES
-        return trickles and not _is_cut_archive(self.folder / path)
+                if key_of(path).startswith(key_of(folder)):
+                    self._note_absence(path, pulse)
+        return not waiting
 
     def _note_absence(self, path: str, pulse: Pulse) -> None:
         with contextlib.suppress(OSError):
@@ -135,41 +158,78 @@ class Copy:
                 return
         self.ledger.put(Holding(self.ledger.holdings[key_of(path)].version, path, None))
 
+    def note_removals(self, amid_writes: bool) -> None:
+        """Tell of the folders that ranks here removed or renamed. Needs the ledger's turn."""
+        ledger = self.ledger
+        renamed, removed = self.events.all("renamed"), self.events.all("removed")
+        for moved, (path, when) in [(True, it) for it in renamed] + [(False, it) for it in removed]:
+            if amid_writes and (self.folder / path).is_dir() and time.time_ns() - when < QUIET:
+                continue  # The event comes before the deed.
+            name = unicodedata.normalize("NFC", path)
+            news = rule.removal(name, ledger.copy, when, moved)
+            ledger.put(Holding(news, news.path, None))
+            for held in ledger.inside(path):
+                if stamp_at(self.folder, held.path) is not None:
+                    self.renew(held)
+            self.events.drop("renamed" if moved else "removed", path, when)
+
     def note(self, path: str, pulse: Pulse) -> Holding | None:
         """Bring the ledger's entry up to date with the disk. Needs the ledger's turn."""
-        held, stamp = self.ledger.holdings.get(key_of(path)), stamp_at(self.folder, path)
-        before = held.version if held else None
-        if stamp is None and not (before and before.digest is not None):
+        ledger, place = self.ledger, self.folder / path
+        held, stamp = ledger.holdings.get(key_of(path)), stamp_at(self.folder, path)
+        is_known_gone = held is None or (held.version.digest is None and held.stamp is None)
+        if stamp is None and is_known_gone:
             return held
-        if held and stamp is not None and (held.path, held.stamp) == (path, stamp):
+        mapped = self.events.time_of("mapped", path) if held and held.stamp else 0
+        if held and stamp is not None and (held.path, held.stamp) == (path, stamp) and not mapped:
             return held
-        clock = advanced(before, self.ledger.copy, time.time_ns() // 10**6)
-        name = unicodedata.normalize("NFC", path)
-        if stamp is None:
-            version = Version(name, clock)
-        elif path.endswith("/"):
-            version = Version(name, clock, b"", 0, os.stat(self.folder / path).st_mtime_ns)
-        else:
-            stamp, version = self._describe(path, Version(name, clock), stamp, pulse)
-        if held and held.path == path and held.version.digest == version.digest:
-            version = held.version
-        self.ledger.put(holding := Holding(version, path, stamp))
+        is_unmapped = mapped and not self.open_files.is_open(place)  # Asked before it is read.
+        version = Version(unicodedata.normalize("NFC", path), self._next_clock(path))
+        if stamp:
+            stamp, version = self._describer.describe(path, version, stamp, pulse)
+        elif stamp is not None:
+            version = replace(version, digest=b"", modified=os.stat(place).st_mtime_ns)
+        elif held and not self._went_with_folder(held):
+            version = replace(version, modified=time.time_ns())  # It may only have moved.
+        if is_unmapped:
+            self.events.drop("mapped", path, mapped)
+        if held and has_journal(held.stamp) and not has_journal(stamp):
+            self._describer.drop_snapshot(path)
+        if held and _is_unchanged(held, Holding(version, path, stamp)):
+            ledger.put(holding := replace(held, stamp=stamp))
+            return holding
+        ledger.put(holding := Holding(version, path, stamp, own=True))
+        if stamp is not None:
+            self.keep_folders_of(path)
         return holding
 
-    def _describe(
-        self, path: str, blank: Version, seen: Stamp, pulse: Pulse
-    ) -> tuple[Stamp, Version]:
-        if 0 <= (age := time.time_ns() - seen[1]) < _TICK:
-            time.sleep((_TICK - age) / _SECOND)
-        facts = os.stat(self.folder / path)
-        stamp, size, modified = stamp_of(facts), facts.st_size, facts.st_mtime_ns
-        coarse = modified % _SECOND == 0 and abs(time.time_ns() - modified) < 3 * _SECOND
-        with open(self.folder / path, "rb") as file:
-            digest = hash_stream(file, size, pulse)
-        executable = sys.platform != "win32" and bool(facts.st_mode & 0o100)
-        version = Version(blank.path, blank.clock, digest, size, modified, executable)
-        # A drive that counts whole seconds hides a second write, so such a file is read again.
-        return (*stamp, 0) if coarse else stamp, version
+    def _next_clock(self, path: str) -> rule.Clock:
+        held = self.ledger.holdings.get(key_of(path))
+        before = held.version if held else None
+        clock = rule.advanced(before, self.ledger.copy, time.time_ns() // 10**6)
+        return rule.merged(clock, self.ledger.removals_over(path))
+
+    def _went_with_folder(self, held: Holding) -> bool:
+        if not rule.outlives(held.version, self.ledger.removals_over(held.path)):
+            return True
+        when, folders = self.events.time_of, rule.folders_above(held.path)
+        return any(when("removed", it) or when("renamed", it) for it in folders)
+
+    def renew(self, held: Holding) -> None:
+        """Make it outlive its own deletion elsewhere, and the known removals of its folders."""
+        digest = held.version.digest or b""
+        version = replace(held.version, clock=self._next_clock(held.path), digest=digest)
+        self.ledger.put(replace(held, version=version))
+
+    def is_left_over(self, held: Holding) -> bool:
+        """Whether it is a deleted folder, which is here only for the files that are still in it."""
+        removals = self.ledger.removals_over(held.path) if held.stamp == () else None
+        return removals is not None and not rule.outlives(held.version, removals)
+
+    def keep_folders_of(self, path: str) -> None:
+        for folder in rule.folders_above(path):
+            if (held := self.ledger.holdings.get(key_of(folder))) and self.is_left_over(held):
+                self.renew(held)
 
     def _leave_out(self, path: str, why: str) -> None:
         if path not in self._left_out:
@@ -185,37 +245,39 @@ class Copy:
         return m.Changes(told, until, complete)
 
     def common_beginning(self, want: m.Want, pulse: Pulse) -> int:
+        """This and `read` need the ledger's turn."""
         if want.held:
-            with contextlib.suppress(OSError), open(self._place_of(want.version), "rb") as file:
+            with contextlib.suppress(OSError), self._open(want.version) as file:
                 if hash_stream(file, want.held.size, pulse) == want.held.digest:
                     return want.held.size
         return 0
 
     def read(self, span: m.Span) -> bytes | None:
-        # Opened each time: on Windows, an open file cannot be replaced by the code that writes it.
         try:
-            with open(self._place_of(span.version), "rb") as file:
+            with self._open(span.version) as file:
                 file.seek(span.offset)
                 data = file.read(span.length)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
         except OSError as error:
+            if not os.path.isfile(self.folder / span.version.path):  # Windows is deleting it.
+                return None
             raise NbdistError(
                 f"Cannot read {self.shown(span.version.path)} ({error.strerror}): "
                 "check its permissions, and that no program holds it open."
             ) from None
         return data if len(data) == span.length else None
 
-    def _place_of(self, version: Version) -> Path:
+    def _open(self, version: Version) -> BinaryIO:
         """Only what the share itself has listed, whatever is asked for."""
         held = self.ledger.holdings.get(key_of(version.path))
         if held is None or not held.stamp:
             raise FileNotFoundError(version.path)
-        return self.folder / held.path
+        return self._describer.content(held.path, held.stamp)
 
 
-def _is_cut_archive(file: Path) -> bool:
-    """As the file of a torch.save that has not ended is."""
-    with contextlib.suppress(OSError), open(file, "rb") as stream:
-        return stream.read(4) == b"PK\x03\x04" and not zipfile.is_zipfile(stream)
-    return False
+def _is_unchanged(old: Holding, new: Holding) -> bool:
+    """Writing the same bytes again is a change: it outlives a deletion that was made elsewhere."""
+    if (old.path, old.version.digest) != (new.path, new.version.digest) or new.stamp == ():
+        return False
+    return not (old.stamp and new.stamp) or has_journal(old.stamp) or old.stamp[1] == new.stamp[1]

@@ -21,7 +21,7 @@ from nbdist.protocol.encoding import Request
 from nbdist.ranks import name_with_hosts
 from nbdist.wording import first_few
 
-_PASSES = 3  # The second spreads the versions that were set aside in the first.
+_PASSES = 4  # Each spreads what the receivers themselves changed in the one before.
 
 # By path from the working folder: the place on the laptop, and the digest.
 Modules = Mapping[str, tuple[Path, bytes | None]]
@@ -47,6 +47,8 @@ class Round:
     on_progress: Callable[[int, int], object] = lambda done, total: None
     sent: int = 0
     fetched: int = 0
+    has_news: bool = False  # A receiver made changes of its own in this pass.
+    laptop_lags: bool = False  # It could not take all that the machines have.
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # Said again until they are mended.
     failures: dict[MemberId | None, str] = field(default_factory=dict)  # Copies that were missed.
@@ -81,9 +83,9 @@ class Share:
         try:
             laptop, machines = self._scan(trip)
             for _ in range(_PASSES):
-                set_aside = len(trip.notes)
+                trip.has_news = False
                 self._pass(trip, laptop, machines)
-                if len(trip.notes) == set_aside:
+                if not trip.has_news:
                     break
                 for stop in machines:
                     stop.state.serial = sys.maxsize  # Unknown, until its next scan.
@@ -168,8 +170,9 @@ class Share:
         for machine in machines:
             if machine.member and machine.member.id in trip.updated:
                 trip.sent += self._carry(trip, laptop, machine)
-                # What the laptop may not hold goes straight from one machine to another.
-                if self._withheld and not works_in(machine.member, self._host.folder):
+                # What the laptop may not or cannot hold goes straight from one machine to another.
+                is_lacking = self._withheld or trip.laptop_lags
+                if is_lacking and not works_in(machine.member, self._host.folder):
                     for other in machines:
                         self._carry(trip, other, machine)
 
@@ -184,6 +187,8 @@ class Share:
             self._heard[pair] = carriage.carry(since)
         except NbdistError as error:
             trip.failures[members[0]] = str(error)
+        trip.has_news |= carriage.has_news
+        trip.laptop_lags |= target.member is None and bool(carriage.problems or carriage.waits)
         trip.notes += [f"On {target.who}: {note}" for note in carriage.notes]
         trip.problems += [f"On {target.who}: {it}" for it in list(carriage.problems.values())[:3]]
         files = [it for it in carriage.refused if it not in self._withheld and it[-1] != "/"]

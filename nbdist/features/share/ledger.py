@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from nbdist.disk.copying import Pulse
 from nbdist.errors import NbdistError
-from nbdist.features.share.rule import Version, key_of
+from nbdist.features.share.rule import Clock, Version, folders_above, key_of, merged, removed_folder
 from nbdist.machine.folders import config_folder
 
 FORMAT = 1
@@ -27,6 +27,7 @@ class Holding(Struct, array_like=True, frozen=True):
     version: Version
     path: str  # As this disk spells it.
     stamp: Stamp | None  # None if it is deleted, or out of the share's sight.
+    own: bool = False  # A program on this machine wrote it.
 
 
 _decode = msgspec.msgpack.Decoder(Holding | None).decode
@@ -47,7 +48,8 @@ class Ledger:
         self.holdings: dict[str, Holding] = {}  # By key, in the order of their changes.
         self.stamps: dict[str, Stamp] = {}  # By path, of all that is in sight.
         self._serials: dict[str, int] = {}
-        self._file, self._lock = file, threading.Lock()
+        self._removals: dict[str, Clock] = {}  # By the folder's key.
+        self._file, self._lock = file, threading.RLock()
         self._database: sqlite3.Connection | None = None
 
     def close(self) -> None:
@@ -60,6 +62,9 @@ class Ledger:
         try:
             with self._lock:
                 database = self._connect()
+                if database.in_transaction:  # This thread has the turn already.
+                    yield
+                    return
                 try:
                     while not _unless_busy(database, "BEGIN IMMEDIATE"):
                         pulse()
@@ -108,6 +113,15 @@ class Ledger:
     def forget(self, key: str) -> None:
         self._write(key, None)
 
+    def removals_over(self, path: str) -> Clock:
+        return merged(*(self._removals.get(it, {}) for it in folders_above(key_of(path))))
+
+    def inside(self, folder: str) -> list[Holding]:
+        """What is in sight there, with the folder itself."""
+        start = key_of(folder)
+        found = (it for key, it in self.holdings.items() if key.startswith(start))
+        return [it for it in found if it.stamp is not None]
+
     def since(self, serial: int) -> Iterator[tuple[int, Holding]]:
         if serial < self.serial:
             for key, holding in self.holdings.items():
@@ -126,6 +140,10 @@ class Ledger:
             self._serials[key], self.holdings[key] = serial, holding
             if holding.stamp is not None:
                 self.stamps[holding.path] = holding.stamp
+            if folder := key_of(removed_folder(holding.version)):
+                self._removals[folder] = merged(
+                    self._removals.get(folder, {}), holding.version.clock
+                )
         self.serial = serial
 
 

@@ -25,7 +25,7 @@ R = TypeVar("R")
 _BATCH_BYTES = 8 * 2**20
 _FIRST_BYTES = 1024  # What fits here takes one call, and anything longer two.
 _TAG = 2**31 - 77
-_ROUNDS = 3  # The second spreads the versions that were set aside in the first.
+_ROUNDS = 4  # Each spreads what the receivers themselves changed in the one before.
 
 Heard = dict[str, int]  # By the name of another copy: the serial up to which this one is in step.
 
@@ -39,7 +39,7 @@ class _Standing(Struct, array_like=True):
 class _Word(Struct, array_like=True):
     standings: list[_Standing]  # By share. Empty from a rank that speaks for nobody.
     problem: str
-    set_aside: bool
+    has_news: bool
 
 
 class Meeting:
@@ -55,7 +55,7 @@ class Meeting:
         self._me = dist.get_rank()
         # A checkpoint that is saved by a thread may hold its meeting during a barrier's.
         self._tag = _TAG + (threading.current_thread() is threading.main_thread())
-        self._problem, self._set_aside = "", False
+        self._problem, self._has_news = "", False
 
     def hold(self) -> None:
         try:
@@ -65,7 +65,7 @@ class Meeting:
             self._problem = describe(error)
         words = self._confer()
         for _ in range(_ROUNDS):
-            self._set_aside = False
+            self._has_news = False
             trips = _trips(words)
             if not trips:
                 return
@@ -75,7 +75,7 @@ class Meeting:
                 elif self._me == target:
                     self._fetch(share, source, words[source].standings[share].copy)
             words = self._confer()
-            if not any(word.set_aside for word in words.values()):
+            if not any(word.has_news for word in words.values()):
                 return
 
     def _confer(self) -> dict[int, _Word]:
@@ -84,7 +84,7 @@ class Meeting:
             for desk, heard in self._desks
         ]
         problem = f"{self._who}: {self._problem}" if self._problem else ""
-        gathered = self._gather(encode_escaping(_Word(standings, problem, self._set_aside)))
+        gathered = self._gather(encode_escaping(_Word(standings, problem, self._has_news)))
         words = [msgspec.msgpack.decode(data, type=_Word) for data in gathered]
         if problems := [word.problem for word in words if word.problem]:
             raise NbdistError(
@@ -111,12 +111,13 @@ class Meeting:
         self._send(source, None)
         for note in carriage.notes:
             print(note, file=sys.stderr)
-        self._set_aside |= bool(carriage.notes)
+        self._has_news |= carriage.has_news
         if carriage.lacks_files:
             self._problem = next(iter(carriage.problems.values()))
 
     def _serve(self, desk: Desk, target: int) -> None:
-        while request := self._receive(target, m.ListChanges | m.MatchBeginnings | m.Read | None):
+        forms = m.ListChanges | m.ReadClock | m.MatchBeginnings | m.Read | None
+        while request := self._receive(target, forms):
             try:
                 answer = "", desk(request)
             except (NbdistError, OSError) as error:

@@ -46,6 +46,8 @@ class Receipt(Struct):
     notes: list[str] = []
     problems: dict[str, str] = {}  # By path: why it is not up to date.
     refused: list[str] = []  # Paths that ranks may not change on the laptop.
+    waiting: list[str] = []  # Paths that a program has open.
+    has_news: bool = False  # The receiver made changes that the others have yet to hear of.
 
 
 class Open(Request[Site], tag="share.open"):
@@ -68,6 +70,12 @@ class Scan(Request[State], tag="share.scan"):
 class ListChanges(Request[Changes], tag="share.changes"):
     share: str
     since: int
+
+
+class ReadClock(Request[int], tag="share.clock"):
+    """Answered in nanoseconds."""
+
+    share: str
 
 
 class Consider(Request[Receipt], tag="share.consider"):
@@ -105,6 +113,7 @@ class Shares(Message, tag="share.shares"):
     sites: list[Site]
     machines: list[int]  # By rank: the same number for those that work in one folder.
     on_laptop: bool
+    cell: str  # The same for all ranks of the cell, and for no other cell.
 
 
-CopyRequest = Scan | ListChanges | Consider | MatchBeginnings | Read | Write
+CopyRequest = Scan | ListChanges | ReadClock | Consider | MatchBeginnings | Read | Write

@@ -1,6 +1,7 @@
 """Starting and ending shares, and visiting them around each cell and while one runs."""
 
 import os
+import secrets
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
@@ -16,6 +17,7 @@ from nbdist.disk import paths
 from nbdist.errors import NbdistError, Stopped, describe
 from nbdist.features.share import messages as m
 from nbdist.features.share.keeping import Modules, Round, Share
+from nbdist.features.share.remembering import RememberedShares
 from nbdist.net.switchboard import result_of
 from nbdist.wording import counted
 
@@ -35,6 +37,8 @@ class Sharing:
     def __init__(self, host: ClusterHost, reload: Reload) -> None:
         self._host, self._reload = host, reload
         self._shares: dict[str, Share] = {}  # Replaced, never changed: two threads read it.
+        self._remembered = RememberedShares(host.folder, host.settings.port)
+        self._lock = threading.Lock()  # For the two sets below.
         self._sharing_seats: set[Seat] = set()  # Their barriers may keep shares in step.
         self._written: set[MemberId] = set()  # A cell began there since the last complete visit.
         self._loaded: dict[Seat, Modules] = {}
@@ -50,7 +54,9 @@ class Sharing:
 
     def _on_seated(self, member: Member) -> None:
         if member.hello.held:  # Its ranks may still keep an earlier notebook's shares.
-            self._sharing_seats |= {(member.id, slot) for slot in range(member.hello.procs)}
+            slots = member.hello.slots or range(member.hello.procs)
+            with self._lock:
+                self._sharing_seats |= {(member.id, slot) for slot in slots}
 
     def _close(self) -> None:
         if self._thread.ident is not None:
@@ -59,6 +65,37 @@ class Sharing:
 
     # The caller's thread.
 
+    def resume(self) -> None:
+        """Go on with an earlier kernel's shares. A failure is said now, and stops the next cell."""
+        try:
+            remembered = self._remembered.load()
+            folders = {name: it for name, it in remembered.items() if it.is_dir()}
+            for name in remembered.keys() - folders.keys():
+                self._host.screen.say(
+                    f"{remembered[name]} is gone, so {name} is no longer shared. The other copies "
+                    "stay, and %dist_share fetches them."
+                )
+            for name, folder in folders.items():
+                self._check(name, folder, {})
+            self._adopt({name: Share(self._host, name, it) for name, it in folders.items()})
+            if remembered:
+                self._remember(self._shares)
+            if folders:
+                self._announce(folders, self._visit_all(_IF_STOPPED))
+        except (NbdistError, Stopped) as error:
+            self._host.screen.say(str(error))
+
+    def forget(self) -> None:
+        """The next cluster begins with no share."""
+        if self._shares:
+            self._remember({})
+
+    def _remember(self, shares: Mapping[str, Share]) -> None:
+        try:
+            self._remembered.save({name: share.folder for name, share in shares.items()})
+        except NbdistError as error:
+            self._host.screen.say(str(error))
+
     def share(self, typed: Sequence[str | Path], name: str | None, stop: bool) -> dict[str, Path]:
         self._host.check_open()
         if name is not None and (stop or len(typed) != 1):
@@ -66,6 +103,7 @@ class Sharing:
         if stop:
             ended = [self._find(each) for each in typed] if typed else list(self._shares.values())
             self._end(ended)
+            self._remember(self._shares)
             names = ", ".join(share.name for share in ended)
             self._host.screen.say(
                 f"Stopped sharing {names}. Every copy stays." if ended else "Nothing is shared."
@@ -119,18 +157,27 @@ class Sharing:
             self._check(name, folder, {**folders, **{n: it.folder for n, it in before.items()}})
         new = {n: Share(self._host, n, it) for n, it in folders.items() if n not in before}
         self._adopt(before | new)
-        everyone = {member.id for member in self._host.attendance.machines}
         try:
-            rounds = self._await_visits(
-                {None, *everyone}, "Nothing new is shared: run it again to go on."
-            )
+            rounds = self._visit_all("Nothing new is shared: run it again to go on.")
             for name in new:
                 for failure in rounds[name].failures.values():
                     raise NbdistError(f"{name} is not shared. {failure}")
         except BaseException:
             self._end(new.values())
             raise
-        for name in folders:
+        self._remember(self._shares)
+        self._announce(folders, rounds)
+
+    def _visit_all(self, if_stopped: str) -> dict[str, Round]:
+        self._expect_writes({member.id for member in self._host.attendance.machines})
+        return self._await_visits({None}, if_stopped)
+
+    def _expect_writes(self, members: Collection[MemberId]) -> None:
+        with self._lock:
+            self._written.update(members)
+
+    def _announce(self, names: Collection[str], rounds: Mapping[str, Round]) -> None:
+        for name in names:
             moved = f"; sent {rounds[name].sent:,}, fetched {rounds[name].fetched:,}"
             self._host.screen.say(f"Sharing {_describe(self._shares[name])}{moved}.")
         self._report(rounds)
@@ -171,19 +218,17 @@ class Sharing:
             return
         members = self._members_of(ranks)
         if self._shares:
-            rounds = self._await_visits(
-                {None, *self._written}, f"Nothing ran. {_IF_STOPPED}", members
-            )
+            rounds = self._await_visits({None}, f"Nothing ran. {_IF_STOPPED}", members)
             self._report(rounds, needed=members)
             self._reload_modules(ranks)
-            self._written |= members
+            self._expect_writes(members)
         self._brief(ranks)
 
     def _after_cell(self, ranks: Sequence[int]) -> None:
         if self._shares:
             members = self._members_of([it for it in ranks if it < self._host.attendance.size])
             if_stopped = f"The cell had ended. {_IF_STOPPED}"
-            self._report(self._await_visits({*self._written, *members}, if_stopped, members))
+            self._report(self._await_visits({*members}, if_stopped, members))
 
     def _members_of(self, ranks: Sequence[int]) -> set[MemberId]:
         return {self._host.attendance.member_of(rank).id for rank in ranks}
@@ -191,6 +236,9 @@ class Sharing:
     def _await_visits(
         self, scanned: set[MemberId | None], if_stopped: str, cells_own: Collection[MemberId] = ()
     ) -> dict[str, Round]:
+        """Those where a cell began since the last complete visit are scanned too."""
+        with self._lock:
+            scanned = scanned | self._written
         answer: Future[dict[str, Round]] = Future()
         shown = 0
 
@@ -258,15 +306,18 @@ class Sharing:
             for member in members:
                 for rank in member.ranks:
                     machines[rank] = members[0].ranks[0]
+        cell = secrets.token_hex(6)
         for members in self._folders():
             sites = [it for share in self._shares.values() if (it := share.site_of(members[0]))]
             there = [rank for rank in ranks if attendance.member_of(rank) in members]
             on_laptop = works_in(members[0], self._host.folder)
-            self._host.messenger.send(there, m.Shares(sites, machines, on_laptop))
+            self._host.messenger.send(there, m.Shares(sites, machines, on_laptop, cell))
         seats = set(map(self._seat_of, ranks))
-        self._sharing_seats = (
-            self._sharing_seats | seats if self._shares else self._sharing_seats - seats
-        )
+        with self._lock:
+            if self._shares:
+                self._sharing_seats |= seats
+            else:
+                self._sharing_seats -= seats
 
     def _folders(self) -> list[list[Member]]:
         """The machines in reach, by working folder. The first of each speaks for the others."""
@@ -325,7 +376,8 @@ class Sharing:
             share.visit(trip)
             self._host.notices.extend(trip.notes)
         if update and not any(trip.failures for trip in rounds.values()):
-            self._written -= {it.id for members in folders for it in members} - busy
+            with self._lock:
+                self._written -= {it.id for members in folders for it in members} - busy
         return rounds
 
     def _note_progress(self, done: int, total: int) -> None:

@@ -1,6 +1,8 @@
 """Keeping a barrier's promise: what any rank wrote before it is on every machine after it."""
 
+import contextlib
 import functools
+import os
 import socket
 import sys
 from collections.abc import Callable
@@ -10,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist.features.share import messages as m
+from nbdist.features.share.auditing import Auditor
 from nbdist.features.share.carrying import Desk
 from nbdist.features.share.folder_copy import Copy
 from nbdist.features.share.meeting import Heard, Meeting
@@ -41,6 +44,9 @@ def install(host: RankHost) -> None:
     meet_after("monitored_barrier", 0)
     # A distributed checkpoint ends in no barrier: its coordinator writes, and then broadcasts.
     meet_after("broadcast_object_list", 2, callers="torch.distributed.checkpoint")
+    if sys.platform == "win32":
+        for name in "rename", "replace", "rmdir":
+            host.patches.set(os, name, shares.undisturbed(getattr(os, name)))
 
 
 class _Shares:
@@ -49,6 +55,7 @@ class _Shares:
         self._machines: list[int] = []
         self._on_laptop = False
         self._copies: dict[m.Site, tuple[Copy, Heard]] = {}
+        self._auditor, self._is_audited = Auditor(host.folder), False
 
     @property
     def active(self) -> bool:
@@ -59,6 +66,27 @@ class _Shares:
         self._copies = {site: known.get(site) or (Copy(site), {}) for site in shares.sites}
         for site in known.keys() - self._copies.keys():
             known[site][0].ledger.close()
+        self._auditor.begin_cell(shares.sites, shares.cell)
+        if self.active and not self._is_audited:  # A hook cannot be taken off again.
+            self._is_audited = True
+            sys.addaudithook(self._auditor.hear)
+
+    def undisturbed(self, original: Callable[..., None]) -> Callable[..., None]:
+        """Windows replaces no file that the share is reading, nor renames a folder around one."""
+
+        @functools.wraps(original)
+        def call(*arguments: Any, **options: Any) -> None:
+            try:
+                return original(*arguments, **options)
+            except PermissionError:
+                if not self.active or self._auditor.is_paused:
+                    raise
+            with contextlib.ExitStack() as turns:
+                for copy, _ in self._copies.values():
+                    turns.enter_context(copy.turn(lambda: None))
+                return original(*arguments, **options)
+
+        return call
 
     def meet(self, group: dist.ProcessGroup | None) -> None:
         if dist.get_world_size(group) < 2:  # Or this rank is not in the group.
@@ -69,4 +97,5 @@ class _Shares:
             device = self._host.device if dist.get_backend(group) == "nccl" else torch.device("cpu")
             copies = self._copies.values() if me in speakers.values() else ()
             desks = [(Desk(copy, lambda: None, self._on_laptop), heard) for copy, heard in copies]
-            Meeting(group, device, desks, f"rank {me} ({socket.gethostname()})").hold()
+            with self._auditor.paused():
+                Meeting(group, device, desks, f"rank {me} ({socket.gethostname()})").hold()

@@ -11,15 +11,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nbdist.disk.copying import PARTIAL_SUFFIX, Pulse, chunk_at, offsets
-from nbdist.disk.leaving_out import DISPOSABLE, is_clutter, is_environment
+from nbdist.disk.leaving_out import is_clutter, is_environment
 from nbdist.disk.paths import portable
 from nbdist.errors import NbdistError
 from nbdist.features.share import messages as m
+from nbdist.features.share import rule
+from nbdist.features.share.databases import companions_of
+from nbdist.features.share.deleting import Deleter, InUse, dated
 from nbdist.features.share.folder_copy import Copy
 from nbdist.features.share.ledger import Holding
 from nbdist.features.share.rule import Ruling, Version, is_laptops_own, key_of, name_aside, rule_on
-from nbdist.features.share.survey import stamp_at
+from nbdist.features.share.survey import has_journal, is_link, stamp_at
 from nbdist.machine.whole_files import replace
+from nbdist.wording import first_few
 
 _WORTH_COPYING_BYTES = 2**16  # From a file here with the same content, as after a rename.
 _ABANDONED_SECONDS = 3600
@@ -66,6 +70,7 @@ class Receiver:
         self._pulse, self._guarded = pulse, guarded
         self._draft: _Draft | None = None
         self._receipt = m.Receipt()
+        self._deleter = Deleter(copy, pulse, guarded, self._receipt)
 
     def close(self) -> None:
         if self._draft:
@@ -80,9 +85,7 @@ class Receiver:
                     place.unlink()
 
     def consider(self, versions: list[Version]) -> m.Receipt:
-        self._receipt = m.Receipt()
-        with self._ledger.turn(self._pulse):
-            self._copy.check_drive()
+        with self._turn():
             twins = {
                 it.version.digest: it
                 for it in self._ledger.holdings.values()
@@ -92,32 +95,60 @@ class Receiver:
                 with self._attempt(version):
                     if not self._settle(version):
                         self._obtain(version, twins.get(version.digest))
+            if any(it.digest is None for it in versions):
+                self._deleter.remove_left_over_folders()
         return self._receipt
 
     def write(self, spans: list[m.Span], pieces: list[bytes | None]) -> m.Receipt:
-        self._receipt = m.Receipt()
-        with self._ledger.turn(self._pulse):
-            self._copy.check_drive()
+        with self._turn():
             for span, data in zip(spans, pieces, strict=True):
                 with self._attempt(span.version):
                     self._write(span, data)
         return self._receipt
 
     @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        copy, self._receipt = self._copy, m.Receipt()
+        self._deleter = Deleter(copy, self._pulse, self._guarded, self._receipt)
+        with copy.turn(self._pulse):
+            copy.check_drive()
+            copy.note_removals(amid_writes=True)  # Or what arrives would pass for having outlived.
+            yield
+            waiting = dict.fromkeys(self._receipt.waiting)
+            if unnamed := [it for it in waiting if not copy.events.time_of("named", it)]:
+                self._receipt.notes.append(
+                    f"A program has {first_few(list(map(copy.shown, unnamed)))} open, so a change "
+                    "from another machine waits: it arrives once the file is closed here."
+                )
+            for path in unnamed:
+                copy.events.add("named", path)
+
+    @contextlib.contextmanager
     def _attempt(self, version: Version) -> Iterator[None]:
         self._pulse()
         try:
             yield
+        except InUse:
+            self._copy.held_back[version.path] = version.digest
+            self.close()
         except OSError as error:
             self.close()
+            shown = self._copy.shown(rule.removed_folder(version) or version.path)
             self._receipt.problems[version.path] = (
                 f"Cannot {'delete' if version.digest is None else 'write'} "
-                f"{self._copy.shown(version.path)} ({error.strerror or error}): check the free "
+                f"{shown} ({error.strerror or error}): check the free "
                 "space and the permissions, and that no program holds it open."
             )
 
     def _obtain(self, version: Version, twin: Holding | None) -> None:
-        if twin:
+        held = self._ledger.holdings.get(key_of(version.path))
+        may_grow = held and held.stamp and not has_journal(held.stamp)
+        shorter = held and may_grow and held.version.size < version.size
+        # Only a new end can arrive while it is open, so the rest need not be sent.
+        was_tried = self._copy.held_back.get(version.path) == version.digest
+        if held and held.stamp and (was_tried or not shorter):
+            self._deleter.check_closed(held.path)
+        if twin and not shorter:
             self.close()
             draft = self._draft = _Draft(self._folder, version, 0)
             with contextlib.suppress(FileNotFoundError):
@@ -127,12 +158,11 @@ class Receiver:
             self.close()
             if arrived:
                 return
-        held = self._ledger.holdings.get(key_of(version.path))
-        shorter = held and held.stamp and 0 < held.version.size < version.size
-        self._receipt.wants.append(m.Want(version, held.version if held and shorter else None))
+        start = held.version if held and shorter and held.version.size else None
+        self._receipt.wants.append(m.Want(version, start))
 
     def _chunks(self, path: str, size: int) -> Iterator[memoryview]:
-        with open(self._folder / path, "rb") as file:
+        with self._copy.open_files.read(self._folder / path) as file:
             for offset in offsets(size):
                 self._pulse()
                 yield chunk_at(file, offset, size)
@@ -161,6 +191,12 @@ class Receiver:
         held = self._ledger.holdings.get(key_of(theirs.path))
         if not rule_on(held.version if held else None, theirs) or not self._has_place_for(theirs):
             return True
+        if rule.removed_folder(theirs):
+            self._deleter.apply_removal(theirs)
+            return True
+        removals = self._ledger.removals_over(theirs.path)
+        if theirs.digest == b"" and not rule.outlives(theirs, removals):
+            return True  # The folder has been removed since.
         in_sight = held.path if held and held.stamp is not None else None
         held = self._copy.note(in_sight or theirs.path, self._pulse)
         mine = held.version if held else None
@@ -173,38 +209,47 @@ class Receiver:
             self._receipt.refused.append(version.path)
         elif held and renamed and self._is_another_file(version.path, held.path):
             raise OSError(0, f"Windows and macOS take it for {held.path}, so rename one of the two")
+        elif held and not same and version.digest is None and self._deleter.spares(held, version):
+            pass
         elif same:
             self._keep(held, version, bool(renamed))
         elif held and version.digest is None:
-            self._delete(held, version)
+            self._deleter.delete(held, version)
         elif version.path.endswith("/"):
-            with self._dated(version):
+            with dated(self._copy, version):
                 (self._folder / version.path).mkdir(exist_ok=True)
                 os.utime(self._folder / version.path, ns=(version.modified, version.modified))
             self._ledger.put(Holding(version, version.path, ()))
-        else:
-            return draft is not None and self._install(held, ruling, draft)
+        elif draft is None or not self._install(held, ruling, draft):
+            return False
+        # Until the winner's copy hears of the merged clock, its next change would be a conflict.
+        self._receipt.has_news |= version not in (mine, theirs)
+        if ruling.undeletes and version.path not in self._receipt.refused:
+            self._receipt.notes.append(
+                f"{self._copy.shown(version.path)} was deleted or renamed on one machine and "
+                "changed on another, so it stays."
+            )
         return True
 
     def _has_place_for(self, version: Version) -> bool:
         """A sender is not believed: nothing is written where this copy would not look."""
-        path = version.path.removesuffix("/")
+        whole = rule.removed_folder(version) or version.path
+        path = whole.removesuffix("/")
         names = path.split("/")
         try:
             is_sound = portable(path) == path and not any(map(is_clutter, names))
         except NbdistError:
             is_sound = False
-        is_folder = path != version.path
+        is_folder = path != whole
+        if whole != version.path and (version.digest is not None or not is_folder):
+            return False
         if not is_sound or (version.digest is not None and is_folder == bool(version.digest)):
             return False
         above = [self._folder.joinpath(*names[:depth]) for depth in range(1, len(names))]
         folders = [*above, self._folder / path] if is_folder else above
         if any(key_of(f"{path}/").startswith(key_of(f"{it}/")) for it in self._copy.without):
             return False
-        if folders and (
-            any(map(is_environment, folders))
-            or key_of(os.path.realpath(folders[-1])) != key_of(str(folders[-1]))
-        ):
+        if any(is_link(it) or is_environment(it) for it in folders):
             raise OSError(0, "A link or a virtual environment is in its way")
         return True
 
@@ -222,23 +267,14 @@ class Receiver:
                 if path.endswith("/"):
                     self._note_move(path, version.path)
                 path, stamp = version.path, stamp_at(self._folder, version.path)
-        self._ledger.put(Holding(version, path, stamp))
+        self._ledger.put(Holding(version, path, stamp, bool(held and held.own)))
 
     def _note_move(self, folder: str, to: str) -> None:
         """What a renamed folder holds would otherwise pass for deleted, and then for new."""
         for it in [it for it in self._ledger.holdings.values() if it.path.startswith(folder)]:
-            self._ledger.put(Holding(it.version, to + it.path.removeprefix(folder), it.stamp))
-
-    def _delete(self, held: Holding, version: Version) -> None:
-        place = self._folder / held.path
-        if held.path.endswith("/"):
-            if DISPOSABLE.issuperset(os.listdir(place)):  # Otherwise the next scan brings it back.
-                shutil.rmtree(place)
-        else:
-            with self._dated(held.version):
-                place.unlink()
-            self._receipt.changed += 1
-        self._ledger.put(Holding(version, held.path, None))
+            self._ledger.put(
+                Holding(it.version, to + it.path.removeprefix(folder), it.stamp, it.own)
+            )
 
     def _install(self, held: Holding | None, ruling: Ruling, draft: _Draft) -> bool:
         version, old = ruling.version, held if held and held.stamp else None
@@ -246,21 +282,28 @@ class Receiver:
             return False
         path = old.path if old and old.version.path == version.path else version.path
         target = self._folder / path
-        with self._dated(version):
-            if old and (draft.start or old.version.size == 0) and self._can_extend(old, path):
+        grows = draft.start or (old and old.version.size == 0)
+        with dated(self._copy, version):
+            if old and grows and self._can_extend(old, path):
                 _extend(target, draft)
             else:
                 self._replace(old, ruling, draft, target)
-        self._ledger.put(Holding(version, path, stamp_at(self._folder, path)))
+        stamp = stamp_at(self._folder, path)
+        if stamp and stamp[0] != version.size:  # A program added to it too, as the next scan finds.
+            stamp = version.size, 0, 0
+        self._ledger.put(Holding(version, path, stamp))
         self._receipt.changed += 1
         return True
 
     def _can_extend(self, old: Holding, path: str) -> bool:
         place = self._folder / path
-        return old.path == path and not place.is_symlink() and place.stat().st_nlink == 1
+        is_plain = old.path == path and not place.is_symlink() and not companions_of(place)
+        return is_plain and place.stat().st_nlink == 1
 
     def _replace(self, old: Holding | None, ruling: Ruling, draft: _Draft, target: Path) -> None:
         version = ruling.version
+        if old:
+            self._deleter.check_closed(old.path)
         if old and draft.start:
             end = draft.place.read_bytes()
             shutil.copyfile(self._folder / old.path, draft.place)
@@ -272,7 +315,9 @@ class Receiver:
         os.utime(draft.place, ns=(version.modified, version.modified))
         if old and ruling.keep_both and not draft.start:
             self._set_aside(old)
-        elif old and self._folder / old.path != target:
+        if old:
+            self._deleter.delete_companions(old.path)
+        if old and self._folder / old.path != target and (self._folder / old.path).exists():
             replace(self._folder / old.path, target)
         replace(draft.place, target)
 
@@ -284,31 +329,24 @@ class Receiver:
                 break
             if there and there.version.digest == loser.version.digest:
                 return
-        replace(self._folder / loser.path, self._folder / path)
+        for ending in "", *companions_of(self._folder / loser.path):
+            replace(self._folder / (loser.path + ending), self._folder / (path + ending))
         self._copy.note(path, self._pulse)
+        self._receipt.has_news = True
         self._receipt.notes.append(
             f"{self._copy.shown(loser.path)} was changed in two places. Both versions are kept: "
             f"the one from here is {self._copy.shown(path)}."
         )
 
-    @contextlib.contextmanager
-    def _dated(self, version: Version) -> Iterator[None]:
-        """Trainer finds its oldest checkpoint by the folders' times, so arrival must not count."""
-        parent = (self._folder / version.path).parent
-        before = parent.stat().st_mtime_ns if parent.is_dir() else 0
-        parent.mkdir(parents=True, exist_ok=True)
-        yield
-        if parent != self._folder:
-            with contextlib.suppress(OSError):
-                os.utime(parent, ns=(latest := max(before, version.modified), latest))
-
 
 def _extend(target: Path, draft: _Draft) -> None:
     """In place, since TensorBoard and `tail -f` keep reading the file that they opened."""
+    before = target.stat()
     try:
         with open(draft.place, "rb") as end, open(target, "ab") as file:
             shutil.copyfileobj(end, file)
     except BaseException:  # A part would pass for a later version, and take the whole one's name.
         os.truncate(target, draft.start)
+        os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
         raise
     os.utime(target, ns=(draft.version.modified, draft.version.modified))

@@ -14,6 +14,7 @@ from nbdist.disk.leaving_out import Rules, is_clutter, is_ignored, rules_in
 from nbdist.disk.listing import MAX_FILES
 from nbdist.disk.paths import portable
 from nbdist.errors import NbdistError
+from nbdist.features.share.databases import COMPANIONS, companions_of, journal_stamps
 from nbdist.features.share.ledger import Stamp
 
 _WINDOWS = sys.platform == "win32"
@@ -33,7 +34,12 @@ def stamp_at(folder: Path, path: str) -> Stamp | None:
         return None
     if path.endswith("/"):
         return () if stat.S_ISDIR(facts.st_mode) else None
-    return stamp_of(facts) if stat.S_ISREG(facts.st_mode) else None
+    return stamp_of(facts) + journal_stamps(folder / path) if stat.S_ISREG(facts.st_mode) else None
+
+
+def has_journal(stamp: Stamp | None) -> bool:
+    """Whether it is of a database that is whole only with its journal."""
+    return len(stamp or ()) > 4
 
 
 @dataclass
@@ -62,7 +68,7 @@ class Survey:
     def _visit(self, prefix: str, above: _Verdicts, found: dict[str, Stamp], pulse: Pulse) -> None:
         pulse()
         try:
-            with os.scandir(os.path.join(self._folder, prefix)) as listing:
+            with os.scandir(self._folder / prefix) as listing:
                 children = {child.name: child for child in listing}
             if prefix and "pyvenv.cfg" in children:
                 return
@@ -74,6 +80,10 @@ class Survey:
             return
         if prefix:
             found[prefix] = ()
+        databases = {name.rpartition("-")[0] for name in children if name.endswith(COMPANIONS)}
+        for name in databases & children.keys():
+            for ending in companions_of(self._folder / prefix / name):
+                children.pop(name + ending, None)
         for name, child in children.items():
             is_folder = child.is_dir(follow_symlinks=False)
             path = f"{prefix}{name}/" if is_folder else prefix + name
@@ -89,7 +99,9 @@ class Survey:
                 except OSError:
                     continue
                 found[path] = stamp_of(facts)
-            elif is_folder and not (_WINDOWS and _is_junction(child)):
+                if name in databases:
+                    found[path] += journal_stamps(self._folder / path)
+            elif is_folder and not (_WINDOWS and is_link(child.path)):
                 self._visit(path, verdicts, found, pulse)
             else:
                 self._visit_link(path, found)
@@ -129,5 +141,10 @@ class Survey:
         self._leave_out(path, "Only files, folders and links to the share's own files are copied.")
 
 
-def _is_junction(child: os.DirEntry[str]) -> bool:
-    return getattr(child.stat(follow_symlinks=False), "st_reparse_tag", 0) == 0xA0000003
+def is_link(place: str | Path) -> bool:
+    """A junction counts as one."""
+    try:
+        facts = os.lstat(place)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return stat.S_ISLNK(facts.st_mode) or getattr(facts, "st_reparse_tag", 0) == 0xA0000003

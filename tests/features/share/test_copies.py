@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import itertools
 import os
 import random
 import shutil
@@ -17,55 +16,11 @@ import pytest
 import nbdist
 from nbdist.errors import NbdistError
 from nbdist.features.share import messages as m
-from nbdist.features.share.carrying import Carriage, Desk
-from nbdist.features.share.folder_copy import Copy
 from nbdist.features.share.on_agent import check_fit_to_share
 from nbdist.features.share.rule import Version
+from tests.support.shares import Machine, settle
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="links, and names by case")
-
-
-class Machine:
-    def __init__(self, folder, laptop=False):
-        self.folder, self._laptop, self.desk, self._heard = folder, laptop, None, {}
-        self._times = itertools.count(10**18 + 1, 10**9)
-        self.open(trusted=True)
-
-    def open(self, trusted):
-        if self.desk:
-            self.desk.close()
-        site = m.Site("runs", str(self.folder), f"{self.folder}.sqlite", ())
-        self.desk = Desk(Copy(site), lambda: None, guarded=self._laptop)
-        self.desk.copy.open(lambda: None, laptop=self._laptop, trusted=trusted)
-
-    def write(self, path, content):
-        (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (self.folder / path).write_bytes(content)
-        os.utime(self.folder / path, ns=(0, next(self._times)))
-
-    def files(self):
-        found = (it for it in self.folder.rglob("*") if it.is_file())
-        return {it.relative_to(self.folder).as_posix(): it.read_bytes() for it in found}
-
-    def fetch(self, other, amid_writes=False, source=None):
-        state = other.desk(m.Scan("", amid_writes))
-        carriage = Carriage("", source or other.desk, self.desk, 2**16, notes=state.notes)
-        self._heard[state.copy] = carriage.carry(self._heard.get(state.copy, 0))
-        return carriage
-
-
-@pytest.fixture
-def machines(tmp_path):
-    made = [Machine(tmp_path / name, name == "laptop") for name in ("laptop", "pc", "other")]
-    yield made
-    for machine in made:
-        machine.desk.close()
-
-
-def settle(*machines):
-    for _ in range(3):
-        for one, other in itertools.permutations(machines, 2):
-            one.fetch(other)
 
 
 @pytest.mark.parametrize(

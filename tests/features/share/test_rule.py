@@ -64,7 +64,7 @@ def play(seed):
             one.write(path, content, modified=chance.randrange(5))
         elif before:
             replaced.add(before)
-            one.write(path, None)
+            one.write(path, None, modified=chance.randrange(2))
     for _ in range(20):
         if not any([one.hear(other) for one, other in itertools.permutations(copies, 2)]):  # noqa: C419
             return copies, written - replaced

@@ -1,42 +1,10 @@
-import itertools
-
 import psutil
 import pytest
 
 from tests.support.notebook import Notebook
+from tests.support.shares import contents
 from tests.support.waiting import wait_for
 from tests.support.workers import init_line, joined
-
-_names = itertools.count()
-
-
-class Shared:
-    def __init__(self, notebook):
-        self.name = f"shared{next(_names)}"
-        self.laptop = notebook.folder / self.name
-        self.pcs = [worker.folder / self.name for worker in notebook.workers]
-        self._notebook = notebook
-        notebook.run(f"%dist_share {self.name}")
-
-    def run(self, code, flags=""):
-        start = f"import os, shutil; from pathlib import Path; here = Path({self.name!r})\n"
-        return self._notebook.on_ranks(start + code, flags)
-
-    def everywhere(self):
-        laptop, *pcs = map(contents, [self.laptop, *self.pcs])
-        assert pcs == [laptop] * len(pcs)
-        return laptop
-
-
-def contents(folder):
-    files = (it for it in folder.rglob("*") if it.is_file() and "__pycache__" not in it.parts)
-    return {it.relative_to(folder).as_posix(): it.read_bytes() for it in files}
-
-
-@pytest.fixture
-def shared(remote):
-    yield Shared(remote)
-    remote.run("%dist_share --stop")
 
 
 def test_what_a_rank_wrote_is_everywhere_after_a_barrier_and_after_its_cell(shared):
@@ -69,10 +37,10 @@ def test_renaming_and_deleting_a_folder_is_carried_over(shared):
 
 
 @pytest.mark.parametrize("ending", ["", "dist.barrier(); assert len(os.listdir(here)) == 2"])
-def test_two_versions_of_one_file_are_both_kept_with_a_note(shared, ending):
-    cell = shared.run(f"(here / 'a.txt').write_text(str(rank))\n{ending}")
+def test_two_ranks_additions_to_one_file_are_both_kept_with_a_note(shared, ending):
+    cell = shared.run(f"with open(here / 'a.txt', 'a') as log: print(rank, file=log)\n{ending}")
 
-    assert sorted(shared.everywhere().values()) == [b"0", b"1"]
+    assert sorted(shared.everywhere().values()) == [b"0\n", b"1\n"]
     assert f"{shared.name}/a.txt was changed in two places" in cell.text
 
 
@@ -151,7 +119,7 @@ def test_barriers_share_while_the_laptop_sleeps_and_after_it_restarts(tmp_path):
     init, pc = init_line(2, "--device cpu"), {"arguments": ["--procs", "1"]}
     with Notebook(tmp_path / "laptop") as notebook, joined(notebook, init, tmp_path, pc, pc) as pcs:
         folders = [worker.folder for worker in pcs[:2]]
-        notebook.run("%dist_share runs")
+        notebook.run("%dist_share runs gone")
         notebook.on_ranks("open(f'runs/{rank}', 'w').write('old')")
         notebook.begin(
             "%%distributed\nimport os, time\nprint('waiting')\n"
@@ -165,10 +133,22 @@ def test_barriers_share_while_the_laptop_sleeps_and_after_it_restarts(tmp_path):
         wait_for(lambda: all((it / "saw-new").exists() for it in folders), "the barrier")
 
         notebook.restart()
-        notebook.run(init)
-        notebook.run("%dist_share runs")
+        (notebook.folder / "gone").rmdir()
+        text = notebook.run(init).text
 
-        assert contents(notebook.folder / "runs") == {"0": b"new", "1": b"new"}
+        assert "Sharing runs" in text and "gone is no longer shared" in text
+        assert not (notebook.folder / "gone").exists()
+        wait_for(lambda: set(contents(notebook.folder / "runs").values()) == {b"new"}, "the files")
+        notebook.run("%dist_wait")
+        notebook.on_ranks(
+            "if rank == 1: os.rename('runs/0', 'runs/2')\n"
+            "dist.barrier(); assert sorted(os.listdir('runs')) == ['1', '2']"
+        )
+        assert contents(notebook.folder / "runs") == {"1": b"new", "2": b"new"}
+
+        notebook.run("%dist_shutdown")
+        notebook.run(init)
+        assert "Nothing is shared" in notebook.run("%dist_share").text
 
 
 @pytest.mark.slow

@@ -1,0 +1,76 @@
+"""What ranks did in a copy that a scan cannot see, kept where all processes of a machine find it.
+
+It is apart from the ledger, so that the user's code never waits for a scan.
+"""
+
+import contextlib
+import sqlite3
+import time
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from nbdist.errors import NbdistError
+from nbdist.features.share.rule import key_of
+
+Kind = Literal[
+    "began",  # This copy joined the share. It has no path.
+    "cell",  # A cell began. Its path is the cell's name.
+    "removed",  # A folder, with all that it held.
+    "renamed",  # A folder lost this name.
+    "placed",  # A file or folder was given this name.
+    "made",  # A folder, even if it was there.
+    "written",  # A file was begun afresh.
+    "updated",  # A file was appended to, changed in place, or read and then written.
+    "mapped",  # A file may change without a new time.
+    "named",  # The user was told that a file waits.
+]
+
+
+class FileEvent(NamedTuple):
+    path: str
+    time: int  # In nanoseconds, on this machine's clock.
+
+
+class FileEvents:
+    """The latest event of each kind, for each path. For any thread."""
+
+    def __init__(self, ledger: str) -> None:
+        self._file = Path(ledger).with_suffix(".events")
+
+    def add(self, kind: Kind, path: str = "") -> None:
+        key = "" if kind == "cell" else key_of(path)
+        self._run("REPLACE INTO events VALUES (?, ?, ?, ?)", kind, key, path, time.time_ns())
+
+    def drop(self, kind: Kind, path: str, until: int = 2**63 - 1) -> None:
+        statement = "DELETE FROM events WHERE kind = ? AND key = ? AND time <= ?"
+        self._run(statement, kind, key_of(path), until)
+
+    def all(self, kind: Kind) -> list[FileEvent]:
+        rows = self._run("SELECT path, time FROM events WHERE kind = ? ORDER BY time", kind)
+        return [FileEvent(*row) for row in rows]
+
+    def time_of(self, kind: Kind, path: str = "") -> int:
+        """0 if there was no such event."""
+        rows = self._run("SELECT time FROM events WHERE kind = ? AND key = ?", kind, key_of(path))
+        return rows[0][0] if rows else 0
+
+    def begin(self) -> None:
+        """Only a deletion still counts once the copy has been out of the share."""
+        self._run("DELETE FROM events WHERE kind != 'removed'")
+        self.add("began")
+
+    def _run(self, statement: str, *values: object) -> list[Any]:
+        try:
+            with contextlib.closing(sqlite3.connect(self._file, 30, isolation_level=None)) as db:
+                db.execute("PRAGMA synchronous = OFF")
+                (form,) = db.execute("PRAGMA user_version").fetchone()
+                if form == 0:
+                    columns = "kind, key, path, time, PRIMARY KEY (kind, key)"
+                    db.execute(f"CREATE TABLE IF NOT EXISTS events ({columns})")
+                    db.execute("PRAGMA user_version = 1")
+                return db.execute(statement, values).fetchall()
+        except sqlite3.Error as error:
+            raise NbdistError(
+                f"Cannot use the share's record, {self._file} ({error}): check the free space, or "
+                "delete that file."
+            ) from None
