@@ -68,7 +68,6 @@ class RankProcess:
         self._after_markers: Callable[[], None] | None = None
         descriptor, launch.crash_file = tempfile.mkstemp(prefix="nbdist-crash-")
         os.close(descriptor)
-        # Windows removes it once both processes have let go, however they end.
         self._print_file = tempfile.NamedTemporaryFile(prefix="nbdist-print-")  # noqa: SIM115
         launch.print_file = self._print_file.name
         self.printed = b""  # Its PrintBuffer's content, once it has ended.

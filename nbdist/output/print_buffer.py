@@ -7,6 +7,7 @@ that from here. Writing costs no system call.
 import mmap
 import os
 import struct
+import sys
 
 _RING_BYTES = 2**20  # More than a rank holds back, or has on its way to the agent.
 _TOTAL = struct.Struct("Q")  # Follows the ring: how many bytes were ever written.
@@ -44,8 +45,12 @@ class PrintBuffer:
 
 
 def _open_temporary(path: str, flags: int) -> int:
-    """Windows lets nobody open the agent's temporary file in another way."""
-    return os.open(path, flags | getattr(os, "O_TEMPORARY", 0))
+    """The file goes once the rank and its agent have both let go of it, however they end."""
+    if sys.platform == "win32":
+        return os.open(path, flags | os.O_TEMPORARY)
+    descriptor = os.open(path, flags)
+    os.unlink(path)
+    return descriptor
 
 
 def read_after(content: bytes, position: int) -> str:
