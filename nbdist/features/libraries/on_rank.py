@@ -37,7 +37,7 @@ def install(host: RankHost) -> None:
     register_optimizer_step_pre_hook(notes.before_step)
     register_optimizer_step_post_hook(notes.after_step)
     lightning_patches.install(host.patches)
-    loss_scaling.install(host.patches)
+    loss_scaling.install(host)
 
 
 class _Notes:

@@ -1,0 +1,30 @@
+import pytest
+
+STEPS = """
+import torch
+scaled = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+torch.nn.init.zeros_(scaled.module.weight)
+stepper, scaler = torch.optim.SGD(scaled.parameters(), lr=1), torch.amp.GradScaler("cpu", {})
+for _ in range(2):
+    stepper.zero_grad()
+    for _ in range(rank):
+        with scaled.no_sync():
+            scaler.scale(scaled(torch.ones(1)).sum()).backward()
+    scaler.scale(scaled(torch.ones(1)).sum()).backward()
+    scaler.step(stepper)
+    scaler.update()
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [("enabled=rank == 1", "not on rank 0"), ("2.0 + 2 * rank", "2 on rank 0, 4 on rank 1")],
+)
+def test_scalers_that_differ_are_refused_before_the_first_step(local, arguments, cause):
+    assert cause in local.fail("%%distributed" + STEPS.format(arguments))
+    local.on_ranks("assert scaled.module.weight.item() == 0")
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_scalers_that_agree_train_even_with_unequal_accumulation(local, enabled):
+    local.on_ranks(STEPS.format(f"enabled={enabled}") + "assert scaled.module.weight.item() == -3")
