@@ -129,6 +129,13 @@ def test_output_outlasts_restarts_of_the_notebook_and_of_a_rank(tmp_path):
         again = notebook.begin(re.search("`(%dist_output .+?)`", notice)[1]).wait()
         assert "[rank 0] so far" in again.lines
 
+        notebook.on_ranks("print('never asked for')")
+        notebook.restart()
+        notebook.run(init)
+        notebook.run("%dist_shutdown")
+
+        assert notebook.run("%dist_output").lines[-1] == "[rank 0] never asked for"
+
 
 @pytest.mark.slow
 def test_a_widget_and_its_cell_follow_a_rank_that_gets_a_new_number(notebook):

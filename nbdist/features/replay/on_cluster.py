@@ -1,6 +1,7 @@
 """Finds a cell's output in the notebook's record or else in the agents', and shows it again."""
 
 from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
 
 from nbdist.cluster.attendance import Member
@@ -14,6 +15,7 @@ from nbdist.output.snapshot import restore_snapshot
 from nbdist.wording import first_few
 
 _EARLIER_KEPT = 32
+_LAST_RECALL_SECONDS = 5  # A frozen worker must not hold up the shutdown.
 
 
 class Replay:
@@ -28,6 +30,11 @@ class Replay:
     def inherit(self, earlier: "Replay") -> None:
         """Go on keeping the output of a cluster that was shut down."""
         self._earlier = dict(list(earlier._kept().items())[-_EARLIER_KEPT:])
+
+    def recall_before_shutdown(self) -> None:
+        """The workers' record of an earlier notebook's cells ends with their ranks."""
+        asked = [self._host.messenger.call_agent(*due) for due in self._recalls_due()]
+        wait(asked, _LAST_RECALL_SECONDS)
 
     def show(self, number: int | None) -> Run:
         """The cell with that number, or else the last one that has something to show."""
@@ -53,11 +60,17 @@ class Replay:
         return self._earlier | dict.fromkeys(own, self._host)
 
     def _recall_the_rest(self) -> None:
-        for member in self._host.attendance.machines:
-            if member.present and (last := self._unasked.get(member.id)):
-                with suppress(NbdistError):  # The other machines' output is still worth showing.
-                    self._host.messenger.ask_agent(member, Recall(0, last))
-                    del self._unasked[member.id]
+        for member, recall in self._recalls_due():
+            with suppress(NbdistError):  # The other machines' output is still worth showing.
+                self._host.messenger.ask_agent(member, recall)
+                del self._unasked[member.id]
+
+    def _recalls_due(self) -> list[tuple[Member, Recall]]:
+        return [
+            (member, Recall(0, last))
+            for member in self._host.attendance.machines
+            if member.present and (last := self._unasked.get(member.id))
+        ]
 
     def _on_admit(self, member: Member) -> None:
         if (held := member.hello.held) is None:

@@ -123,6 +123,7 @@ class LifecycleMagics(NotebookMagics):
         """
         parse_line("%dist_shutdown", line)
         if self.notebook.cluster:
+            self.notebook.api.replay.recall_before_shutdown()
             self.notebook.api.shutdown()
             self.notebook.screen.say("The cluster is shut down.")
         else:
