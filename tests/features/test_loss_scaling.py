@@ -28,3 +28,10 @@ def test_scalers_that_differ_are_refused_before_the_first_step(local, arguments,
 @pytest.mark.parametrize("enabled", [True, False])
 def test_scalers_that_agree_train_even_with_unequal_accumulation(local, enabled):
     local.on_ranks(STEPS.format(f"enabled={enabled}") + "assert scaled.module.weight.item() == -3")
+
+
+@pytest.mark.slow
+def test_a_compiled_ddp_model_still_trains(local):
+    compiling = "scaled = torch.compile(scaled, backend='aot_eager')\nstepper, "
+    steps = STEPS.format("").replace("stepper, ", compiling)
+    local.on_ranks(steps + "assert scaled.module.weight.item() == -3")

@@ -43,7 +43,7 @@ def _watch_scalers(host: RankHost) -> None:
         compared.clear()
 
     @functools.wraps(DistributedDataParallel.forward)
-    def forward(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+    def forward(model: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and model.process_group not in compared:
             due[:] = [model.process_group] if _all_ranks_reach_backward(model) else []
         return plain_forward(model, *args, **kwargs)
