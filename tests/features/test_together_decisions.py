@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from nbdist.features.together.agreement import Agreement
-from nbdist.features.together.checksums import checksums
 from nbdist.features.together.dealing import Dealer
 from nbdist.features.together.exchange import (
     Exchange,
@@ -297,21 +296,6 @@ def test_a_weight_is_merged_whenever_and_wherever_it_thaws(seed):
 
     assert torch.equal(late[0], late[1]) and torch.equal(late[0], late[2])
     assert torch.allclose(late[0], torch.ones(5000), atol=0.05)
-
-
-def test_a_checksum_notices_any_one_value_and_ignores_the_layout():
-    large = torch.zeros(300_000)
-    odd = [torch.tensor(True), torch.ones(3, 3, dtype=torch.bfloat16)[1:2, 1], *_weights()]
-    assert checksums(dict(enumerate(odd))) == checksums(
-        {at: it.clone(memory_format=torch.contiguous_format) for at, it in enumerate(odd)}
-    )
-
-    sums = set()
-    for place in (0, 1, 77_777, 262_144, 299_999):
-        large[place] = 1e-30
-        sums.update(checksums({"": large}).values())
-        large[place] = 0
-    assert len(sums) == 5
 
 
 def test_a_nan_is_never_packed():

@@ -295,4 +295,7 @@ def test_tqdm_becomes_one_bar_with_all_ranks_batches(pair, module):
 
     assert on_each(pair, "bar.total") == [60, 60]
     assert "[rank 0] Epoch 1 [####################] 100% of 60 batches, loss=2" in cell.lines
-    assert module != "tqdm" or cell.text.count("Epoch 1") == 1, cell.text
+    if module == "tqdm":
+        assert cell.text.count("Epoch 1") == 1, cell.text
+    else:  # A closed widget leaves the page, though its plain text stays in the file.
+        assert on_each(pair, "bar.container.comm") == [None, None]

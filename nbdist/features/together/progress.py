@@ -41,9 +41,9 @@ class ProgressBar:
                 self._draw(self._line(done))
 
     def close(self, done: int) -> None:
-        """The closing line takes its place, unless the user's tqdm was to stay."""
+        """The closing line takes its place, unless it holds figures of the user's."""
         if self._width:
-            stays = self._tqdm is not None and self._tqdm.leave
+            stays = self._tqdm is not None and self._tqdm.leave and self._tqdm.postfix
             self._draw(self._line(done) if stays else "", end="\n")
 
     def _line(self, done: int) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import weakref
+import zlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nbdist.features.together.checksums import checksums
 from nbdist.features.together.schedule import Schedule
+from nbdist.group.transport.staging import memory_of
 
 _PER_DEVICE = ("fused", "foreach", "capturable")
 
@@ -42,10 +43,14 @@ class Part(NamedTuple):
         self.put(torch.load(io.BytesIO(data), map_location="cpu", weights_only=False))
 
 
-def _put_tensor(tensor: Tensor, value: Tensor) -> None:
-    if tensor.shape != value.shape:  # An observer's buffers grow as it sees data.
-        tensor.resize_(value.shape)
-    tensor.detach().copy_(value)
+def _tensor_part(tensor: Tensor) -> Part:
+    def put(value: Tensor) -> None:
+        if tensor.shape != value.shape:  # An observer's buffers grow as it sees data.
+            tensor.resize_(value.shape)
+        tensor.detach().copy_(value)
+
+    checksum = zlib.crc32(memory_of(tensor.detach().cpu().contiguous()))
+    return Part(checksum, partial(tensor.detach().to, "cpu", copy=True), put)
 
 
 def changed_since(before: Mapping[str, int], parts: Mapping[str, Part]) -> set[str]:
@@ -87,7 +92,8 @@ class Trainee:
         """After Stop too, so that the next pass can tell which rank changed its model since."""
         if not self.earlier.after_last:
             with contextlib.suppress(RuntimeError):  # A broken card must not hide the first error.
-                self.earlier.after_last = checksums(self.weights | self.buffers())
+                parts = self.tensor_parts()
+                self.earlier.after_last = {name: it.checksum for name, it in parts.items()}
 
     def buffers(self) -> dict[str, Tensor]:
         """Those that a checkpoint would hold. The others are caches."""
@@ -95,14 +101,7 @@ class Trainee:
         return {_plain(name): it for name, it in self.model.named_buffers() if name in saved}
 
     def tensor_parts(self) -> dict[str, Part]:
-        tensors = self.weights | self.buffers()
-        sums = checksums(tensors)
-        return {
-            name: Part(
-                sums[name], partial(it.detach().to, "cpu", copy=True), partial(_put_tensor, it)
-            )
-            for name, it in tensors.items()
-        }
+        return {name: _tensor_part(it) for name, it in (self.weights | self.buffers()).items()}
 
     def history_part(self) -> Part:
         """All else that a newcomer lacks. Each rank's optimizer is its own after that."""
