@@ -16,8 +16,8 @@ from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.recorder import Recorder
 from nbdist.group.rules.calls import Blocked, Call, CellRun, Stage
 from nbdist.group.rules.matcher import Matcher
-from nbdist.group.rules.messages import NO_CELL, Fault, Message, Probe, Status
-from nbdist.group.rules.watch import Watch
+from nbdist.group.rules.messages import NO_CELL, Fault, Message, Probe, ProbeReply
+from nbdist.group.rules.watch import DeadlockWatch
 from nbdist.group.thread_pool import Workers
 from nbdist.group.torch_autograd import is_waiting_for_backward
 from nbdist.group.transport.mesh import Mesh
@@ -50,7 +50,7 @@ class Coordinator:
         self.matcher.hosts[rank] = host
         self.matcher.on_failed = lambda call: self.mesh.notify()
         self.matcher.on_cell_end = self._note_threads
-        self.watch = Watch(self.matcher, size, self.mesh.send, self._has_busy_threads)
+        self.watch = DeadlockWatch(self.matcher, size, self.mesh.send, self._has_busy_threads)
         self.workers = Workers()
         self.buffers = HostBuffers()
         self.gloo_lanes: weakref.WeakSet[Any] = weakref.WeakSet()  # With a Gloo group, or a claim.
@@ -82,7 +82,7 @@ class Coordinator:
             self.mesh.send(rank, message)
 
     def _on_message(self, rank: int, message: Message) -> None:
-        if type(message) is Probe or type(message) is Status:
+        if type(message) is Probe or type(message) is ProbeReply:
             self.watch.receive(rank, message)
         else:
             self.watch.seen[rank] += 1

@@ -18,7 +18,7 @@ from nbdist.group.movers.ring import MeshMover
 from nbdist.group.recorder import sample
 from nbdist.group.rules.calls import Call, Stage
 from nbdist.group.rules.checks import check_send
-from nbdist.group.rules.messages import NO_CELL, Accept, Failed, Key, Message, Offer
+from nbdist.group.rules.messages import NO_CELL, Accept, Failed, Key, Message, SendOffer
 from nbdist.group.transport.staging import Part, Staging, is_direct
 from nbdist.group.work import Work, note_half_written
 from nbdist.machine import clock
@@ -30,7 +30,7 @@ _Route = tuple[int | None, str, bool]
 
 
 @dataclass(eq=False)
-class _End:
+class _SendOrRecv:
     """A send or a recv on this rank."""
 
     call: Call
@@ -42,7 +42,7 @@ class _End:
     variables: dict[str, Any]
     sampled: bool
 
-    def wants(self, source: int, offer: Offer) -> bool:
+    def wants(self, source: int, offer: SendOffer) -> bool:
         return (
             self.call.kind == "recv"
             and (offer.group, offer.tag) == (self.group, self.tag)
@@ -54,9 +54,11 @@ class PointToPoint:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._numbers = itertools.count()
-        self._unmatched: dict[Key, _End] = {}
-        self._offers: dict[Key, tuple[int, Offer]] = {}  # Those that no recv has matched yet.
-        self._queues: dict[_Route, dict[Key, _End]] = {}  # Matched, and waiting for their worker.
+        self._unmatched: dict[Key, _SendOrRecv] = {}
+        self._offers: dict[Key, tuple[int, SendOffer]] = {}  # Those that no recv has matched yet.
+        self._queues: dict[
+            _Route, dict[Key, _SendOrRecv]
+        ] = {}  # Matched, and waiting for their worker.
         coordinator.deliver = self._receive
         coordinator.matcher.on_failed = self._on_failed
 
@@ -75,7 +77,7 @@ class PointToPoint:
         staging = Staging(coordinator.buffers, [tensor])
         part = staging.part(tensor, read=kind == "send", write=kind == "recv")
         sampled = call.cell is not None and coordinator.recorder.wants_samples()
-        end = _End(call, group, tag, tensor, staging, part, variables, sampled)
+        end = _SendOrRecv(call, group, tag, tensor, staging, part, variables, sampled)
         call.key = (f"{_LANE}{coordinator.rank}", NO_CELL, next(self._numbers))
         call.is_collective, call.asynchronous, call.stage = False, True, Stage.WAITING
         call.nbytes, call.result = len(part.data), [tensor]
@@ -103,17 +105,17 @@ class PointToPoint:
             del self._offers[key]
             coordinator.send(rank, Failed(key, fault))  # It may be alive after all, and waiting.
 
-    def _offer(self, end: _End) -> None:
+    def _offer(self, end: _SendOrRecv) -> None:
         call, (data, _, spec) = end.call, end.part
         call.partner = call.ranks[0]
         if end.sampled:
             call.before = sample([[end.part]])
         payload = cast(bytearray, data) if len(data) <= INLINE_SHARE else None
-        offer = Offer(call.key, end.group, end.tag, _cell_id(call), spec, call.where, payload)
+        offer = SendOffer(call.key, end.group, end.tag, _cell_id(call), spec, call.where, payload)
         self._coordinator.send(call.partner, offer)
 
     def _receive(self, rank: int, message: Message) -> None:
-        if type(message) is Offer:
+        if type(message) is SendOffer:
             end = next((end for end in self._unmatched.values() if end.wants(rank, message)), None)
             if end:
                 self._match(end, rank, message)
@@ -129,7 +131,7 @@ class PointToPoint:
         else:
             self._coordinator.matcher.receive(rank, message)
 
-    def _match(self, end: _End, source: int, offer: Offer) -> None:
+    def _match(self, end: _SendOrRecv, source: int, offer: SendOffer) -> None:
         coordinator, call = self._coordinator, end.call
         del self._unmatched[call.key], coordinator.matcher.calls[call.key]
         call.key, call.partner, call.ranks = offer.key, source, (source,)
@@ -147,7 +149,7 @@ class PointToPoint:
         coordinator.send(source, Accept(offer.key, stream))
         self._proceed(end, stream)
 
-    def _proceed(self, end: _End, stream: bool) -> None:
+    def _proceed(self, end: _SendOrRecv, stream: bool) -> None:
         call = end.call
         call.stage, call.matched = Stage.MOVING, clock.now()
         if not stream and is_direct(end.tensor):
@@ -162,14 +164,14 @@ class PointToPoint:
         while end := self._next_on(route):
             self._transfer(end, stream=route[2])
 
-    def _next_on(self, route: _Route) -> _End | None:
+    def _next_on(self, route: _Route) -> _SendOrRecv | None:
         with self._coordinator.lock:
             if queue := self._queues[route]:
                 return queue.pop(next(iter(queue)))
             del self._queues[route]
             return None
 
-    def _transfer(self, end: _End, stream: bool) -> None:
+    def _transfer(self, end: _SendOrRecv, stream: bool) -> None:
         coordinator, call = self._coordinator, end.call
         try:
             if stream:
@@ -188,7 +190,7 @@ class PointToPoint:
             with coordinator.lock:
                 self._complete(end)
 
-    def _complete(self, end: _End) -> None:
+    def _complete(self, end: _SendOrRecv) -> None:
         call = end.call
         call.fault = None  # Any came too late to matter.
         if end.sampled and call.kind == "recv":

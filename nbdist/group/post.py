@@ -15,7 +15,7 @@ from nbdist.group.callsite import name_line, users_frame
 from nbdist.group.coordinator import SLICE, Coordinator
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.rules.calls import Call, CellRun, Stage
-from nbdist.group.rules.messages import Fault, Knock, Left, Letter, Message
+from nbdist.group.rules.messages import Fault, Heartbeat, Left, Letter, Message
 from nbdist.machine import clock
 
 SILENT_TICKS = 30  # A machine that loses its power or its cable closes no connection.
@@ -174,7 +174,9 @@ class Post:
                 self._leave_behind(channel.run, silent)
                 for rank in channel.others:
                     if self._silence[rank] > 2:
-                        self._coordinator.send(rank, Knock(channel.run.cell.id, wants_answer=True))
+                        self._coordinator.send(
+                            rank, Heartbeat(channel.run.cell.id, wants_answer=True)
+                        )
                 channel.on_tick()
 
     def _notice_deaths(self) -> None:
@@ -189,7 +191,7 @@ class Post:
             return
         self._gone[cell.id] = gone
         for rank in cell.ranks:  # Those that are gone too, in case they can hear.
-            self._coordinator.send(rank, Knock(cell.id, tuple(gone)))
+            self._coordinator.send(rank, Heartbeat(cell.id, tuple(gone)))
         if channel := self._channel:
             channel.gone = gone
             channel.on_gone()
@@ -200,9 +202,9 @@ class Post:
         self._silence[rank] = 0
         if type(message) is Letter:
             self._sort(rank, message)
-        elif type(message) is Knock:
+        elif type(message) is Heartbeat:
             if message.wants_answer:
-                self._coordinator.send(rank, Knock(message.cell))
+                self._coordinator.send(rank, Heartbeat(message.cell))
             if run and run.cell.id == message.cell and rank not in self._gone[message.cell]:
                 is_shut_out = self._coordinator.rank in message.gone
                 if is_shut_out:

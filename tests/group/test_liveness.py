@@ -3,7 +3,7 @@
 import pytest
 
 from nbdist.group.rules.calls import Call, CellRun
-from nbdist.group.rules.liveness import Finding, Knock, Liveness
+from nbdist.group.rules.liveness import Liveness, PeerState, PortState
 from nbdist.group.rules.matcher import Matcher
 from nbdist.group.rules.messages import Failed, Record, Signature
 from nbdist.protocol.reports import Cell
@@ -22,52 +22,54 @@ def peer():
     return liveness
 
 
-@pytest.mark.parametrize(("knock", "second"), [(Knock.REFUSED, 3), (Knock.SILENT, 12)])
+@pytest.mark.parametrize(("knock", "second"), [(PortState.REFUSED, 3), (PortState.SILENT, 12)])
 def test_a_peer_that_closed_and_stays_away_is_gone(peer, knock, second):
     peer.on_closure(2)
 
-    assert min(findings(peer, knock, 2, 20).items()) == (second, Finding.GONE)
+    assert min(findings(peer, knock, 2, 20).items()) == (second, PeerState.GONE)
 
 
-@pytest.mark.parametrize("knock", [Knock.SILENT, Knock.REFUSED, Knock.NO_NETWORK])
+@pytest.mark.parametrize("knock", [PortState.SILENT, PortState.REFUSED, PortState.NO_NETWORK])
 def test_a_cut_of_any_length_proves_nothing_and_ends_with_a_new_connection(peer, knock):
     assert findings(peer, knock, 6, 3600) == {}
-    assert findings(peer, Knock.OPEN, 3600, 3610) == {3601: Finding.DIAL_AGAIN}
+    assert findings(peer, PortState.OPEN, 3600, 3610) == {3601: PeerState.DIAL_AGAIN}
 
 
 def test_a_connection_that_the_system_gave_up_during_a_cut_proves_nothing(peer):
     peer.on_closure(19)
 
-    assert findings(peer, Knock.SILENT, 19, 3600) == {}
+    assert findings(peer, PortState.SILENT, 19, 3600) == {}
 
 
 def test_nor_does_one_that_closed_when_this_machine_lost_its_network(peer):
     peer.on_closure(1)
 
-    assert findings(peer, Knock.NO_NETWORK, 1, 2) == findings(peer, Knock.SILENT, 2, 100) == {}
+    assert (
+        findings(peer, PortState.NO_NETWORK, 1, 2) == findings(peer, PortState.SILENT, 2, 100) == {}
+    )
 
 
 def test_one_refusal_is_not_a_death(peer):
     peer.on_closure(1)
 
-    assert peer.on_knock(Knock.REFUSED, 1, 1.01) is None
-    assert findings(peer, Knock.OPEN, 1, 5) == {}
+    assert peer.on_knock(PortState.REFUSED, 1, 1.01) is None
+    assert findings(peer, PortState.OPEN, 1, 5) == {}
 
 
 def test_a_busy_peer_needs_no_relay_and_its_later_end_is_noticed(peer):
-    assert findings(peer, Knock.OPEN, 6, 25) == {}
+    assert findings(peer, PortState.OPEN, 6, 25) == {}
     assert not peer.wants_relay(26)
 
     peer.on_closure(26)
 
-    assert Finding.GONE in findings(peer, Knock.SILENT, 26, 40).values()
+    assert PeerState.GONE in findings(peer, PortState.SILENT, 26, 40).values()
 
 
 def test_an_open_relay_is_no_sign_of_the_peer(peer):
-    findings(peer, Knock.RELAY_OPEN, 6, 25)
+    findings(peer, PortState.RELAY_OPEN, 6, 25)
     peer.on_closure(26)
 
-    assert findings(peer, Knock.SILENT, 26, 100) == {}
+    assert findings(peer, PortState.SILENT, 26, 100) == {}
 
 
 def test_a_call_that_a_lost_rank_had_begun_fails_on_both_and_the_next_one_pairs():

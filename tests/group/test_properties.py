@@ -8,8 +8,8 @@ import pytest
 from nbdist.group.rules.calls import Blocked, Call, CellRun, Stage
 from nbdist.group.rules.checks import check_collective, fits
 from nbdist.group.rules.matcher import Matcher
-from nbdist.group.rules.messages import Probe, Record, Signature, Status
-from nbdist.group.rules.watch import Watch
+from nbdist.group.rules.messages import Probe, ProbeReply, Record, Signature
+from nbdist.group.rules.watch import DeadlockWatch
 from nbdist.group.transport.mesh_delivery import MeshDelivery, decode_frame
 from nbdist.protocol.reports import Cell
 
@@ -70,7 +70,9 @@ class SimulatedRank:
     def __init__(self, rank, size, network, cells):
         self.rank, self._network = rank, network
         self.matcher = Matcher(rank, self._send)
-        self.watch = Watch(self.matcher, size, lambda *to: network.send(rank, *to), lambda: False)
+        self.watch = DeadlockWatch(
+            self.matcher, size, lambda *to: network.send(rank, *to), lambda: False
+        )
         self.cells = deque((Cell(at, at, tuple(range(size))), deque(steps)) for at, steps in cells)
         self.completed = []  # The cell, and the cells in which the other members made their calls.
         self.faults = {}
@@ -81,7 +83,7 @@ class SimulatedRank:
         self._network.send(self.rank, target, message)
 
     def receive(self, source, message):
-        if isinstance(message, Probe | Status):
+        if isinstance(message, Probe | ProbeReply):
             self.watch.receive(source, message)
         else:
             self.watch.seen[source] += 1

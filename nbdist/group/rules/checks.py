@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from nbdist.group.rules.messages import Fault, Offer, Record, Signature, Spec
+from nbdist.group.rules.messages import Fault, Record, SendOffer, Signature, Spec
 from nbdist.group.rules.phrases import INTACT, name_tensors, rank_table
 
 T = TypeVar("T")
@@ -75,7 +75,12 @@ def check_collective(
 
 
 def check_send(
-    source: int, offer: Offer, destination: int, spec: Spec, where: str, hosts: Mapping[int, str]
+    source: int,
+    offer: SendOffer,
+    destination: int,
+    spec: Spec,
+    where: str,
+    hosts: Mapping[int, str],
 ) -> Fault | None:
     if fits(offer.spec, spec):
         return None

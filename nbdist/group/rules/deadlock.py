@@ -7,12 +7,12 @@ them to move again would need a message that only a rank that moved earlier coul
 
 from collections.abc import Mapping
 
-from nbdist.group.rules.messages import Fault, Need, Status
+from nbdist.group.rules.messages import Fault, Need, ProbeReply
 from nbdist.group.rules.phrases import INTACT, rank_table
 from nbdist.ranks import name_ranks
 
 
-def find_circle(rank: int, statuses: Mapping[int, Status]) -> set[int]:
+def find_circle(rank: int, statuses: Mapping[int, ProbeReply]) -> set[int]:
     """The deadlocked ranks that `rank` waits for and that wait for it. Empty if there are none."""
     stuck = {other for other, status in statuses.items() if status.needs}
     stuck -= {

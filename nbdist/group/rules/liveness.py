@@ -20,7 +20,7 @@ _CUT_IF_FAILING_FOR = 6
 _STALE_AFTER = 30
 
 
-class Knock(enum.Enum):
+class PortState(enum.Enum):
     """What became of a plain connection to the peer's port."""
 
     OPEN = enum.auto()
@@ -30,7 +30,7 @@ class Knock(enum.Enum):
     NO_NETWORK = enum.auto()  # The fault is on this side.
 
 
-class Finding(enum.Enum):
+class PeerState(enum.Enum):
     GONE = enum.auto()
     DIAL_AGAIN = enum.auto()  # After a cut, TCP may wait minutes before it tries again.
 
@@ -41,7 +41,7 @@ class Liveness:
         self._reached = now - _RECENT + _FIRST_DIAL
         self._has_closed = self._closed_by_peer = False
         self._failing_since: float | None = None
-        self._streak: tuple[Knock, float] | None = None  # The latest outcome, and since when.
+        self._streak: tuple[PortState, float] | None = None  # The latest outcome, and since when.
 
     def on_heard(self, now: float) -> None:
         self._heard = self._reached = self._dialled = now
@@ -69,27 +69,27 @@ class Liveness:
     def is_troubled(self, now: float) -> bool:
         return self._has_closed or now - self._heard > _TROUBLED_AFTER
 
-    def on_knock(self, knock: Knock, began: float, now: float) -> Finding | None:
+    def on_knock(self, knock: PortState, began: float, now: float) -> PeerState | None:
         began = max(began, self._heard)
         if not self._streak or self._streak[0] is not knock:
             self._streak = knock, began
-        if knock in (Knock.OPEN, Knock.RELAY_OPEN):
+        if knock in (PortState.OPEN, PortState.RELAY_OPEN):
             return self._on_open(knock, now)
         if self._failing_since is None:
             self._failing_since = began
         lasted = now - self._streak[1]
-        if knock is Knock.NO_NETWORK:
+        if knock is PortState.NO_NETWORK:
             self._closed_by_peer = False
-        elif knock is Knock.REFUSED:
-            return Finding.GONE if self._has_closed and lasted >= _GONE_IF_REFUSED_FOR else None
-        return Finding.GONE if self._closed_by_peer and lasted >= _GONE_IF_SILENT_FOR else None
+        elif knock is PortState.REFUSED:
+            return PeerState.GONE if self._has_closed and lasted >= _GONE_IF_REFUSED_FOR else None
+        return PeerState.GONE if self._closed_by_peer and lasted >= _GONE_IF_SILENT_FOR else None
 
-    def _on_open(self, knock: Knock, now: float) -> Finding | None:
-        if knock is Knock.OPEN:
+    def _on_open(self, knock: PortState, now: float) -> PeerState | None:
+        if knock is PortState.OPEN:
             self._reached = now
         failing_since, self._failing_since = self._failing_since, None
         was_cut = failing_since is not None and now - failing_since >= _CUT_IF_FAILING_FOR
         if not was_cut and now - self._dialled < _STALE_AFTER:
             return None
         self._dialled = now
-        return Finding.DIAL_AGAIN
+        return PeerState.DIAL_AGAIN

@@ -22,6 +22,7 @@ from nbdist.group.rules.calls import Call, CellRun, Stage
 from nbdist.group.rules.messages import (
     NO_CELL,
     Bye,
+    CellStopped,
     Chunk,
     Confirm,
     Failed,
@@ -30,7 +31,6 @@ from nbdist.group.rules.messages import (
     Left,
     Message,
     Record,
-    Stopped,
     StoreValue,
     Verdict,
 )
@@ -98,7 +98,7 @@ class Matcher:
                 self.fail(call, run.ended)
         if outcome == "stopped":
             # A rank that has finished the cell gets no Stop, but its threads may live on.
-            self._tell(run.cell.ranks, Stopped(run.cell.id, self.stopped()))
+            self._tell(run.cell.ranks, CellStopped(run.cell.id, self.stopped()))
             self._stop_threads(run.cell.id, self.stopped())
 
     def _stop_threads(self, cell: int, fault: Fault) -> None:
@@ -256,7 +256,7 @@ class Matcher:
         elif type(message) is Confirm:
             if call := self.calls.get(message.key):
                 self._on_confirm(rank, call)
-        elif type(message) is Stopped:
+        elif type(message) is CellStopped:
             self._stop_threads(message.cell, message.fault)
         elif type(message) is Left:
             if self.running and self.running.cell.id == message.cell:

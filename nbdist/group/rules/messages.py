@@ -62,7 +62,7 @@ class Record(_Message, tag="record"):
     callback: str = ""
 
 
-class Offer(_Message, tag="offer"):
+class SendOffer(_Message, tag="offer"):
     """A rank has reached a send."""
 
     key: Key
@@ -110,7 +110,7 @@ class Confirm(_Message, tag="confirm"):
     key: Key
 
 
-class Stopped(_Message, tag="stopped"):
+class CellStopped(_Message, tag="stopped"):
     """That cell was stopped, which ends the communication of the threads that it started."""
 
     cell: int
@@ -125,13 +125,13 @@ class Left(_Message, tag="left"):
 
 
 class Probe(_Message, tag="probe"):
-    """The sender has been blocked for a while, and asks for a `Status`."""
+    """The sender has been blocked for a while, and asks for a `ProbeReply`."""
 
     cell: int
     wait: int
 
 
-class Status(_Message, tag="status"):
+class ProbeReply(_Message, tag="status"):
     """What the sender is doing in the probed cell."""
 
     wait: int
@@ -148,7 +148,7 @@ class Verdict(_Message, tag="verdict"):
     fault: Fault
 
 
-class Hello(_Message, tag="hello"):
+class PeerHello(_Message, tag="hello"):
     """Opens a connection: send everything that is unacknowledged again, this way."""
 
     peer: Peer  # The sender, who may have moved.
@@ -165,7 +165,7 @@ class Letter(_Message, tag="letter"):
     fault: Fault | None = None
 
 
-class Knock(_Message, tag="knock"):
+class Heartbeat(_Message, tag="knock"):
     """A sign of life, with the ranks whose letters the sender no longer reads in that cell."""
 
     cell: int
@@ -179,19 +179,19 @@ class Bye(_Message, tag="bye"):
 
 Message = (
     Record
-    | Offer
+    | SendOffer
     | Accept
     | Chunk
     | StoreValue
     | Failed
     | Confirm
-    | Stopped
+    | CellStopped
     | Left
     | Probe
-    | Status
+    | ProbeReply
     | Verdict
     | Letter
-    | Knock
-    | Hello
+    | Heartbeat
+    | PeerHello
     | Bye
 )

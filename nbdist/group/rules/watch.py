@@ -9,13 +9,13 @@ from collections.abc import Callable
 from nbdist.group.rules.calls import Blocked, Call, CellRun, Stage
 from nbdist.group.rules.deadlock import describe_circle, find_circle
 from nbdist.group.rules.matcher import Matcher
-from nbdist.group.rules.messages import Fault, Message, Need, Probe, Status, Verdict
+from nbdist.group.rules.messages import Fault, Message, Need, Probe, ProbeReply, Verdict
 
 _PATIENCE = 0.05
 _LONGEST_INTERVAL = 0.4
 
 
-class Watch:
+class DeadlockWatch:
     def __init__(
         self,
         matcher: Matcher,
@@ -33,7 +33,7 @@ class Watch:
         self._wait = 0  # Numbers the waits, so that a late answer is not taken for a fresh one.
         self._next_probe = 0.0
         self._unanswered: set[int] = set()
-        self._statuses: dict[int, Status] = {}
+        self._statuses: dict[int, ProbeReply] = {}
 
     def forget(self, rank: int) -> None:
         """The rank was replaced."""
@@ -59,7 +59,7 @@ class Watch:
             self._send(rank, Probe(run.cell.id, self._wait))
         self._release_if_alone(run)
 
-    def receive(self, rank: int, message: Probe | Status) -> None:
+    def receive(self, rank: int, message: Probe | ProbeReply) -> None:
         if isinstance(message, Probe):
             self._send(rank, self._status(message.cell, message.wait))
             return
@@ -72,10 +72,12 @@ class Watch:
             self._release_if_alone(run)
             self._break_deadlock(run)
 
-    def _status(self, cell: int, wait: int) -> Status:
+    def _status(self, cell: int, wait: int) -> ProbeReply:
         run = self._matcher.running
         needs = self._needs(run) if run and run.cell.id == cell else ()
-        return Status(wait, self._matcher.why_left(cell), needs, tuple(self.sent), tuple(self.seen))
+        return ProbeReply(
+            wait, self._matcher.why_left(cell), needs, tuple(self.sent), tuple(self.seen)
+        )
 
     def _needs(self, run: CellRun) -> tuple[Need, ...]:
         """Every way in which this rank could move again, or none if it may move by itself."""

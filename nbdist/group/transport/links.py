@@ -1,6 +1,6 @@
 """Which connection leads to each peer, on the mesh's one ROUTER socket. All need the mesh's lock.
 
-A pair may have three: one dialled by each rank, and one through the relay. A `Hello` on any of them
+A pair may have three: one dialled by each rank, and one through the relay. A `PeerHello` on any of them
 makes both ranks use it, and repeat there whatever is unacknowledged.
 """
 
@@ -14,7 +14,7 @@ import zmq
 from msgspec.structs import replace
 
 from nbdist.group.rules.liveness import Liveness
-from nbdist.group.rules.messages import MESH_PROTOCOL, Hello
+from nbdist.group.rules.messages import MESH_PROTOCOL, PeerHello
 from nbdist.group.transport.mesh_delivery import MeshDelivery
 from nbdist.group.transport.tunnel import Tunnel
 from nbdist.protocol.reports import Peer
@@ -158,7 +158,7 @@ class Links:
         if route is None:
             return
         link.is_relayed = route == link.tunnelled
-        hello = Hello(self.own, link.is_relayed) if greet else None
+        hello = PeerHello(self.own, link.is_relayed) if greet else None
         for frame in [link.delivery.unnumbered(hello), *link.delivery.backlog]:
             if link.route != route or not self.write(link, frame):
                 break
@@ -169,7 +169,7 @@ class Links:
 
     # Connections that come and go.
 
-    def on_hello(self, route: bytes, hello: Hello) -> None:
+    def on_hello(self, route: bytes, hello: PeerHello) -> None:
         if not (link := self._with_key(hello.peer.key)):
             return
         self.redirect(hello.peer)

@@ -16,7 +16,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from nbdist.errors import CollectiveError
-from nbdist.group.rules.messages import Bye, Hello, Message
+from nbdist.group.rules.messages import Bye, Message, PeerHello
 from nbdist.group.transport.links import Links
 from nbdist.group.transport.mesh_delivery import decode_frame
 from nbdist.group.transport.upkeep import Upkeep
@@ -174,7 +174,7 @@ class Mesh:
     def _read(self, route: bytes, frame: bytes) -> None:
         number, acknowledged, message = decode_frame(frame)
         links = self._links
-        if type(message) is Hello:
+        if type(message) is PeerHello:
             links.on_hello(route, message)
         link = links.by_route.get(route)
         if link is None or link.closed:

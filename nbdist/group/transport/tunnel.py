@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from nbdist.group.rules.liveness import Knock
+from nbdist.group.rules.liveness import PortState
 from nbdist.net.splicing import GO, WAIT, lifeline_ticket, splice
 from nbdist.protocol.reports import RelayTicket
 
@@ -18,14 +18,14 @@ _KNOCK_SECONDS = 4
 _PAUSE = 0.2
 
 
-def knock(address: str, port: int) -> Knock:
+def knock(address: str, port: int) -> PortState:
     try:
         socket.create_connection((address, port), _KNOCK_SECONDS).close()
     except ConnectionRefusedError:
-        return Knock.REFUSED
+        return PortState.REFUSED
     except OSError:
-        return Knock.SILENT
-    return Knock.OPEN
+        return PortState.SILENT
+    return PortState.OPEN
 
 
 class Tunnel:
@@ -52,15 +52,15 @@ class Tunnel:
         self._is_closed = True
         self._attempt_ended.set()
 
-    def knock(self) -> Knock:
+    def knock(self) -> PortState:
         """A peer that stays away from the relay is as silent as one behind a firewall."""
-        if self._relay and knock(*self._relay) is Knock.OPEN:
+        if self._relay and knock(*self._relay) is PortState.OPEN:
             self._failed_knocks = 0
-            return Knock.SILENT if self._is_waiting else Knock.RELAY_OPEN
+            return PortState.SILENT if self._is_waiting else PortState.RELAY_OPEN
         self._failed_knocks += 1
         if self._failed_knocks == 2:  # The laptop may have a new address.
             self.start_again()
-        return Knock.NO_NETWORK
+        return PortState.NO_NETWORK
 
     def _serve(self) -> None:
         while not self._is_closed:

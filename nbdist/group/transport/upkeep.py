@@ -11,7 +11,7 @@ from functools import partial
 import zmq
 
 from nbdist.errors import NbdistError
-from nbdist.group.rules.liveness import Finding, Knock
+from nbdist.group.rules.liveness import PeerState, PortState
 from nbdist.group.transport.links import Link, Links
 from nbdist.group.transport.tunnel import Tunnel, knock
 from nbdist.machine.addresses import LOOPBACK, address_towards, is_ours
@@ -84,7 +84,7 @@ class Upkeep:
             began, peer, tunnel = time.monotonic(), link.peer, link.tunnel
             found = tunnel.knock() if tunnel and link.is_relayed else knock(peer.address, peer.port)
             if not is_ours(self._links.own.address):
-                found = Knock.NO_NETWORK
+                found = PortState.NO_NETWORK
             with self._lock:
                 self._drain()  # Its last words may have been a goodbye.
                 now = time.monotonic()
@@ -96,11 +96,11 @@ class Upkeep:
             time.sleep(pause)
             pause = min(2 * pause, 1)
 
-    def _act_on(self, finding: Finding | None, link: Link) -> None:
-        if finding is Finding.GONE:  # ZeroMQ goes on dialling, in case that is wrong.
+    def _act_on(self, finding: PeerState | None, link: Link) -> None:
+        if finding is PeerState.GONE:  # ZeroMQ goes on dialling, in case that is wrong.
             link.lost, link.is_knocking = True, False
             self.on_lost(link.peer.rank)
-        elif finding is Finding.DIAL_AGAIN:
+        elif finding is PeerState.DIAL_AGAIN:
             self._links.dial_again(link)
             if link.tunnel and link.is_relayed:
                 link.tunnel.start_again()
