@@ -24,7 +24,7 @@ _TYPE_THE_ADDRESS = (
 )
 
 
-class Notebook(NamedTuple):
+class NotebookAddress(NamedTuple):
     address: str
     port: int
     key: bytes
@@ -38,13 +38,13 @@ def knock(address: str, port: int, notebook_key: bytes) -> Answer:
 
 def find_notebook(
     endpoint: tuple[str, int] | None, code: str | None, host: str, say: Callable[[str], None]
-) -> Notebook:
+) -> NotebookAddress:
     """Wait until a notebook lets this machine in: the one at `endpoint`, or any on the LAN."""
     search = _Search(code, host, say)
     told: set[str] = set()
     while True:
         for outcome in search.at(*endpoint) if endpoint else search.anywhere():
-            if isinstance(outcome, Notebook):
+            if isinstance(outcome, NotebookAddress):
                 return outcome
             if outcome not in told:
                 told.add(outcome)
@@ -58,7 +58,7 @@ class _Search:
     def __init__(self, code: str | None, host: str, say: Callable[[str], None]) -> None:
         self._code, self._host, self._say = code, host, say
 
-    def at(self, typed: str, port: int) -> Iterator[Notebook | str]:
+    def at(self, typed: str, port: int) -> Iterator[NotebookAddress | str]:
         addresses = discovery.resolve(typed) if is_local_name(typed) else [typed]
         if not addresses:
             yield f"Waiting for {typed}: no machine answers to that name. {_TYPE_THE_ADDRESS}"
@@ -68,13 +68,13 @@ class _Search:
                 self._code = self._code or _ask_for_code(f"the notebook at {typed}")
                 answer, key = self._pair(address, port, self._code)
             if answer is Answer.ADMITTED:
-                yield Notebook(address, port, key)
+                yield NotebookAddress(address, port, key)
             elif obstacle := _obstacle(answer, address, port):
                 yield obstacle
             else:
                 raise NbdistError(explain_rejected_code(answer, f"{typed}:{port}"))
 
-    def anywhere(self) -> Iterator[Notebook | str]:
+    def anywhere(self) -> Iterator[NotebookAddress | str]:
         known = {discovery.fingerprint(key): key for key in keys.notebook_keys("")}
         if not known:
             self._code = self._code or _ask_for_code("any notebook")
@@ -86,14 +86,14 @@ class _Search:
             for sighting, address in found:
                 answer, key = self._pair(address, sighting.port, self._code)
                 if answer is Answer.ADMITTED:
-                    yield Notebook(address, sighting.port, key)
+                    yield NotebookAddress(address, sighting.port, key)
                 answers[address, sighting.port] = answer
         for sighting, address in found:
             answer = answers.get((address, sighting.port), Answer.WRONG_KEY)
             if answer not in _ABSENT and sighting.fingerprint in known:
                 answer, key = self._knock(address, sighting.port, [known[sighting.fingerprint]])
                 if answer is Answer.ADMITTED:
-                    yield Notebook(address, sighting.port, key)
+                    yield NotebookAddress(address, sighting.port, key)
             advice = "the code is wrong or has expired" if self._code else "add --code"
             yield _obstacle(answer, address, sighting.port) or (
                 f"The notebook on {sighting.host} does not know this machine: {advice}. "

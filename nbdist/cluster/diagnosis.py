@@ -9,7 +9,7 @@ from nbdist.cluster.execution import Execution
 from nbdist.errors import RemoteError
 from nbdist.output.merge import group_equal, label
 from nbdist.protocol.frames import Host
-from nbdist.protocol.messages import CellEnd, Died, Fault
+from nbdist.protocol.messages import CellEnd, CellFault, Died
 from nbdist.protocol.reports import Recovery, Wait
 from nbdist.ranks import format_ranks, name_ranks, name_with_hosts
 
@@ -208,7 +208,7 @@ def _causes(execution: Execution, surroundings: Surroundings) -> tuple[list[str]
     return lines, {*execution.deaths, *faults, *unseen}
 
 
-def _tracebacks(faults: Mapping[int, Fault], surroundings: Surroundings) -> list[str]:
+def _tracebacks(faults: Mapping[int, CellFault], surroundings: Surroundings) -> list[str]:
     lines = []
     alike = group_equal({rank: (fault.name, fault.message) for rank, fault in faults.items()})
     for position, (ranks, _) in enumerate(alike):
@@ -224,12 +224,12 @@ def _tracebacks(faults: Mapping[int, Fault], surroundings: Surroundings) -> list
     return lines
 
 
-def _headline(fault: Fault) -> str:
+def _headline(fault: CellFault) -> str:
     first = fault.message.strip().partition("\n")[0][:200]
     return f"{fault.name}: {first}" if first else fault.name
 
 
-def _hint(ranks: list[int], fault: Fault, surroundings: Surroundings) -> str:
+def _hint(ranks: list[int], fault: CellFault, surroundings: Surroundings) -> str:
     rank = ranks[0]
     if (host := surroundings.hosts.get(rank)) is None:  # Removed since, and shown again.
         return ""
@@ -261,7 +261,7 @@ def _remedy_for_name(name: str, others_may_have_it: bool, surroundings: Surround
     return f"{name} exists only in the notebook: {push} sends it."
 
 
-def _lacks_a_file(fault: Fault, hosts: Iterable[Host]) -> bool:
+def _lacks_a_file(fault: CellFault, hosts: Iterable[Host]) -> bool:
     if fault.name == "FileNotFoundError" and fault.missing:
         return True
     apart = len({(host.name, host.address, host.folder) for host in hosts}) > 1

@@ -92,7 +92,7 @@ class Roster:
                 self._members[name] = replace(self._members[name], away_ticks=None)
                 self._heal()
                 return [e.Readmit(self._members[name])]
-            case e.Moved(name, host):
+            case e.MemberMoved(name, host):
                 self._on_move(self._members[name], host)
             case e.MemberLeft(name, how):
                 self._applicants.pop(name, None)

@@ -31,7 +31,7 @@ class Returned:
 
 
 @dataclass(frozen=True)
-class Moved:
+class MemberMoved:
     """A member's address has changed, or the one by which it reaches the notebook."""
 
     member: MemberId
@@ -114,7 +114,7 @@ Event = (
     Applied
     | WentQuiet
     | Returned
-    | Moved
+    | MemberMoved
     | MemberLeft
     | KernelDied
     | RestartAsked

@@ -294,7 +294,7 @@ class Server:
             host = self.attendance.members[name].host
             found = structs.replace(host, address=header.address, dialled=header.dialled)
             if header.address and found != host:
-                self.tell(e.Moved(name, found))
+                self.tell(e.MemberMoved(name, found))
         elif isinstance(header, Data | Sync):
             whole, answers = link.delivery.receive(header, payload, time.perf_counter())
             for answer in answers:

@@ -49,7 +49,7 @@ class ProcessTree:
             # Suspended, or a venv's launcher could start the real Python outside the job.
             flags = _SUSPENDED | subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
             self.process = subprocess.Popen(command, creationflags=flags, **options)
-            self._job = _Job(self.process.pid)
+            self._job = _JobObject(self.process.pid)
             psutil.Process(self.process.pid).resume()
         else:
             # Inherited even by a daemon, which keeps neither its parent nor its process group.
@@ -149,7 +149,7 @@ if sys.platform == "win32":
             ("unused", ctypes.c_uint64 * 15),
         )
 
-    class _Job:
+    class _JobObject:
         def __init__(self, pid: int) -> None:
             self._api = api = ctypes.WinDLL("kernel32", use_last_error=True)
             api.CreateJobObjectW.restype = api.OpenProcess.restype = wintypes.HANDLE

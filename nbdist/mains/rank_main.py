@@ -26,8 +26,8 @@ from nbdist.features.widgets import on_rank as widgets
 from nbdist.output.print_buffer import PrintBuffer
 from nbdist.protocol.launch import Launch
 from nbdist.protocol.messages import Ready
-from nbdist.rank.agent_link import Link
-from nbdist.rank.cells import Cells
+from nbdist.rank.agent_link import AgentLink
+from nbdist.rank.cells import CellRunner
 from nbdist.rank.children import Children
 from nbdist.rank.displays import Displays
 from nbdist.rank.diversions import Diversions
@@ -69,7 +69,7 @@ def main() -> None:
     faulthandler.enable(os.open(launch.crash_file, os.O_WRONLY), all_threads=False)
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
-    main_thread, link = MainThread(loop), Link(launch)
+    main_thread, link = MainThread(loop), AgentLink(launch)
     origins, diversions, jobs, children = Origins(), Diversions(), Jobs(), Children()
     outlet = Outlet(link, origins.current, diversions, PrintBuffer(launch.print_file))
     kernel = start_kernel(Displays(link, outlet, origins.current, diversions).publish)
@@ -77,7 +77,7 @@ def main() -> None:
     seating = Seating(link, launch, kernel.shell.user_ns, main_thread)
     interrupts = Interrupts(main_thread)
     errands = Errands(link, main_thread, interrupts)
-    Cells(
+    CellRunner(
         link,
         kernel,
         main_thread,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from nbdist.output.merge import Bundle
-from nbdist.pictures.scenes import Piece, Scene, scenes_of
+from nbdist.pictures.scenes import Scene, TensorPiece, scenes_of
 from nbdist.pictures.svg import (
     INK,
     MARGIN,
@@ -30,7 +30,7 @@ _BOX_HEIGHT, _ROW_HEIGHT, _GAP_HEIGHT = 24, 46, 30
 _SPACE, _DOTS_WIDTH = 7, 14
 _BLEND = "#66707d"  # A reduced value has no single origin.
 
-Row = list[Piece | None]  # None stands for pieces that are left out.
+Row = list[TensorPiece | None]  # None stands for pieces that are left out.
 
 
 def draw_cell(journals: Mapping[int, Journal], hosts: Mapping[int, str]) -> list[Bundle]:
@@ -74,7 +74,7 @@ def _shown_ranks(scene: Scene) -> list[int]:
     return [rank for rank in scene.ranks if rank in kept]
 
 
-def _shortened(pieces: Sequence[Piece], shown: Sequence[int]) -> Row:
+def _shortened(pieces: Sequence[TensorPiece], shown: Sequence[int]) -> Row:
     if len(pieces) <= _MAX_ROWS:
         return list(pieces)
     row: Row = []
@@ -87,7 +87,7 @@ def _shortened(pieces: Sequence[Piece], shown: Sequence[int]) -> Row:
     return row
 
 
-def _cells(piece: Piece, limit: int) -> list[str]:
+def _cells(piece: TensorPiece, limit: int) -> list[str]:
     if not piece.count:
         return ["empty"]
     if piece.count <= limit + 1:  # Dots would take the last value's room.
@@ -107,11 +107,11 @@ class _Column:
     def __post_init__(self) -> None:
         self.pieces = [piece for row in self.rows.values() for piece in row if piece]
 
-    def caption(self, piece: Piece) -> str:
+    def caption(self, piece: TensorPiece) -> str:
         peer = "" if piece.peer is None else f"{self.preposition} {piece.peer}"
         return " ".join(filter(None, [peer, piece.spec if self.with_specs else ""]))
 
-    def cell_widths(self, piece: Piece) -> list[float]:
+    def cell_widths(self, piece: TensorPiece) -> list[float]:
         widest = max(text_width(text) for it in self.pieces for text in _cells(it, self.limit))
         cells = _cells(piece, self.limit)
         widths = [_DOTS_WIDTH + 4 if text == "…" else max(26, widest + 12) for text in cells]
@@ -225,7 +225,7 @@ class _Diagram:
                 self._draw_piece(column, piece, x, y)
             x += column.row_width([piece])
 
-    def _draw_piece(self, column: _Column, piece: Piece, x: float, y: float) -> None:
+    def _draw_piece(self, column: _Column, piece: TensorPiece, x: float, y: float) -> None:
         canvas, widths, top = self._canvas, column.cell_widths(piece), y - _BOX_HEIGHT / 2
         width, blended = sum(widths), len(piece.origins) > 1
         fill = _BLEND if blended else colour_of(piece.origins[0])

@@ -18,7 +18,7 @@ class Box(NamedTuple):
     bottom: float
 
 
-class Line(NamedTuple):
+class PlotLine(NamedTuple):
     colour: str
     points: Sequence[Point]
     band: Sequence[Point] = ()  # An outline, shaded behind the line.
@@ -64,7 +64,7 @@ def log_axis(values: Sequence[float], label: Callable[[float], str] = format_num
     return Axis(10.0**first, 10.0**last, [10.0**power for power in powers], label, True)
 
 
-def draw_plot(canvas: Canvas, box: Box, x: Axis, y: Axis, lines: Sequence[Line]) -> None:
+def draw_plot(canvas: Canvas, box: Box, x: Axis, y: Axis, lines: Sequence[PlotLine]) -> None:
     """Tick labels go to the left of the box and below it."""
 
     def placed(points: Iterable[Point]) -> list[Point]:

@@ -18,7 +18,7 @@ Sides = dict[int, Operation]  # One operation, as each rank saw it.
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorPiece:
     """A tensor, or the part of one that belongs to `peer`."""
 
     values: tuple[str, ...]  # The first few.
@@ -40,8 +40,8 @@ class Scene:
     reduction: str = ""
     asynchronous: bool = False
     failed: bool = False
-    before: dict[int, list[Piece]] = field(default_factory=dict)
-    after: dict[int, list[Piece]] = field(default_factory=dict)
+    before: dict[int, list[TensorPiece]] = field(default_factory=dict)
+    after: dict[int, list[TensorPiece]] = field(default_factory=dict)
     arrows: list[tuple[int, int]] = field(default_factory=list)
     remark: str = ""
     repeats: int = 1
@@ -143,8 +143,8 @@ def _add_transfers(scene: Scene, transfers: Sequence[Sides]) -> None:
 def _add_barrier(scene: Scene, sides: Sides) -> None:
     for rank, operation in sides.items():
         waited = format_duration(operation.matched - operation.called)
-        scene.before[rank] = [Piece((f"waited {waited}",), 1, "", (rank,))]
-        scene.after[rank] = [Piece(("goes on",), 1, "", (rank,))]
+        scene.before[rank] = [TensorPiece((f"waited {waited}",), 1, "", (rank,))]
+        scene.after[rank] = [TensorPiece(("goes on",), 1, "", (rank,))]
 
 
 def _add_collective(scene: Scene, sides: Sides) -> None:
@@ -177,15 +177,17 @@ def _parts(samples: Sequence[Sample], members: Sequence[int]) -> list[tuple[int,
     return [(members[index // each], sample) for index, sample in enumerate(samples)]
 
 
-def _whole(samples: Sequence[Sample], origins: tuple[int, ...], nbytes: int | None) -> list[Piece]:
-    unseen = Piece(("?" if nbytes is None else brief_size(nbytes),), 1, "", origins)
+def _whole(
+    samples: Sequence[Sample], origins: tuple[int, ...], nbytes: int | None
+) -> list[TensorPiece]:
+    unseen = TensorPiece(("?" if nbytes is None else brief_size(nbytes),), 1, "", origins)
     return [_piece(sample, origins) for sample in samples] or [unseen]
 
 
-def _piece(sample: Sample, origins: tuple[int, ...], peer: int | None = None) -> Piece:
+def _piece(sample: Sample, origins: tuple[int, ...], peer: int | None = None) -> TensorPiece:
     values = tuple(_short(value) for value in sample.values)
     spec = f"{sample.dtype}{list(sample.shape)}"
-    return Piece(values, math.prod(sample.shape), spec, origins, peer)
+    return TensorPiece(values, math.prod(sample.shape), spec, origins, peer)
 
 
 def _short(value: str) -> str:

@@ -202,7 +202,7 @@ class Activity(Message, tag="cell.activity"):
     lost: list[int]
 
 
-class Fault(Struct, frozen=True):
+class CellFault(Struct, frozen=True):
     name: str
     message: str
     traceback: str
@@ -212,7 +212,7 @@ class Fault(Struct, frozen=True):
 class CellEnd(Message, tag="cell.end"):
     cell: int
     outcome: Outcome
-    fault: Fault | None = None
+    fault: CellFault | None = None
     group: GroupReport = GroupReport()
     lost: list[int] = field(default_factory=list)
     lingering: bool = False  # It left threads or tasks that may print later.

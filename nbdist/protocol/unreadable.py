@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from nbdist.protocol.encoding import Packet, Unreadable, pack, tag_of
-from nbdist.protocol.messages import CellEnd, Execute, Fault
+from nbdist.protocol.messages import CellEnd, CellFault, Execute
 
 _FORMS = {tag_of(form): form for form in (Execute, CellEnd)}
 
@@ -23,7 +23,7 @@ def end_if_unreadable(packet: Packet, slot: int) -> bytes | None:
             packet.read(form)
         except Unreadable as error:
             cell = packet.read(_AboutCell).cell
-            fault = Fault("NbdistError", str(error), "")
+            fault = CellFault("NbdistError", str(error), "")
             number = cell if isinstance(cell, int) else cell.id
             return pack(CellEnd(number, "raised", fault), (slot,))
     return None

@@ -16,7 +16,7 @@ from nbdist.protocol.messages import NewNotebook
 R = TypeVar("R")
 
 
-class Link:
+class AgentLink:
     """Any thread may send. Handlers run on the listener's thread, even during a cell."""
 
     def __init__(self, launch: Launch) -> None:

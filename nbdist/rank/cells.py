@@ -19,7 +19,7 @@ from nbdist.net.switchboard import Caller, result_of
 from nbdist.protocol import messages as m
 from nbdist.protocol.reports import GroupReport, Outcome
 from nbdist.rank import cuda_context, tracebacks
-from nbdist.rank.agent_link import Link
+from nbdist.rank.agent_link import AgentLink
 from nbdist.rank.children import Children, end_closing_pools, interrupt_programs
 from nbdist.rank.errands import Errands
 from nbdist.rank.jobs import Jobs
@@ -37,10 +37,10 @@ _POST_MORTEM = re.compile(r"\s*%(debug|tb)\b|.*\b(pm|post_mortem)\(", re.DOTALL)
 _C_LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
 
 
-class Cells:
+class CellRunner:
     def __init__(
         self,
-        link: Link,
+        link: AgentLink,
         kernel: RankKernel,
         main: MainThread,
         interrupts: Interrupts,
@@ -199,7 +199,7 @@ class Cells:
         try:
             self._link.send(end)
         except NbdistError as unsendable:
-            fault = m.Fault("NbdistError", str(unsendable), "")
+            fault = m.CellFault("NbdistError", str(unsendable), "")
             self._link.send(m.CellEnd(end.cell, "raised", fault))
 
     def _reports_without_traceback(self) -> bool:

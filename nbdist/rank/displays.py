@@ -9,7 +9,7 @@ from jupyter_client.jsonutil import json_default
 
 from nbdist.protocol.frames import MAX_FRAME_BYTES
 from nbdist.protocol.messages import Clear, Display
-from nbdist.rank.agent_link import Link
+from nbdist.rank.agent_link import AgentLink
 from nbdist.rank.diversions import Diversions
 from nbdist.rank.printing import Outlet
 
@@ -18,7 +18,7 @@ _MAX_DISPLAY_BYTES = MAX_FRAME_BYTES // 2
 
 class Displays:
     def __init__(
-        self, link: Link, outlet: Outlet, origin: Callable[[], int], diversions: Diversions
+        self, link: AgentLink, outlet: Outlet, origin: Callable[[], int], diversions: Diversions
     ) -> None:
         self._link, self._outlet = link, outlet
         self._origin, self._diversions = origin, diversions

@@ -12,7 +12,7 @@ from nbdist.group.alone import alone
 from nbdist.net.switchboard import Caller
 from nbdist.protocol import messages as m
 from nbdist.protocol.encoding import Message
-from nbdist.rank.agent_link import Link
+from nbdist.rank.agent_link import AgentLink
 from nbdist.rank.children import interrupt_programs
 from nbdist.rank.main_thread import MainThread
 from nbdist.rank.stop import INSIST_SECONDS, Interrupts
@@ -25,7 +25,7 @@ _LEFT_TASK = "an earlier cell's task"
 
 
 class Errands:
-    def __init__(self, link: Link, main: MainThread, interrupts: Interrupts) -> None:
+    def __init__(self, link: AgentLink, main: MainThread, interrupts: Interrupts) -> None:
         self.current = ""  # A noun, such as "a widget's callback".
         self._link, self._main, self._interrupts = link, main, interrupts
         self._lock = threading.Lock()  # So that a Stop meant for one errand never hits the next.

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from nbdist.net.switchboard import result_of
 from nbdist.protocol.messages import StoreCall
-from nbdist.rank.agent_link import Link
+from nbdist.rank.agent_link import AgentLink
 
 Value = str | bytes
 
@@ -15,7 +15,7 @@ _DEFAULT_TIMEOUT = timedelta(minutes=5)  # As in torch's own stores.
 
 
 class NotebookStore(dist.Store):
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: AgentLink) -> None:
         super().__init__()
         self._link = link
 

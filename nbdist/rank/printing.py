@@ -14,7 +14,7 @@ from nbdist.errors import NbdistError
 from nbdist.net.switchboard import result_of
 from nbdist.output.print_buffer import PrintBuffer, encode
 from nbdist.protocol.messages import MayPrint, Text
-from nbdist.rank.agent_link import Link
+from nbdist.rank.agent_link import AgentLink
 from nbdist.rank.diversions import Diversions
 
 _BATCH_SECONDS = 0.02
@@ -25,7 +25,11 @@ _PACE_CHARS = 128 * 1024
 
 class Outlet:
     def __init__(
-        self, link: Link, origin: Callable[[], int], diversions: Diversions, buffer: PrintBuffer
+        self,
+        link: AgentLink,
+        origin: Callable[[], int],
+        diversions: Diversions,
+        buffer: PrintBuffer,
     ) -> None:
         self.forked = False
         self._buffer = buffer

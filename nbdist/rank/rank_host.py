@@ -8,7 +8,7 @@ import torch
 from nbdist.group.world import World
 from nbdist.patches import Patches
 from nbdist.protocol.reports import Cell
-from nbdist.rank.agent_link import Link
+from nbdist.rank.agent_link import AgentLink
 from nbdist.rank.diversions import Diversions
 from nbdist.rank.errands import Errands
 from nbdist.rank.jobs import Jobs
@@ -23,7 +23,7 @@ from nbdist.rank.surroundings import place_of
 class RankHost:
     def __init__(
         self,
-        link: Link,
+        link: AgentLink,
         kernel: RankKernel,
         main: MainThread,
         errands: Errands,

@@ -19,7 +19,7 @@ from nbdist.patches import Patches
 from nbdist.protocol import messages as m
 from nbdist.protocol.launch import Launch
 from nbdist.protocol.reports import Recovery
-from nbdist.rank.agent_link import Link
+from nbdist.rank.agent_link import AgentLink
 from nbdist.rank.devices import choose_device
 from nbdist.rank.kernel import RankShell
 from nbdist.rank.main_thread import MainThread
@@ -34,7 +34,7 @@ _OUTDATED_GROUP = (
 
 class Seating:
     def __init__(
-        self, link: Link, launch: Launch, namespace: dict[str, Any], main: MainThread
+        self, link: AgentLink, launch: Launch, namespace: dict[str, Any], main: MainThread
     ) -> None:
         self._launch, self._namespace, self._main = launch, namespace, main
         self.variables: dict[str, str] = {}  # torchrun's, for the current seat.

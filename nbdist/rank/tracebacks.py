@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FrameType, TracebackType
 
 from nbdist.errors import CollectiveError, NbdistError
-from nbdist.protocol.messages import Fault
+from nbdist.protocol.messages import CellFault
 
 _CELL_FILE = re.compile(r"<ipython-input-([0-9]+)-")
 _MAX_CHARS = 50_000
@@ -28,7 +28,7 @@ def explains_itself(error: BaseException | None) -> bool:
     return isinstance(error, CollectiveError | NbdistError)
 
 
-def fault_of(error: BaseException, shown: list[str]) -> Fault:
+def fault_of(error: BaseException, shown: list[str]) -> CellFault:
     """`shown` is the traceback as IPython drew it."""
     name = type(error).__name__
     try:
@@ -36,10 +36,10 @@ def fault_of(error: BaseException, shown: list[str]) -> Fault:
     except Exception:
         message = "(its __str__ failed)"
     text = "\n".join(shown) or f"{name}: {message}"
-    return Fault(name, _bounded(message), _bounded(text), _missing(error))
+    return CellFault(name, _bounded(message), _bounded(text), _missing(error))
 
 
-def stop_of(error: BaseException | None) -> Fault:
+def stop_of(error: BaseException | None) -> CellFault:
     """Where Stop found the user's code."""
     frames = from_users_code(traceback.extract_tb(error.__traceback__)) if error else []
     own = [
@@ -47,7 +47,7 @@ def stop_of(error: BaseException | None) -> Fault:
         for frame in frames
         if frame.filename == frames[0].filename or cell_number_of(frame.filename) is not None
     ]
-    return Fault("KeyboardInterrupt", place(own[-1]) if own else "", "")
+    return CellFault("KeyboardInterrupt", place(own[-1]) if own else "", "")
 
 
 def from_users_code(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:

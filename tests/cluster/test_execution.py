@@ -5,13 +5,13 @@ import pytest
 from nbdist.cluster import diagnosis
 from nbdist.cluster.execution import Execution
 from nbdist.protocol.frames import Host
-from nbdist.protocol.messages import Activity, CellEnd, Died, Fault
+from nbdist.protocol.messages import Activity, CellEnd, CellFault, Died
 from nbdist.protocol.reports import Cell, Checksums, GroupReport, Recovery, Wait
 
 HOSTS = {rank: Host(f"pc{rank}", "Windows", "", "work", "", "") for rank in range(6)}
-BOOM = CellEnd(1, "raised", Fault("ValueError", "boom", "line 3\nValueError: boom"))
+BOOM = CellEnd(1, "raised", CellFault("ValueError", "boom", "line 3\nValueError: boom"))
 RELEASED = CellEnd(
-    1, "raised", Fault("CollectiveAbandoned", "why", ""), GroupReport(released="was released")
+    1, "raised", CellFault("CollectiveAbandoned", "why", ""), GroupReport(released="was released")
 )
 
 

@@ -211,7 +211,7 @@ def test_a_machine_that_was_removed_while_away_is_told_to_end_its_ranks():
 def test_a_new_address_during_an_attempt_calls_for_another():
     roster, (first, _) = formed("a", "b")
     roster.handle(e.RestartAsked((1,)))
-    roster.handle(e.Moved(first.id, Host("a", "Windows", "", "", "10.0.0.9", "")))
+    roster.handle(e.MemberMoved(first.id, Host("a", "Windows", "", "", "10.0.0.9", "")))
 
     assert roster.handle(e.FormingEnded()) == [e.FormGroup((0, 1), frozenset())]
     assert roster.attendance.hosts[0].address == "10.0.0.9"
@@ -220,7 +220,9 @@ def test_a_new_address_during_an_attempt_calls_for_another():
 def test_the_laptops_new_address_leaves_a_group_of_pcs_alone():
     roster, (first, _) = formed("a", "b")
 
-    assert roster.handle(e.Moved(first.id, Host("a", "Windows", "", "", "", "10.0.0.9"))) == []
+    assert (
+        roster.handle(e.MemberMoved(first.id, Host("a", "Windows", "", "", "", "10.0.0.9"))) == []
+    )
     assert roster.attendance.hosts[0].dialled == "10.0.0.9"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from nbdist.features.bench.messages import PairSpeed, Timing
 from nbdist.output.merge import Bundle
 from nbdist.output.tables import table
-from nbdist.pictures.plot import Axis, Box, Line, draw_plot, log_axis
+from nbdist.pictures.plot import Axis, Box, PlotLine, draw_plot, log_axis
 from nbdist.pictures.svg import Canvas, colour_of, printable
 from nbdist.wording import brief_size, counted, format_duration
 
@@ -68,7 +68,7 @@ def _plot(timings: Sequence[Timing], title: str) -> Bundle:
     sizes = [timing.nbytes for timing in timings]
     x = Axis(first.nbytes / 1.5, last.nbytes * 1.5, sizes, brief_size, logarithmic=True)
     y = log_axis([timing.seconds for timing in timings], format_duration)
-    line = Line(colour_of(0), [(timing.nbytes, timing.seconds) for timing in timings])
+    line = PlotLine(colour_of(0), [(timing.nbytes, timing.seconds) for timing in timings])
     draw_plot(canvas, Box(62, top, 600, top + 170), x, y, [line])
     rows = [
         [brief_size(it.nbytes), format_duration(it.seconds), _speed(it.nbytes / it.seconds)]

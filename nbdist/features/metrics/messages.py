@@ -7,7 +7,7 @@ from msgspec import Struct
 from nbdist.protocol.encoding import Request
 
 
-class Span(Struct, frozen=True, array_like=True):
+class Bucket(Struct, frozen=True, array_like=True):
     """Consecutive logged values, summed up."""
 
     step: float  # Their mean.
@@ -17,7 +17,7 @@ class Span(Struct, frozen=True, array_like=True):
     count: int
 
     @classmethod
-    def joining(cls, spans: Sequence["Span"]) -> "Span":
+    def joining(cls, spans: Sequence["Bucket"]) -> "Bucket":
         count = sum(span.count for span in spans)
         return cls(
             sum(span.step * (span.count / count) for span in spans),
@@ -31,7 +31,7 @@ class Span(Struct, frozen=True, array_like=True):
 class Curve(Struct):
     """All that one rank logged under one name in one cell, in a bounded number of spans."""
 
-    spans: list[Span]
+    spans: list[Bucket]
     count: int
     first: float
     first_step: float

@@ -15,7 +15,7 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from nbdist.errors import NbdistError
-from nbdist.features.metrics.messages import Curve, GetCurves, Logged, Span
+from nbdist.features.metrics.messages import Bucket, Curve, GetCurves, Logged
 
 if TYPE_CHECKING:  # `log` also works outside a rank, where its kernel would be slow to import.
     from nbdist.rank.rank_host import RankHost
@@ -85,14 +85,14 @@ class Series:
         if not math.isfinite(value):
             curve.broke_at = step if curve.broke_at is None else curve.broke_at
             return
-        spans, span = curve.spans, Span(step, value, value, value, 1)
+        spans, span = curve.spans, Bucket(step, value, value, value, 1)
         if spans and spans[-1].count < self._per_span:
-            spans[-1] = Span.joining((spans[-1], span))
+            spans[-1] = Bucket.joining((spans[-1], span))
         elif len(spans) < MAX_SPANS:
             spans.append(span)
         else:
             pairs = zip(spans[::2], spans[1::2], strict=True)
-            curve.spans = [*map(Span.joining, pairs), span]
+            curve.spans = [*map(Bucket.joining, pairs), span]
             self._per_span *= 2
 
 

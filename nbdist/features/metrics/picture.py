@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping
 
-from nbdist.features.metrics.messages import Curve, Span
+from nbdist.features.metrics.messages import Bucket, Curve
 from nbdist.output.merge import Bundle, group_equal
-from nbdist.pictures.plot import Box, Line, draw_plot, linear_axis, log_axis
+from nbdist.pictures.plot import Box, PlotLine, draw_plot, linear_axis, log_axis
 from nbdist.pictures.svg import MARGIN, Canvas, colour_of, printable
 from nbdist.ranks import name_ranks
 from nbdist.wording import counted, format_number
@@ -56,17 +56,17 @@ def _draw_one(canvas: Canvas, frame: Box, name: str, by_rank: Mapping[int, Curve
     draw_plot(canvas, box, x, y, lines)
 
 
-def _coarser(spans: list[Span], limit: int) -> list[Span]:
+def _coarser(spans: list[Bucket], limit: int) -> list[Bucket]:
     """Many ranks get fewer points each, so that the picture's size stays bounded."""
     size = max(1, math.ceil(len(spans) / max(limit, 16)))
-    return [Span.joining(spans[start : start + size]) for start in range(0, len(spans), size)]
+    return [Bucket.joining(spans[start : start + size]) for start in range(0, len(spans), size)]
 
 
-def _line(rank: int, spans: list[Span], banded: bool) -> Line:
+def _line(rank: int, spans: list[Bucket], banded: bool) -> PlotLine:
     band = []
     if banded and any(span.low < span.high for span in spans):
         band = [(it.step, it.low) for it in spans] + [(it.step, it.high) for it in spans[::-1]]
-    return Line(colour_of(rank), [(span.step, span.mean) for span in spans], band)
+    return PlotLine(colour_of(rank), [(span.step, span.mean) for span in spans], band)
 
 
 def _latest(by_rank: Mapping[int, Curve]) -> str:

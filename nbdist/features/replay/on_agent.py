@@ -18,7 +18,7 @@ _FORMS = {tag_of(form): form for form in (m.Execute, m.Text, m.Display, m.Clear,
 
 
 def install(host: AgentHost) -> None:
-    record = _Record(host)
+    record = _History(host)
     host.overhear(record.overhear)
     host.serve(Recall, record.recall)
 
@@ -38,7 +38,7 @@ class _Kept:
         return not (self.may_print or self.transcript.head or (self.end and self.end.fault))
 
 
-class _Record:
+class _History:
     def __init__(self, host: AgentHost) -> None:
         self._host = host
         self._by_slot: defaultdict[int, list[_Kept]] = defaultdict(list)

@@ -60,7 +60,7 @@ class _StandIn(BaseComm):
 
 def install(host: NotebookHost) -> None:
     if isinstance(screen := host.screen, NotebookScreen):
-        host.on_cluster(lambda cluster: _Relay(cluster, screen))
+        host.on_cluster(lambda cluster: _CommProxy(cluster, screen))
         host.on_event("post_run_cell", _prepare_for_reload)
 
 
@@ -72,7 +72,7 @@ def _prepare_for_reload(_: object = None) -> None:
         manager.register_target("jupyter.widget.control", lambda it, _: it.close())
 
 
-class _Relay:
+class _CommProxy:
     def __init__(self, cluster: ClusterHost, screen: NotebookScreen) -> None:
         self._cluster, self._screen = cluster, screen
         self._manager = comm.get_comm_manager()

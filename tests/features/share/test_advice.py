@@ -3,7 +3,7 @@ import pytest
 from nbdist.cluster import diagnosis
 from nbdist.cluster.execution import Execution
 from nbdist.protocol.frames import Host
-from nbdist.protocol.messages import CellEnd, Fault
+from nbdist.protocol.messages import CellEnd, CellFault
 from nbdist.protocol.reports import Cell
 
 
@@ -22,7 +22,7 @@ def test_a_librarys_missing_checkpoint_points_to_sharing_if_there_are_two_disks(
 ):
     hosts = {rank: Host(it, "Linux", "", "work", "", "") for rank, it in enumerate(["pc", other])}
     execution = Execution(Cell(1, 7, (1,)), frozenset([1]))
-    execution.on_end(1, CellEnd(1, "raised", Fault(name, message, "")))
+    execution.on_end(1, CellEnd(1, "raised", CellFault(name, message, "")))
 
     error = diagnosis.failure(execution, diagnosis.Surroundings(hosts), {})
 
