@@ -25,7 +25,7 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ErrorContext:
     hosts: Mapping[int, Host]
     has_variable: Callable[[str], bool] = lambda name: False
     path_of_module: Callable[[str], str] = lambda name: ""
@@ -100,12 +100,12 @@ def progress_note(
 
 
 def failure(
-    execution: Execution, surroundings: Surroundings, recoveries: Mapping[int, Recovery]
+    execution: Execution, context: ErrorContext, recoveries: Mapping[int, Recovery]
 ) -> RemoteError:
     """For a cell that ended by itself, badly."""
-    lines, culprits = _causes(execution, surroundings)
+    lines, culprits = _causes(execution, context)
     if execution.running:
-        lines.insert(0, describe_gone(execution.running, surroundings.hosts))
+        lines.insert(0, describe_gone(execution.running, context.hosts))
     released = {
         rank: end.group.released
         for rank, end in execution.ends.items()
@@ -115,8 +115,8 @@ def failure(
         lines += [f"{label(ranks)} {text}" for ranks, text in group_equal(released)]
     else:  # Nobody raised: some rank just never came, and the waiting ranks know which.
         faults = {rank: end.fault for rank, end in execution.ends.items() if end.fault}
-        lines = _tracebacks(faults, surroundings)
-    lines += _aftermath(execution, surroundings.hosts, recoveries)
+        lines = _tracebacks(faults, context)
+    lines += _aftermath(execution, context.hosts, recoveries)
     return _error(lines, culprits | execution.running or released.keys())
 
 
@@ -140,12 +140,12 @@ def went_on_without(execution: Execution, hosts: Mapping[int, Host]) -> str:
 
 def interruption(
     execution: Execution,
-    surroundings: Surroundings,
+    context: ErrorContext,
     unreachable: Collection[int],
     recoveries: Mapping[int, Recovery],
 ) -> list[str]:
     """For a cell that Stop or a time limit ended, or tried to."""
-    lines, _ = _causes(execution, surroundings)
+    lines, _ = _causes(execution, context)
     places = {
         rank: end.fault.message
         for rank, end in execution.ends.items()
@@ -154,17 +154,17 @@ def interruption(
     lines += [f"{label(ranks)} stopped at {place}" for ranks, place in group_equal(places)]
     if away := execution.running.intersection(unreachable):
         lines.append(
-            f"{_who(away, surroundings.hosts)}: out of reach. "
+            f"{_who(away, context.hosts)}: out of reach. "
             "The cell stops there when the link is back."
         )
     if stuck := execution.running - away:
         lines.append(
-            f"{_who(stuck, surroundings.hosts)} will not stop: perhaps in a native "
+            f"{_who(stuck, context.hosts)} will not stop: perhaps in a native "
             "call, or catching KeyboardInterrupt. %dist_wait waits for it, and "
             f"`%dist_restart --ranks {format_ranks(stuck)}` restarts it alone, "
             "without its variables."
         )
-    return lines + _aftermath(execution, surroundings.hosts, recoveries)
+    return lines + _aftermath(execution, context.hosts, recoveries)
 
 
 def timed_out(seconds: float, lines: list[str], ranks: Iterable[int]) -> RemoteError:
@@ -188,13 +188,13 @@ def is_cause(end: CellEnd) -> bool:
     return not (end.group.released and (wrapped or end.fault.name == "CollectiveAbandoned"))
 
 
-def _causes(execution: Execution, surroundings: Surroundings) -> tuple[list[str], set[int]]:
-    hosts, ends = surroundings.hosts, execution.ends
+def _causes(execution: Execution, context: ErrorContext) -> tuple[list[str], set[int]]:
+    hosts, ends = context.hosts, execution.ends
     lines = [
         describe_death([rank], death, hosts) for rank, death in sorted(execution.deaths.items())
     ]
     faults = {rank: end.fault for rank, end in ends.items() if end.fault and is_cause(end)}
-    lines += _tracebacks(faults, surroundings)
+    lines += _tracebacks(faults, context)
     unseen = {
         rank: end.group.error for rank, end in ends.items() if end.group.error and not end.fault
     }
@@ -208,18 +208,18 @@ def _causes(execution: Execution, surroundings: Surroundings) -> tuple[list[str]
     return lines, {*execution.deaths, *faults, *unseen}
 
 
-def _tracebacks(faults: Mapping[int, CellFault], surroundings: Surroundings) -> list[str]:
+def _tracebacks(faults: Mapping[int, CellFault], context: ErrorContext) -> list[str]:
     lines = []
     alike = group_equal({rank: (fault.name, fault.message) for rank, fault in faults.items()})
     for position, (ranks, _) in enumerate(alike):
-        fault, who = faults[ranks[0]], _who(ranks, surroundings.hosts)
+        fault, who = faults[ranks[0]], _who(ranks, context.hosts)
         if position >= _FULL_TRACEBACKS:
             lines.append(f"{who} raised {_headline(fault)}")
         elif fault.traceback.startswith(f"{fault.name}: "):
             lines.append(f"{who} raised {fault.traceback}")
         else:
             lines += [f"{who} raised {_headline(fault)}", fault.traceback.strip("\n")]
-        if position < _FULL_TRACEBACKS and (hint := _hint(ranks, fault, surroundings)):
+        if position < _FULL_TRACEBACKS and (hint := _hint(ranks, fault, context)):
             lines.append(hint)
     return lines
 
@@ -229,11 +229,11 @@ def _headline(fault: CellFault) -> str:
     return f"{fault.name}: {first}" if first else fault.name
 
 
-def _hint(ranks: list[int], fault: CellFault, surroundings: Surroundings) -> str:
+def _hint(ranks: list[int], fault: CellFault, context: ErrorContext) -> str:
     rank = ranks[0]
-    if (host := surroundings.hosts.get(rank)) is None:  # Removed since, and shown again.
+    if (host := context.hosts.get(rank)) is None:  # Removed since, and shown again.
         return ""
-    if _lacks_a_file(fault, surroundings.hosts.values()):
+    if _lacks_a_file(fault, context.hosts.values()):
         return (
             f"Rank {rank} works in {host.folder} on {host.name}, and machines do not share files "
             f"unless told to: `%dist_share {_folder_of(fault.missing)}` keeps a folder the same on "
@@ -243,18 +243,18 @@ def _hint(ranks: list[int], fault: CellFault, surroundings: Surroundings) -> str
     if not fault.missing:
         return ""
     if fault.name == "NameError":
-        others_may_have_it = len(ranks) < len(surroundings.hosts)
-        return _remedy_for_name(fault.missing, others_may_have_it, surroundings)
+        others_may_have_it = len(ranks) < len(context.hosts)
+        return _remedy_for_name(fault.missing, others_may_have_it, context)
     if fault.name == "ModuleNotFoundError":
-        if path := surroundings.path_of_module(fault.missing.partition(".")[0]):
+        if path := context.path_of_module(fault.missing.partition(".")[0]):
             return f"{path} lies beside the notebook, not on {host.name}: `%dist_upload {path}`."
         return f"To install a package on {host.name}: `%distributed --ranks {rank} %pip install …`."
     return ""
 
 
-def _remedy_for_name(name: str, others_may_have_it: bool, surroundings: Surroundings) -> str:
+def _remedy_for_name(name: str, others_may_have_it: bool, context: ErrorContext) -> str:
     push, resync = f"`%dist_push {name}`", f"If another rank has {name}, `%dist_resync {name}`"
-    if not surroundings.has_variable(name):
+    if not context.has_variable(name):
         return f"{resync} copies it." if others_may_have_it else ""
     if others_may_have_it:
         return f"{resync} copies it; {push} sends the notebook's."

@@ -52,10 +52,10 @@ class Follower:
                 self._screen.say(news)
                 return
             if run.stopping and run.done and not run.execution.deaths:
-                lines = diagnosis.interruption(run.execution, self._surroundings(), (), recoveries)
+                lines = diagnosis.interruption(run.execution, self._context(), (), recoveries)
                 self._screen.say("\n".join([f"Cell {run.cell.number} has now stopped.", *lines]))
                 return
-            raise diagnosis.failure(run.execution, self._surroundings(), recoveries)
+            raise diagnosis.failure(run.execution, self._context(), recoveries)
 
     def stop(self) -> list[str]:
         """Stop the run, and say where that left the ranks."""
@@ -67,7 +67,7 @@ class Follower:
             recoveries = self._recoveries(deadline + 0.2)
         self._let_go()
         unreachable = self._unreachable()
-        return diagnosis.interruption(run.execution, self._surroundings(), unreachable, recoveries)
+        return diagnosis.interruption(run.execution, self._context(), unreachable, recoveries)
 
     def _wait(self, deadline: float) -> bool:
         """False if the deadline came first."""
@@ -129,8 +129,8 @@ class Follower:
             self._runs.report_recovery_later(self._run)
         return self._run.recovered()
 
-    def _surroundings(self) -> diagnosis.Surroundings:
-        return diagnosis.Surroundings(
+    def _context(self) -> diagnosis.ErrorContext:
+        return diagnosis.ErrorContext(
             self._server.attendance.hosts, self._screen.has_variable, _path_of_module
         )
 

@@ -20,6 +20,7 @@ from nbdist.protocol import messages as m
 from nbdist.protocol.reports import GroupReport, Outcome
 from nbdist.rank import cuda_context, tracebacks
 from nbdist.rank.agent_link import AgentLink
+from nbdist.rank.cell_environment import CellEnvironment
 from nbdist.rank.children import Children, end_closing_pools, interrupt_programs
 from nbdist.rank.errands import Errands
 from nbdist.rank.jobs import Jobs
@@ -29,7 +30,6 @@ from nbdist.rank.origins import Origins
 from nbdist.rank.printing import Outlet, flush_streams
 from nbdist.rank.seating import Seating
 from nbdist.rank.stop import INSIST_SECONDS, Interrupts
-from nbdist.rank.surroundings import Surroundings
 
 _ACTIVITY_SECONDS = 0.5
 _PATIENCE_SECONDS = 1
@@ -56,7 +56,7 @@ class CellRunner:
         self._outlet, self._origins, self._marker = outlet, origins, marker
         self._main, self._interrupts, self._errands = main, interrupts, errands
         self._jobs, self._children = jobs, children
-        self._surroundings = Surroundings(seating)
+        self._environment = CellEnvironment(seating)
         self._lock = threading.Lock()  # So that a Stop meant for one cell never hits the next.
         self._stopped_cell = 0
         self._queued_cell = 0  # It has arrived, and waits for the main thread.
@@ -107,7 +107,7 @@ class CellRunner:
                 self._main.cell = cell
             if self._is_stopping():
                 raise KeyboardInterrupt
-            with self._surroundings.of_cell(execute.solo):
+            with self._environment.of_cell(execute.solo):
                 error = await self._run_in_shell(execute, end)
         except BaseException as escaped:
             error = escaped

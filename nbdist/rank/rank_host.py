@@ -9,6 +9,7 @@ from nbdist.group.world import World
 from nbdist.patches import Patches
 from nbdist.protocol.reports import Cell
 from nbdist.rank.agent_link import AgentLink
+from nbdist.rank.cell_environment import place_of
 from nbdist.rank.diversions import Diversions
 from nbdist.rank.errands import Errands
 from nbdist.rank.jobs import Jobs
@@ -17,7 +18,6 @@ from nbdist.rank.library_memory import Place
 from nbdist.rank.main_thread import MainThread
 from nbdist.rank.origins import Origins
 from nbdist.rank.seating import Seating
-from nbdist.rank.surroundings import place_of
 
 
 class RankHost:

@@ -24,6 +24,6 @@ def test_a_librarys_missing_checkpoint_points_to_sharing_if_there_are_two_disks(
     execution = Execution(Cell(1, 7, (1,)), frozenset([1]))
     execution.on_end(1, CellEnd(1, "raised", CellFault(name, message, "")))
 
-    error = diagnosis.failure(execution, diagnosis.Surroundings(hosts), {})
+    error = diagnosis.failure(execution, diagnosis.ErrorContext(hosts), {})
 
     assert ("`%dist_share FOLDER`" in str(error)) == (other != "pc")

@@ -10,7 +10,7 @@ from nbdist.rank.library_memory import SOLO, LibraryMemory, Place
 from nbdist.rank.seating import Seating
 
 
-class Surroundings:
+class CellEnvironment:
     def __init__(self, seating: Seating) -> None:
         self._seating = seating
         self._environment, self._memory = torchrun.Environment(), LibraryMemory()
