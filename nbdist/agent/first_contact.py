@@ -10,7 +10,7 @@ from nbdist.errors import NbdistError
 from nbdist.machine.addresses import address_towards, is_local_name
 from nbdist.machine.firewall import port_advice
 from nbdist.net import discovery, keys, pairing
-from nbdist.net.sockets import Answer, Line, is_mute
+from nbdist.net.sockets import Answer, ClientSocket, is_mute
 
 MUTE = "accepts connections and then says nothing, as a firewall such as macOS's makes it do"
 
@@ -32,8 +32,8 @@ class NotebookAddress(NamedTuple):
 
 def knock(address: str, port: int, notebook_key: bytes) -> Answer:
     """Whether the notebook that prints `port` has that key and knows this machine."""
-    with closing(Line(address, port + 1, notebook_key, keys.identity())) as line:
-        return line.answer(_ATTEMPT_SECONDS)
+    with closing(ClientSocket(address, port + 1, notebook_key, keys.identity())) as client:
+        return client.answer(_ATTEMPT_SECONDS)
 
 
 def find_notebook(

@@ -12,7 +12,7 @@ from nbdist.net.discovery import Lookout
 from nbdist.net.keys import KeyPair
 from nbdist.net.lanes import lane_of, withdraw
 from nbdist.net.loop import Loop, waiting_messages
-from nbdist.net.sockets import Answer, Line
+from nbdist.net.sockets import Answer, ClientSocket
 from nbdist.protocol import frames
 from nbdist.protocol.frames import (
     Data,
@@ -92,16 +92,16 @@ class Uplink:
     def close(self) -> None:
         self._lookout.close()
         self._say(Goodbye())
-        self._line.close(linger=300)
+        self._client.close(linger=300)
 
     def _dial(self) -> None:
-        self._line = Line(self.address, *self._target)
-        self._ticks_on_line = 0
-        self._loop.watch(self._line.socket, self._read)
-        self._loop.watch(self._line.events, self._on_attempt)
+        self._client = ClientSocket(self.address, *self._target)
+        self._ticks_since_dial = 0
+        self._loop.watch(self._client.socket, self._read)
+        self._loop.watch(self._client.events, self._on_attempt)
 
     def _on_attempt(self) -> None:
-        answer = self._line.answer(0)
+        answer = self._client.answer(0)
         if answer is Answer.ADMITTED:
             self._host = self._owner.hello().host
             self._loop.after(0.001, self._speak_up)
@@ -112,7 +112,7 @@ class Uplink:
 
     def _tick(self) -> None:
         self._silent_ticks += 1
-        self._ticks_on_line += 1
+        self._ticks_since_dial += 1
         is_away = self._silent_ticks >= _AWAY_AFTER_TICKS
         self._lookout.want(is_away and not IPv4Address(self._last_heard_at).is_loopback)
         if self._silent_ticks == _REDIAL_AFTER_TICKS and self._seated:
@@ -129,14 +129,14 @@ class Uplink:
         """At each address in turn, and at once when the notebook is first announced elsewhere."""
         announced = self._lookout.addresses
         has_moved = announced and not self._turn and self.address not in announced
-        if min(self._silent_ticks, self._ticks_on_line) < _REDIAL_AFTER_TICKS and not has_moved:
+        if min(self._silent_ticks, self._ticks_since_dial) < _REDIAL_AFTER_TICKS and not has_moved:
             return
         choices = list(dict.fromkeys([*announced, self._last_heard_at]))
         self.address = choices[self._turn % len(choices)]
         self._turn += bool(announced)
-        self._loop.unwatch(self._line.socket)
-        self._loop.unwatch(self._line.events)
-        self._line.close()
+        self._loop.unwatch(self._client.socket)
+        self._loop.unwatch(self._client.events)
+        self._client.close()
         self._dial()
 
     def _speak_up(self) -> None:
@@ -146,10 +146,10 @@ class Uplink:
             self._say(self._owner.hello())
 
     def _say(self, header: Header) -> None:
-        self._line.send(frames.encode(self._epoch, header))
+        self._client.send(frames.encode(self._epoch, header))
 
     def _transmit(self, outgoing: Outgoing) -> None:
-        self._line.send(frames.encode(self._epoch, *outgoing))
+        self._client.send(frames.encode(self._epoch, *outgoing))
 
     def _transmit_due(self) -> None:
         if self._seated:
@@ -157,7 +157,7 @@ class Uplink:
                 self._transmit(outgoing)
 
     def _read(self) -> None:
-        for parts in waiting_messages(self._line.socket):
+        for parts in waiting_messages(self._client.socket):
             self._silent_ticks = 0
             try:
                 epoch, header, payload = frames.decode([part.buffer for part in parts])

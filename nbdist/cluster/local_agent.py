@@ -43,7 +43,7 @@ class LocalAgent:
         server, settings = self._server, self._settings
         launch = LocalAgentLaunch(
             *server.local_endpoint,
-            server.local_door_key,
+            server.local_server_key,
             server.local_keys.secret,
             settings.local,
             settings.gpus,

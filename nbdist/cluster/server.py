@@ -24,7 +24,7 @@ from nbdist.net.discovery import Announcer
 from nbdist.net.keys import KeyPair
 from nbdist.net.loop import Loop
 from nbdist.net.pairing import Invitation
-from nbdist.net.sockets import Door
+from nbdist.net.sockets import ServerSocket
 from nbdist.net.switchboard import Caller, Switchboard, result_of
 from nbdist.protocol import frames
 from nbdist.protocol.encoding import Packet, unpack
@@ -44,8 +44,10 @@ class Server:
         self.links: dict[MemberId, MemberLink] = {}  # Of the members that have not left.
         self.local_keys = KeyPair.random()
         self.keys = keys.identity() if settings.remote else KeyPair.random()
-        self.local_door_key = self.keys.public
-        self._former_door: Door | None = None  # The local agent's, once the LAN has another.
+        self.local_server_key = self.keys.public
+        self._former_socket: ServerSocket | None = (
+            None  # The local agent's, once the LAN has another.
+        )
         self._settings = settings
         self._roster = Roster(settings.local, settings.remote)
         self._listeners: defaultdict[type, list[Callable[[Any], object]]] = defaultdict(list)
@@ -56,12 +58,14 @@ class Server:
             if settings.remote:
                 self._invite()
             port = settings.port + 1 if settings.remote else 0
-            self._door = Door(self.loop, self._address, port, self.keys, self._admits, self._read)
+            self._socket = ServerSocket(
+                self.loop, self._address, port, self.keys, self._admits, self._read
+            )
         except BaseException:
             self._close_invitation()
             self.loop.close()
             raise
-        self.local_endpoint = self._address.replace("0.0.0.0", "127.0.0.1"), self._door.port
+        self.local_endpoint = self._address.replace("0.0.0.0", "127.0.0.1"), self._socket.port
         self.board.on(Died, lambda death, caller: self.tell(e.KernelDied(caller.rank, death)))
         self.board.on(HoldsVariables, lambda _, caller: self.tell(e.VariablesArrived(caller.rank)))
         self.loop.every(frames.TICK_SECONDS, self._tick)
@@ -105,21 +109,23 @@ class Server:
     def open_to_other_machines(self, settings: Settings) -> None:
         """For a cluster that began on this machine alone. Failing changes nothing."""
 
-        def open_door() -> None:
+        def open_socket() -> None:
             before = self._settings, self._address, self.keys
             self._settings, self._address = settings, settings.address or "0.0.0.0"
             try:
                 self.keys = keys.identity()
                 self._invite()
                 port = settings.port + 1
-                door = Door(self.loop, self._address, port, self.keys, self._admits, self._read)
+                socket = ServerSocket(
+                    self.loop, self._address, port, self.keys, self._admits, self._read
+                )
             except BaseException:
                 self._close_invitation()
                 self._settings, self._address, self.keys = before
                 raise
-            self._former_door, self._door = self._door, door
+            self._former_socket, self._socket = self._socket, socket
 
-        self.do(open_door)
+        self.do(open_socket)
 
     def stop_inviting(self) -> None:
         if self._invitation:
@@ -189,8 +195,8 @@ class Server:
             for name in self.links:
                 self._transmit(name, Goodbye())
         finally:
-            for door in filter(None, (self._door, self._former_door)):
-                door.close()
+            for socket in filter(None, (self._socket, self._former_socket)):
+                socket.close()
             self._close_invitation()
             self.loop.close()
 
@@ -229,7 +235,9 @@ class Server:
         return bool(self._settings.remote) and keys.knows_worker(key)
 
     def _send(self, name: MemberId, parts: Sequence[bytes | memoryview]) -> bool:
-        return any(door.send(name, parts) for door in (self._door, self._former_door) if door)
+        return any(
+            socket.send(name, parts) for socket in (self._socket, self._former_socket) if socket
+        )
 
     def _transmit(self, name: MemberId, header: Header, payload: bytes | memoryview = b"") -> None:
         link = self.links[name]

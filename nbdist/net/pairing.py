@@ -15,7 +15,7 @@ from nbdist.errors import NbdistError
 from nbdist.net import keys
 from nbdist.net.keys import KeyPair
 from nbdist.net.loop import Loop
-from nbdist.net.sockets import Answer, Door, Line
+from nbdist.net.sockets import Answer, ClientSocket, ServerSocket
 from nbdist.protocol import frames
 from nbdist.protocol.text import encode_escaping
 
@@ -65,10 +65,12 @@ class Invitation:
         def admits(key: bytes) -> bool:
             return key == theirs.public and not self.expired
 
-        self._door = Door(loop, address, port, ours, admits, self._introduce, max_frame=8192)
+        self._socket = ServerSocket(
+            loop, address, port, ours, admits, self._introduce, max_frame=8192
+        )
 
     def close(self) -> None:
-        self._door.close()
+        self._socket.close()
 
     def _introduce(self, sender: bytes, key: bytes, parts: list[zmq.Frame]) -> None:
         try:
@@ -76,22 +78,22 @@ class Invitation:
             worker = msgspec.msgpack.decode(parts[-1].buffer, type=_Introduction)
         except (frames.OtherProtocol, msgspec.DecodeError):
             self.on_other_release()
-            self._door.send(sender, [frames.PROTOCOL])
+            self._socket.send(sender, [frames.PROTOCOL])
             return
         if not self.expired:
             keys.remember_worker(worker.key, worker.host)
             ours = msgspec.msgpack.encode(_Introduction(self._lasting_key))
-            self._door.send(sender, [frames.PROTOCOL, ours])
+            self._socket.send(sender, [frames.PROTOCOL, ours])
 
 
 def pair(address: str, port: int, code: str, host: str, timeout: float = 5) -> Answer:
     """The worker's side: one attempt. If ADMITTED, each side has stored the other's key."""
     theirs, ours = _derive(code)
     introduction = encode_escaping(_Introduction(keys.identity().public, host))
-    with closing(Line(address, port, theirs.public, ours)) as line:
-        if (answer := line.answer(timeout)) is not Answer.ADMITTED:
+    with closing(ClientSocket(address, port, theirs.public, ours)) as client:
+        if (answer := client.answer(timeout)) is not Answer.ADMITTED:
             return answer
-        reply = line.ask([frames.PROTOCOL, introduction], timeout)
+        reply = client.ask([frames.PROTOCOL, introduction], timeout)
     if reply is None:
         return Answer.SILENT
     try:

@@ -1,4 +1,4 @@
-"""The two ends of an encrypted connection: a door that checks keys, and a line that dials it."""
+"""The two ends of an encrypted connection: a server that checks keys, and its client."""
 
 import contextlib
 import enum
@@ -27,7 +27,7 @@ def new_socket(context: zmq.Context, kind: int, max_frame: int = MAX_FRAME_BYTES
     return socket
 
 
-class Door:
+class ServerSocket:
     """A listening socket that lets in only the public keys that `admits` accepts."""
 
     def __init__(
@@ -114,8 +114,8 @@ _ANSWERS = {
 }
 
 
-class Line:
-    """A socket that dials a door, and keeps dialling."""
+class ClientSocket:
+    """A socket that dials a server, and keeps dialling."""
 
     def __init__(
         self, address: str, port: int, their_key: bytes, keys: KeyPair, name: bytes = b""
@@ -137,7 +137,7 @@ class Line:
         return _ANSWERS[recv_monitor_message(self.events)["event"]]  # type: ignore[index]
 
     def send(self, parts: Sequence[bytes | memoryview]) -> None:
-        """Drops the message if the line is down."""
+        """Drops the message if the connection is down."""
         with contextlib.suppress(zmq.Again):
             self.socket.send_multipart(parts, zmq.NOBLOCK)
 
@@ -155,7 +155,7 @@ class Line:
 
 
 def greets(address: str, port: int, timeout: float) -> bool:
-    """Whether what listens there speaks first, as a door does. Raises OSError if nothing does."""
+    """Whether what listens there speaks first, as a server does. Raises OSError if nothing does."""
     with create_connection((address, port), timeout) as connection, contextlib.suppress(OSError):
         return connection.recv(1) == _ZEROMQ_GREETING
     return False

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from nbdist.net import keys, pairing
-from nbdist.net.sockets import Answer, Line
+from nbdist.net.sockets import Answer, ClientSocket
 from nbdist.protocol import frames
 from tests.support.notebook import Notebook
 from tests.support.waiting import wait_for
@@ -158,7 +158,7 @@ class TestOneLocalAndOneRemoteRank:
         (notebook_key,) = keys.notebook_keys("127.0.0.1")
 
         with closing(
-            Line("127.0.0.1", mixed.port + 1, notebook_key, keys.KeyPair.random())
+            ClientSocket("127.0.0.1", mixed.port + 1, notebook_key, keys.KeyPair.random())
         ) as line:
             assert line.answer(30) is Answer.DENIED
         assert pairing.pair("127.0.0.1", mixed.port, mixed.code, "late") is Answer.DENIED
@@ -169,7 +169,9 @@ class TestOneLocalAndOneRemoteRank:
                 raw.sendall(b"GET / HTTP/1.1\r\n\r\n" + os.urandom(100_000))
         monkeypatch.setenv("NBDIST_HOME", f"{mixed.worker.folder}-home")
         (notebook_key,) = keys.notebook_keys("127.0.0.1")
-        with closing(Line("127.0.0.1", mixed.port + 1, notebook_key, keys.identity())) as line:
+        with closing(
+            ClientSocket("127.0.0.1", mixed.port + 1, notebook_key, keys.identity())
+        ) as line:
             assert line.ask([b"nbdist/99", b"", b""], 30)[0].bytes == frames.PROTOCOL
             line.send([frames.PROTOCOL])
             line.send([frames.PROTOCOL, b"\xc1 not msgpack", b""])

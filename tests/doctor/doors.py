@@ -9,7 +9,7 @@ from nbdist.net import keys
 from nbdist.net.keys import KeyPair
 from nbdist.net.loop import Loop
 from nbdist.net.pairing import Invitation
-from nbdist.net.sockets import Door
+from nbdist.net.sockets import ServerSocket
 from nbdist.protocol.frames import DEFAULT_PORT
 
 
@@ -19,7 +19,7 @@ def waiting_notebook(address: str, port: int) -> Iterator[Invitation]:
     with (
         closing(Loop()) as loop,
         closing(Invitation(loop, address, port, identity.public)) as invitation,
-        closing(Door(loop, address, port + 1, identity, keys.knows_worker, print)),
+        closing(ServerSocket(loop, address, port + 1, identity, keys.knows_worker, print)),
     ):
         thread = threading.Thread(target=loop.run)
         thread.start()
