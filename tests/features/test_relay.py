@@ -8,8 +8,8 @@ from unittest.mock import Mock
 import pytest
 
 from nbdist.features.relay import on_cluster
-from nbdist.features.relay.exchange import Exchange
 from nbdist.features.relay.messages import GetTicket
+from nbdist.features.relay.server import RelayServer
 from nbdist.net.splicing import GO, TICKET_BYTES, WAIT, lifeline_ticket
 from nbdist.protocol.reports import Peer
 from tests.support.hosts import host
@@ -21,7 +21,7 @@ A, B, C = (Peer(rank, "pc", "127.0.0.1", 1, b"key%d" % rank) for rank in range(3
 @pytest.fixture
 def exchange():
     with ExitStack() as stack:
-        exchange = Exchange("127.0.0.1", lambda *pair: None)
+        exchange = RelayServer("127.0.0.1", lambda *pair: None)
         stack.callback(exchange.close)
 
         def show(ticket):

@@ -7,7 +7,7 @@ import sys
 import msgspec
 import pytest
 
-from nbdist.features.relay.exchange import Exchange
+from nbdist.features.relay.server import RelayServer
 from nbdist.protocol.reports import Peer
 from tests.group.harness import Pool, Ranks, ending
 from tests.group.relay import Relay
@@ -107,7 +107,7 @@ def test_ranks_that_are_refused_meet_at_the_relay_and_are_taken_back(pool):
         return {**peer, "address": "127.0.0.1", "port": ways[-1].port}
 
     ranks = Ranks(pool.take(2), "gloo", reroute=reroute, apart=True)
-    exchange = Exchange("127.0.0.1", lambda *pair: joined.append(pair))
+    exchange = RelayServer("127.0.0.1", lambda *pair: joined.append(pair))
     try:
         for way in ways:
             way.close()

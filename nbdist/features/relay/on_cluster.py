@@ -3,8 +3,8 @@
 import threading
 
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.features.relay.exchange import Exchange
 from nbdist.features.relay.messages import GetTicket, Lost, Moved
+from nbdist.features.relay.server import RelayServer
 from nbdist.machine.firewall import firewall_advice
 from nbdist.net.switchboard import Caller
 from nbdist.protocol.reports import Peer, RelayTicket
@@ -23,19 +23,19 @@ def install(host: ClusterHost) -> None:
 class _Relay:
     def __init__(self, host: ClusterHost) -> None:
         self._host = host
-        self._exchange: Exchange | None = None
+        self._server: RelayServer | None = None
         self._said: set[str] = set()
 
     def give_ticket(self, request: GetTicket, caller: Caller) -> None:
         host = self._host
-        if self._exchange is None:
-            self._exchange = Exchange(host.settings.address or "0.0.0.0", self._on_joined)
-            host.on_close(self._exchange.close)
+        if self._server is None:
+            self._server = RelayServer(host.settings.address or "0.0.0.0", self._on_joined)
+            host.on_close(self._server.close)
         member = host.attendance.member_of(caller.rank)
         # In a cluster that began on this machine alone, the local agent has dialled loopback.
         address = (member.local and host.settings.address) or member.host.dialled
-        secret = self._exchange.issue(request.own, request.other)
-        caller.reply(RelayTicket(address, self._exchange.port, secret))
+        secret = self._server.issue(request.own, request.other)
+        caller.reply(RelayTicket(address, self._server.port, secret))
 
     def _on_joined(self, one: Peer, other: Peer, parted: threading.Event) -> None:
         # Ranks that are meeting for the first time have no direct way that could come back.

@@ -33,7 +33,7 @@ class _End:
         return self.own.key, self.other.key
 
 
-class Exchange:
+class RelayServer:
     def __init__(
         self, address: str, on_joined: Callable[[Peer, Peer, threading.Event], None]
     ) -> None:
