@@ -12,8 +12,8 @@ from typing import Any, cast
 
 import torch
 
+from nbdist.group.call_queue import INLINE_SHARE
 from nbdist.group.coordinator import Coordinator, GivenUp
-from nbdist.group.lane import INLINE_SHARE
 from nbdist.group.movers.ring import MeshMover
 from nbdist.group.recorder import sample
 from nbdist.group.rules.calls import Call, Stage

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from nbdist.errors import CollectiveError
 from nbdist.group import torch_internals
+from nbdist.group.call_queue import CallQueue, fits_inline
 from nbdist.group.coordinator import Coordinator
 from nbdist.group.held_interrupts import held_interrupts
-from nbdist.group.lane import Lane, fits_inline
 from nbdist.group.operations import Plan, check_dense, validate
 from nbdist.group.point_to_point import PointToPoint
 from nbdist.group.rules.calls import Call
@@ -38,8 +38,8 @@ class GuardedGroup(torch_internals.PythonGroup):
         super().__init__(members.index(coordinator.rank), len(members))
         self.members = members
         self.unusable = ""  # Why, once it is.
-        self.cell_lane = Lane(coordinator, identity, members)
-        self._thread_lane = Lane(coordinator, f"{identity}/threads", members)
+        self.cell_lane = CallQueue(coordinator, identity, members)
+        self._thread_lane = CallQueue(coordinator, f"{identity}/threads", members)
         self._coordinator = coordinator
         self._point_to_point = point_to_point
         self._identity = identity
@@ -49,7 +49,7 @@ class GuardedGroup(torch_internals.PythonGroup):
         """Count calls from threads afresh, under a name that all members agree on."""
         name = f"{self._identity}/threads/{era}"
         if name != self._thread_lane.name:
-            self._thread_lane = Lane(self._coordinator, name, self.members)
+            self._thread_lane = CallQueue(self._coordinator, name, self.members)
 
     def shutdown(self) -> None:
         """Free the Gloo groups. A later call would build new ones."""
@@ -70,7 +70,7 @@ class GuardedGroup(torch_internals.PythonGroup):
             self._lane_of(call).start(call, plan, variables)
         return self._handle(call)
 
-    def _lane_of(self, call: Call) -> Lane:
+    def _lane_of(self, call: Call) -> CallQueue:
         return self.cell_lane if call.cell else self._thread_lane
 
     def _handle(self, call: Call) -> Work:

@@ -8,7 +8,7 @@ import random
 import torch
 import torch.distributed as dist
 
-from nbdist.group.lane import INLINE_SHARE
+from nbdist.group.call_queue import INLINE_SHARE
 
 _LONGEST_INLINE = INLINE_SHARE // 4
 LENGTHS = (3, _LONGEST_INLINE, _LONGEST_INLINE + 1, 150_000)  # The last is more than one chunk.

@@ -36,19 +36,19 @@ DEFAULT_GROUP = "world"
 _GLOO_LANES = 6
 
 
-class _Job(NamedTuple):
+class _QueuedCall(NamedTuple):
     call: Call
     run: Callable[[], None] | None  # For a worker, once the calls before it are done.
 
 
-class Lane:
+class CallQueue:
     """A group has one lane for its cells, and one for the user's own threads."""
 
     def __init__(self, coordinator: Coordinator, name: str, members: tuple[int, ...]) -> None:
         self.name = name
         self.gloo: GlooGroup | None = None
         self._gloo_failed_at: int | None = None  # Not tried again until the network changes.
-        self.jobs: deque[_Job] = deque()  # The first is running.
+        self.jobs: deque[_QueuedCall] = deque()  # The first is running.
         self._coordinator = coordinator
         self._members = members
         self._me = members.index(coordinator.rank)
@@ -63,7 +63,7 @@ class Lane:
             for earlier in list(self.jobs)[-1:]:
                 wait_for(coordinator, earlier.call)
         with coordinator.lock:
-            first = self._enqueue(_Job(call, run))
+            first = self._enqueue(_QueuedCall(call, run))
             if first and not here:
                 coordinator.submit(run)
             blocked = (
@@ -90,7 +90,7 @@ class Lane:
         with coordinator.lock:
             if self.jobs:
                 return False
-            self._enqueue(_Job(call, None))
+            self._enqueue(_QueuedCall(call, None))
             blocked = coordinator.block(call)
             try:
                 records = self._swap_records(call, signature, None, [[data]])
@@ -105,7 +105,7 @@ class Lane:
                 coordinator.unblock(blocked)
         return True
 
-    def _enqueue(self, job: _Job) -> bool:
+    def _enqueue(self, job: _QueuedCall) -> bool:
         """Needs the lock. Whether its turn has come."""
         job.call.callback = self._coordinator.callbacks.running()
         self._coordinator.open(job.call, self.name)
