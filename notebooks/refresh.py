@@ -23,7 +23,7 @@ FOLDER = Path(__file__).resolve().parent
 IMAGES = FOLDER.parent / "docs" / "images"
 HOST = "laptop"
 WIDGET = "application/vnd.jupyter.widget-view+json"
-UNDERSTUDY = "nbdist-understudy"  # Marks the hidden copy of a widget's picture.
+FALLBACK = "nbdist-fallback"  # Marks the hidden copy of a widget's picture.
 
 
 def execute(path: Path, folder: Path, ranks: int = 2) -> nbformat.NotebookNode:
@@ -55,7 +55,7 @@ def tidy(notebook: nbformat.NotebookNode) -> None:
             output
             for output in cell.outputs
             if output.get("data") != {}
-            and UNDERSTUDY not in output.get("data", {}).get("text/html", "")
+            and FALLBACK not in output.get("data", {}).get("text/html", "")
         ]
 
 

@@ -10,7 +10,7 @@ from nbdist.api import NotebookCluster
 from nbdist.cluster import status
 from nbdist.errors import NbdistError
 from nbdist.frontend.jupyter_screen import WIDGET_VIEW, NotebookScreen
-from nbdist.frontend.understudy import understudy
+from nbdist.frontend.widget_fallback import fallback_for
 from nbdist.notebook import dashboard_rows as rows
 from nbdist.notebook.state import Notebook
 from nbdist.output.merge import Bundle
@@ -102,7 +102,7 @@ class _Dashboard:
                 # Not at every reading, or the notebook would never count as saved.
                 if (states := [it.state for it in statuses]) != self._copied:
                     self._copied = states
-                    self._copy.show(understudy(status.render(statuses), "%dist_status --live"))
+                    self._copy.show(fallback_for(status.render(statuses), "%dist_status --live"))
 
     def _on_click(self, button: Any, rank: int) -> None:
         if button.description == _RESTART:

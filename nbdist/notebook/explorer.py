@@ -7,7 +7,7 @@ import ipywidgets as widgets
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.errors import NbdistError
 from nbdist.features.journal.on_cluster import draw_apart
-from nbdist.frontend.understudy import understudy
+from nbdist.frontend.widget_fallback import fallback_for
 from nbdist.output.merge import Bundle
 
 _REDUCTIONS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX")
@@ -87,11 +87,11 @@ class Explorer:
         """The widget, with its first picture for wherever widgets cannot show."""
         picture = self._run()
         self._host.screen.panel().show(Bundle(self._box._repr_mimebundle_() | picture.data, {}))
-        self._copy.show(understudy(picture, "%dist_explore"))
+        self._copy.show(fallback_for(picture, "%dist_explore"))
 
     def _on_change(self, _: object) -> None:
         try:
-            self._copy.show(understudy(self._run(), "%dist_explore"))
+            self._copy.show(fallback_for(self._run(), "%dist_explore"))
         except NbdistError as error:
             self._problem.value = str(error)
             if self._ranks_are_busy():

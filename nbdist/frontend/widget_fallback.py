@@ -13,16 +13,14 @@ _OUTPUT = ".jp-OutputArea-child"
 # The first is the place of a widget that could not be shown; the second has lost its kernel.
 _DEAD = f"{_OUTPUT}:has(.jp-OutputArea-output.jupyter-widgets,.jupyter-widgets-disconnected)"
 _STYLE = (
-    f"{_DEAD}:has(+{_OUTPUT} .nbdist-understudy){{display:none}}"
-    f"{_DEAD}+{_OUTPUT} .nbdist-understudy{{display:block!important}}"
+    f"{_DEAD}:has(+{_OUTPUT} .nbdist-fallback){{display:none}}"
+    f"{_DEAD}+{_OUTPUT} .nbdist-fallback{{display:block!important}}"
 )
 
 
-def understudy(content: Bundle, magic: str) -> Bundle:
+def fallback_for(content: Bundle, magic: str) -> Bundle:
     """For the display right after the widget's. `magic` brings the widget back."""
     note = f"Not live: this is from {time.strftime('%H:%M on %d %B')}. {magic} starts it again."
     copy = f"{html_of(content)}<div><em>{note}</em></div>"
-    html = (
-        f'<style>{_STYLE}</style><div class="nbdist-understudy" style="display:none">{copy}</div>'
-    )
+    html = f'<style>{_STYLE}</style><div class="nbdist-fallback" style="display:none">{copy}</div>'
     return Bundle({"text/plain": "", "text/html": html}, {})
