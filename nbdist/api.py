@@ -116,7 +116,7 @@ class Cluster:
         if background:
             return _result(self._session.begin_in_background(work, ranks))
         if show:
-            from nbdist.features.journal.on_cluster import run_and_show
+            from nbdist.features.timeline.on_cluster import run_and_show
 
             return _result(run_and_show(self._host, work, ranks, timeout))
         return _result(self._host.run(work, ranks, timeout=timeout))
@@ -199,9 +199,9 @@ class Cluster:
 
     def timeline(self, save: str | Path | None = None) -> None:
         """Show where the last cell's time went. `save` also writes a Chrome trace."""
-        from nbdist.features.journal.on_cluster import timeline
+        from nbdist.features.timeline.on_cluster import show_timeline
 
-        timeline(self._host, save)
+        show_timeline(self._host, save)
 
     def bench(self, parameters: int | None = None) -> None:
         """Show the links' and all_reduce's speed, and a step's cost for so many parameters."""

@@ -4,7 +4,7 @@ from nbdist.group.operations import Layout
 from nbdist.group.rules.calls import Call
 from nbdist.group.transport.reductions import as_tensor
 from nbdist.machine import clock
-from nbdist.protocol.reports import Journal, Operation, Sample
+from nbdist.protocol.reports import Operation, Sample, Timeline
 
 _LISTED = 2000
 _SAMPLED = 50
@@ -24,7 +24,7 @@ def sample(layout: Layout) -> tuple[Sample, ...]:
 
 
 class Recorder:
-    """One cell's journal, as it is being written."""
+    """One cell's timeline, as it is being written."""
 
     def __init__(self, rank: int, capture: bool = False) -> None:
         self.ended: float | None = None
@@ -75,8 +75,8 @@ class Recorder:
         if len(self._blocked) < _LISTED:
             self._blocked.append((since, matched, now))
 
-    def journal(self) -> Journal:
-        return Journal(
+    def timeline(self) -> Timeline:
+        return Timeline(
             self._started,
             self.ended or clock.now(),
             self._waiting,

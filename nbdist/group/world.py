@@ -32,10 +32,10 @@ from nbdist.patches import Patches
 from nbdist.protocol.reports import (
     Cell,
     GroupReport,
-    Journal,
     Outcome,
     Peer,
     Recovery,
+    Timeline,
     Transport,
     Wait,
 )
@@ -318,8 +318,8 @@ class World:
             since = run.blocked.since if run.blocked else call.called
             return Wait(operation, call.missing(), call.where, clock.now() - since)
 
-    def journal(self) -> Journal:
-        return self._coordinator.recorder.journal()
+    def timeline(self) -> Timeline:
+        return self._coordinator.recorder.timeline()
 
     def recover(
         self, namespace: dict[str, Any], repairs: Mapping[str, bool] | None = None

@@ -11,7 +11,6 @@ from nbdist.features.completion import on_rank as completion
 from nbdist.features.compress import on_rank as compress
 from nbdist.features.debugger import on_rank as debugger
 from nbdist.features.files import on_rank as files
-from nbdist.features.journal import on_rank as journal
 from nbdist.features.libraries import on_rank as libraries
 from nbdist.features.map import on_rank as maps
 from nbdist.features.metrics import on_rank as metrics
@@ -20,6 +19,7 @@ from nbdist.features.resync import on_rank as resync
 from nbdist.features.scripts import on_rank as scripts
 from nbdist.features.share import on_rank as share
 from nbdist.features.spawning import on_rank as spawning
+from nbdist.features.timeline import on_rank as timeline
 from nbdist.features.together import on_rank as together
 from nbdist.features.values import on_rank as values
 from nbdist.features.widgets import on_rank as widgets
@@ -49,7 +49,7 @@ _FEATURES = (
     compress,
     debugger,
     files,
-    journal,
+    timeline,
     libraries,
     maps,
     metrics,

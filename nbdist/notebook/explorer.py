@@ -6,7 +6,7 @@ import ipywidgets as widgets
 
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.errors import NbdistError
-from nbdist.features.journal.on_cluster import draw_apart
+from nbdist.features.timeline.on_cluster import draw_apart
 from nbdist.frontend.widget_fallback import fallback_for
 from nbdist.output.merge import Bundle
 

@@ -17,7 +17,7 @@ from nbdist.pictures.svg import (
     printable,
     text_width,
 )
-from nbdist.protocol.reports import Journal
+from nbdist.protocol.reports import Timeline
 from nbdist.ranks import name_ranks
 from nbdist.wording import brief_size, counted, format_duration
 
@@ -33,9 +33,9 @@ _BLEND = "#66707d"  # A reduced value has no single origin.
 Row = list[TensorPiece | None]  # None stands for pieces that are left out.
 
 
-def draw_cell(journals: Mapping[int, Journal], hosts: Mapping[int, str]) -> list[Bundle]:
+def draw_cell(timelines: Mapping[int, Timeline], hosts: Mapping[int, str]) -> list[Bundle]:
     """A picture for each operation, and a line on whatever that leaves out."""
-    scenes = scenes_of(journals)
+    scenes = scenes_of(timelines)
     if not scenes:
         return [Bundle.of_text("Nothing to draw: the cell completed no collective, send or recv.")]
     bundles = [draw_scene(scene, hosts) for scene in scenes[:_MAX_PICTURES]]
@@ -45,7 +45,7 @@ def draw_cell(journals: Mapping[int, Journal], hosts: Mapping[int, str]) -> list
         notes.append(
             f"Not drawn: {counted(sum(it.repeats for it in rest), 'later call')} ({kinds})."
         )
-    busiest = max(journals.values(), key=lambda journal: journal.count)
+    busiest = max(timelines.values(), key=lambda timeline: timeline.count)
     if busiest.count > len(busiest.operations):
         notes.append(
             f"The counts cover the first {len(busiest.operations):,} "

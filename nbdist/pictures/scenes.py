@@ -1,11 +1,11 @@
-"""From the ranks' journals to what is worth drawing: who gave what to whom."""
+"""From the ranks' timelines to what is worth drawing: who gave what to whom."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from nbdist.protocol.reports import Journal, Operation, Sample
+from nbdist.protocol.reports import Operation, Sample, Timeline
 from nbdist.wording import brief_size, format_duration, format_number
 
 _DRAWN_IN_FULL = 3  # A loop with more rounds is drawn once.
@@ -52,19 +52,19 @@ class Scene:
         return self.kind.endswith("barrier")
 
 
-def join_sides(journals: Mapping[int, Journal]) -> list[Sides]:
+def join_sides(timelines: Mapping[int, Timeline]) -> list[Sides]:
     by_key: dict[str, Sides] = defaultdict(dict)
-    for rank, journal in sorted(journals.items()):
-        for operation in journal.operations:
+    for rank, timeline in sorted(timelines.items()):
+        for operation in timeline.operations:
             by_key[operation.key][rank] = operation
     return sorted(by_key.values(), key=lambda sides: _any(sides).called)
 
 
-def scenes_of(journals: Mapping[int, Journal]) -> list[Scene]:
+def scenes_of(timelines: Mapping[int, Timeline]) -> list[Scene]:
     """In the order of the calls. A long loop gives its first round, with `repeats` set."""
     sites: dict[Hashable, list[list[Sides]]] = defaultdict(list)
     rounds_so_far: Counter[Hashable] = Counter()
-    for sides in join_sides(journals):
+    for sides in join_sides(timelines):
         first = _any(sides)
         site: Hashable = first.where, first.kind, first.ranks, first.root, first.reduction
         pair: Hashable = None

@@ -10,7 +10,7 @@ from nbdist.output.tables import table
 from nbdist.pictures.plot import Axis, Box, draw_x_axis, linear_axis
 from nbdist.pictures.svg import MARGIN, Canvas, path_through, printable, text_width
 from nbdist.pictures.verdict import verdict
-from nbdist.protocol.reports import Journal
+from nbdist.protocol.reports import Timeline
 from nbdist.wording import counted, format_duration
 
 COMPUTING, WAITING, TRANSFERRING = "computing", "waiting", "transferring"
@@ -28,64 +28,64 @@ class Stretch(NamedTuple):
     share: float = 1  # Of that time. Less where only totals are known.
 
 
-def on_notebook_clock(journal: Journal, offset: float) -> Journal:
+def on_notebook_clock(timeline: Timeline, offset: float) -> Timeline:
     """`offset` is that machine's clock minus the notebook's."""
     operations = tuple(
         replace(it, called=it.called - offset, matched=it.matched - offset, done=it.done - offset)
-        for it in journal.operations
+        for it in timeline.operations
     )
     return replace(
-        journal,
-        started=journal.started - offset,
-        ended=journal.ended - offset,
+        timeline,
+        started=timeline.started - offset,
+        ended=timeline.ended - offset,
         operations=operations,
-        blocked=tuple((a - offset, b - offset, c - offset) for a, b, c in journal.blocked),
+        blocked=tuple((a - offset, b - offset, c - offset) for a, b, c in timeline.blocked),
     )
 
 
-def totals(journal: Journal) -> dict[str, float]:
-    computing = journal.ended - journal.started - journal.waiting - journal.transferring
+def totals(timeline: Timeline) -> dict[str, float]:
+    computing = timeline.ended - timeline.started - timeline.waiting - timeline.transferring
     return {
         COMPUTING: max(0, computing),
-        WAITING: journal.waiting,
-        TRANSFERRING: journal.transferring,
+        WAITING: timeline.waiting,
+        TRANSFERRING: timeline.transferring,
     }
 
 
-def stretches(journal: Journal) -> list[Stretch]:
-    """The whole cell, in order. What the journal could not list is spread evenly at the end."""
-    found, now = [], journal.started
-    for blocked in sorted(journal.blocked):
+def stretches(timeline: Timeline) -> list[Stretch]:
+    """The whole cell, in order. What the timeline could not list is spread evenly at the end."""
+    found, now = [], timeline.started
+    for blocked in sorted(timeline.blocked):
         for state, end in zip((COMPUTING, WAITING, TRANSFERRING), blocked, strict=True):
             if end > now:
                 found.append(Stretch(state, now, end))
                 now = end
-    if journal.ended <= now:
+    if timeline.ended <= now:
         return found
-    if journal.count <= len(journal.operations):
-        return [*found, Stretch(COMPUTING, now, journal.ended)]
-    for state, total in totals(journal).items():
+    if timeline.count <= len(timeline.operations):
+        return [*found, Stretch(COMPUTING, now, timeline.ended)]
+    for state, total in totals(timeline).items():
         left = total - sum(it.end - it.start for it in found if it.state == state)
-        share = min(max(left / (journal.ended - now), 0), 1)
-        found.append(Stretch(state, now, journal.ended, share))
+        share = min(max(left / (timeline.ended - now), 0), 1)
+        found.append(Stretch(state, now, timeline.ended, share))
     return found
 
 
 def draw_timeline(
-    journals: Mapping[int, Journal], hosts: Mapping[int, str], title: str, note: str = ""
+    timelines: Mapping[int, Timeline], hosts: Mapping[int, str], title: str, note: str = ""
 ) -> Bundle:
-    """The journals must be on one clock."""
-    origin = min(journal.started for journal in journals.values())
-    length = max(1e-6, max(journal.ended for journal in journals.values()) - origin)
-    busiest = max(journals.values(), key=lambda journal: journal.count)
+    """The timelines must be on one clock."""
+    origin = min(timeline.started for timeline in timelines.values())
+    length = max(1e-6, max(timeline.ended for timeline in timelines.values()) - origin)
+    busiest = max(timelines.values(), key=lambda timeline: timeline.count)
     title = f"{title}: {format_duration(length)}, {counted(busiest.count, 'operation')}"
-    sentence = verdict(journals, hosts)
+    sentence = verdict(timelines, hosts)
     if busiest.count > len(busiest.operations):
         note += f" After the first {len(busiest.operations):,} operations, lanes show averages."
-    several = len({hosts[rank] for rank in journals}) > 1
+    several = len({hosts[rank] for rank in timelines}) > 1
     labels = {
         rank: f"rank {rank} · {printable(hosts[rank], 16)}" if several else f"rank {rank}"
-        for rank in sorted(journals)
+        for rank in sorted(timelines)
     }
 
     canvas = Canvas(_WIDTH)
@@ -93,16 +93,16 @@ def draw_timeline(
     y = canvas.paragraph(38, sentence, size=13) + 8
     left = MARGIN + max(map(text_width, labels.values())) + 8
     right = _WIDTH - _SHARES_WIDTH - MARGIN
-    height = 24 if len(journals) <= 6 else 14
+    height = 24 if len(timelines) <= 6 else 14
     for column, state in enumerate(_COLOURS):
         canvas.rect(right + 50 * column + 26, y - 8, 24, 4, rx=2, fill=_COLOURS[state])
     ticks = linear_axis([0, length], ticks=6).ticks
     axis = Axis(0, length, ticks, lambda tick: format_duration(tick) if tick else "0")
     for rank, label in labels.items():
         lane = _Lane(canvas, Box(left, y, right, y + height), origin, length)
-        lane.draw(journals[rank])
+        lane.draw(timelines[rank])
         canvas.text(MARGIN, y + height / 2, label)
-        spent = totals(journals[rank])
+        spent = totals(timelines[rank])
         for column, seconds in enumerate(spent.values(), 1):
             share = f"{seconds / (sum(spent.values()) or 1):.0%}"
             canvas.text(right + 50 * column, y + height / 2, share, text_anchor="end")
@@ -110,20 +110,20 @@ def draw_timeline(
     draw_x_axis(canvas, Box(left, y, right, y), axis)
     names = COMPUTING, "waiting for others", TRANSFERRING
     legend = list(zip(_COLOURS.values(), names, strict=True))
-    if any(_in_background(journal) for journal in journals.values()):
+    if any(_in_background(timeline) for timeline in timelines.values()):
         legend.append((_ASYNC_COLOUR, "async transfer"))
     y = canvas.paragraph(canvas.legend(y + 38, legend, left), note.strip())
 
     rows = [
-        [str(rank), printable(hosts[rank]), *map(format_duration, totals(journals[rank]).values())]
+        [str(rank), printable(hosts[rank]), *map(format_duration, totals(timelines[rank]).values())]
         for rank in labels
     ]
     lines = [title, table(("rank", "host", *_COLOURS), rows).text, sentence, note.strip()]
     return canvas.bundle(y - 4, "\n".join(filter(None, lines)))
 
 
-def _in_background(journal: Journal) -> list[tuple[float, float]]:
-    operations = (it for it in journal.operations if it.asynchronous)
+def _in_background(timeline: Timeline) -> list[tuple[float, float]]:
+    operations = (it for it in timeline.operations if it.asynchronous)
     return sorted((operation.matched, operation.done) for operation in operations)
 
 
@@ -132,17 +132,17 @@ class _Lane:
         self._canvas, self._box, self._origin = canvas, box, origin
         self._scale = (box.right - box.left) / length
 
-    def draw(self, journal: Journal) -> None:
-        box, parts = self._box, stretches(journal)
-        whole = [(journal.started, journal.ended)]
+    def draw(self, timeline: Timeline) -> None:
+        box, parts = self._box, stretches(timeline)
+        whole = [(timeline.started, timeline.ended)]
         self._draw_bars(whole, box.top, box.bottom, _COLOURS[COMPUTING])
         if len(parts) > _MAX_STRETCHES or any(part.share < 1 for part in parts):
-            self._draw_shares(journal, parts)
+            self._draw_shares(timeline, parts)
         else:
             for state in (WAITING, TRANSFERRING):
                 times = [(part.start, part.end) for part in parts if part.state == state]
                 self._draw_bars(times, box.top, box.bottom, _COLOURS[state])
-        self._draw_bars(_in_background(journal), box.bottom + 1, box.bottom + 4, _ASYNC_COLOUR, 1)
+        self._draw_bars(_in_background(timeline), box.bottom + 1, box.bottom + 4, _ASYNC_COLOUR, 1)
 
     def _x(self, time: float) -> float:
         return self._box.left + (time - self._origin) * self._scale
@@ -166,14 +166,14 @@ class _Lane:
             path = "".join(f"M{a:.1f},{top:g}H{b:.1f}V{bottom:g}H{a:.1f}z" for a, b in bars)
             self._canvas.add("path", d=path, fill=colour)
 
-    def _draw_shares(self, journal: Journal, parts: Sequence[Stretch]) -> None:
-        box, step = self._box, (journal.ended - journal.started) / _SLICES
-        edges = [self._x(journal.started + index * step) for index in range(_SLICES + 1)]
+    def _draw_shares(self, timeline: Timeline, parts: Sequence[Stretch]) -> None:
+        box, step = self._box, (timeline.ended - timeline.started) / _SLICES
+        edges = [self._x(timeline.started + index * step) for index in range(_SLICES + 1)]
         # Transfers are painted over the waits, so the first layer is as high as both.
         for states in ((WAITING, TRANSFERRING), (TRANSFERRING,)):
             shares = [0.0] * _SLICES
             for part in (part for part in parts if part.state in states):
-                start, end = ((time - journal.started) / step for time in (part.start, part.end))
+                start, end = ((time - timeline.started) / step for time in (part.start, part.end))
                 for index in range(int(start), min(int(end) + 1, _SLICES)):
                     shares[index] += (min(end, index + 1) - max(start, index)) * part.share
             levels = (box.bottom - min(share, 1) * (box.bottom - box.top) for share in shares)

@@ -4,24 +4,24 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nbdist.pictures.timeline import stretches, totals
-from nbdist.protocol.reports import Journal
+from nbdist.protocol.reports import Timeline
 
 FORMAT_VERSION = 1  # Raise it when an existing field changes its meaning or goes.
 
 
 def chrome_trace(
-    journals: Mapping[int, Journal], hosts: Mapping[int, str], cell: int
+    timelines: Mapping[int, Timeline], hosts: Mapping[int, str], cell: int
 ) -> dict[str, Any]:
-    """A process for each rank. The journals must be on one clock."""
-    origin = min(journal.started for journal in journals.values())
+    """A process for each rank. The timelines must be on one clock."""
+    origin = min(timeline.started for timeline in timelines.values())
     events = [
         {"pid": rank, **event}
-        for rank, journal in sorted(journals.items())
-        for event in _events(f"rank {rank} ({hosts[rank]})", journal, origin)
+        for rank, timeline in sorted(timelines.items())
+        for event in _events(f"rank {rank} ({hosts[rank]})", timeline, origin)
     ]
     summaries = {
         str(rank): {"operations": it.count, "listed": len(it.operations), "seconds": totals(it)}
-        for rank, it in sorted(journals.items())
+        for rank, it in sorted(timelines.items())
     }
     return {
         "traceEvents": events,
@@ -35,7 +35,7 @@ def chrome_trace(
     }
 
 
-def _events(name: str, journal: Journal, origin: float) -> Iterator[dict[str, Any]]:
+def _events(name: str, timeline: Timeline, origin: float) -> Iterator[dict[str, Any]]:
     def timed(title: str, track: int, start: float, end: float) -> dict[str, Any]:
         first, last = (round((time - origin) * 1e6) for time in (start, end))
         return {"ph": "X", "name": title, "tid": track, "ts": first, "dur": max(0, last - first)}
@@ -45,12 +45,12 @@ def _events(name: str, journal: Journal, origin: float) -> Iterator[dict[str, An
 
     yield named("process", 0, name)
     yield named("thread", 1, "cell")
-    for stretch in stretches(journal):
+    for stretch in stretches(timeline):
         if stretch.share == 1:
             yield timed(stretch.state, 1, stretch.start, stretch.end) | {"cat": "state"}
     # Slices on one track may not overlap, so async operations spread over several.
     free_from: list[float] = []
-    for operation in journal.operations:
+    for operation in timeline.operations:
         index = next((i for i, at in enumerate(free_from) if at <= operation.called), None)
         if index is None:
             index = len(free_from)

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from nbdist.pictures.scenes import join_sides
 from nbdist.pictures.svg import printable
-from nbdist.protocol.reports import Journal
+from nbdist.protocol.reports import Timeline
 from nbdist.ranks import name_ranks
 from nbdist.wording import brief_size, counted, format_duration
 
@@ -18,21 +18,23 @@ _SMALL_BYTES = 64 << 10
 _FEWEST_STEPS = 3
 
 
-def verdict(journals: Mapping[int, Journal], hosts: Mapping[int, str]) -> str:
-    if talking := {rank: journal for rank, journal in journals.items() if journal.count}:
+def verdict(timelines: Mapping[int, Timeline], hosts: Mapping[int, str]) -> str:
+    if talking := {rank: timeline for rank, timeline in timelines.items() if timeline.count}:
         return _cause(talking, hosts) + _advice(talking)
-    if waited := max((journal.waiting for journal in journals.values()), default=0):
+    if waited := max((timeline.waiting for timeline in timelines.values()), default=0):
         return f"nbdist.together kept no rank waiting for over {format_duration(waited)}."
     return "No rank communicated, so all of the time was computing."
 
 
-def _advice(journals: Mapping[int, Journal]) -> str:
+def _advice(timelines: Mapping[int, Timeline]) -> str:
     """For a cell that looks like training in lockstep, where each rank does an equal share."""
-    operations = max(journals.values(), key=lambda journal: journal.count).operations
+    operations = max(timelines.values(), key=lambda timeline: timeline.count).operations
     steps = sum(it.kind == "all_reduce" and it.nbytes >= _SMALL_BYTES for it in operations)
-    length = max(journal.ended - journal.started for journal in journals.values())
-    quickest = min(it.ended - it.started - it.waiting - it.transferring for it in journals.values())
-    alone = len(journals) * quickest
+    length = max(timeline.ended - timeline.started for timeline in timelines.values())
+    quickest = min(
+        it.ended - it.started - it.waiting - it.transferring for it in timelines.values()
+    )
+    alone = len(timelines) * quickest
     if steps < _FEWEST_STEPS or alone > (1 - _NOTABLE_SHARE) * length:
         return ""
     return (
@@ -42,8 +44,8 @@ def _advice(journals: Mapping[int, Journal]) -> str:
     )
 
 
-def _cause(talking: Mapping[int, Journal], hosts: Mapping[int, str]) -> str:
-    length = max(1e-9, *(journal.ended - journal.started for journal in talking.values()))
+def _cause(talking: Mapping[int, Timeline], hosts: Mapping[int, str]) -> str:
+    length = max(1e-9, *(timeline.ended - timeline.started for timeline in talking.values()))
     delays = _delays(talking)
     held_up = {rank: sum(causes.values()) for rank, causes in delays.items()}
     late = max(held_up.values())
@@ -73,26 +75,26 @@ def _cause(talking: Mapping[int, Journal], hosts: Mapping[int, str]) -> str:
     )
 
 
-def _delays(journals: Mapping[int, Journal]) -> dict[int, dict[int, float]]:
+def _delays(timelines: Mapping[int, Timeline]) -> dict[int, dict[int, float]]:
     """For each rank, the seconds for which each other rank's lateness blocked it."""
-    delays: dict[int, dict[int, float]] = {rank: defaultdict(float) for rank in journals}
+    delays: dict[int, dict[int, float]] = {rank: defaultdict(float) for rank in timelines}
     # An async call may be pending for long and block nobody, so only real waits count.
-    waits: dict[int, dict[float, float]] = {rank: defaultdict(float) for rank in journals}
-    for rank, journal in journals.items():
-        for since, matched, _ in journal.blocked:
+    waits: dict[int, dict[float, float]] = {rank: defaultdict(float) for rank in timelines}
+    for rank, timeline in timelines.items():
+        for since, matched, _ in timeline.blocked:
             waits[rank][matched] += matched - since
     listed = {rank: sum(ending.values()) for rank, ending in waits.items()}
-    for sides in join_sides(journals):
+    for sides in join_sides(timelines):
         pending = {rank: operation.matched - operation.called for rank, operation in sides.items()}
         last = min(pending, key=pending.__getitem__)
         for rank, operation in sides.items():
             # Even the last to arrive waits for the link's delay, which is nobody's fault.
             lost = min(waits[rank].pop(operation.matched, 0), pending[rank] - pending[last])
-            if lost > 0:  # The waits that the journal had no room for are taken to be alike.
-                delays[rank][last] += lost * journals[rank].waiting / listed[rank]
+            if lost > 0:  # The waits that the timeline had no room for are taken to be alike.
+                delays[rank][last] += lost * timelines[rank].waiting / listed[rank]
     # A rank holds the others up only while it computes. Any further lateness is the link's jitter.
     busy = {
-        rank: it.ended - it.started - it.waiting - it.transferring for rank, it in journals.items()
+        rank: it.ended - it.started - it.waiting - it.transferring for rank, it in timelines.items()
     }
     for rank, causes in delays.items():
         possible, lost = max(0, sum(busy.values()) - busy[rank]), sum(causes.values())
@@ -115,8 +117,8 @@ def _culprits(delays: Mapping[int, Mapping[int, float]]) -> list[int]:
     return culprits
 
 
-def _blame_link(journals: Mapping[int, Journal], seconds: float, length: float) -> str:
-    busiest = max(journals.values(), key=lambda journal: journal.count)
+def _blame_link(timelines: Mapping[int, Timeline], seconds: float, length: float) -> str:
+    busiest = max(timelines.values(), key=lambda timeline: timeline.count)
     typical = fmean([operation.nbytes for operation in busiest.operations] or [0])
     remedy = "make fewer, larger calls" if typical < _SMALL_BYTES else "send less, or less often"
     return (

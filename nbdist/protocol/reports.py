@@ -109,7 +109,7 @@ class Operation(Struct, frozen=True):
     after: tuple[Sample, ...] = ()
 
 
-class Journal(Struct, frozen=True):
+class Timeline(Struct, frozen=True):
     """A rank's last cell: totals for all of it, and a bounded list of its operations."""
 
     started: float

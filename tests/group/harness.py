@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 import torch.distributed as dist
 
-from nbdist.protocol.reports import Cell, GroupReport, Journal
+from nbdist.protocol.reports import Cell, GroupReport, Timeline
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -193,8 +193,8 @@ class Ranks:
     def take_the_store_away(self):
         del self._store
 
-    def journal(self, rank):
-        return msgspec.convert(self[rank].call("journal"), Journal)
+    def timeline(self, rank):
+        return msgspec.convert(self[rank].call("timeline"), Timeline)
 
     def sums_are_right(self):
         """Both ways in which data travels: inside the check, and through the transport."""

@@ -196,7 +196,7 @@ def test_parameters_inference_tensors_and_lazy_conjugates(two):
     assert results == [[16, 8, -2], [16, 8, -1]]
 
 
-def test_the_journal_pairs_operations_across_ranks(two):
+def test_the_timeline_pairs_operations_across_ranks(two):
     two.run(
         """
         dist.all_reduce(torch.arange(20.0) + rank)
@@ -205,7 +205,7 @@ def test_the_journal_pairs_operations_across_ranks(two):
         capture=True,
     )
 
-    (summed, sent), (summed_too, received) = (two.journal(rank).operations for rank in (0, 1))
+    (summed, sent), (summed_too, received) = (two.timeline(rank).operations for rank in (0, 1))
     assert (summed.key, sent.key) == (summed_too.key, received.key)
     assert (summed.kind, summed.where, summed.nbytes) == ("all_reduce", "cell 7, line 1", 80)
     assert summed.before[0].values[:2] == ("0.0", "1.0")
@@ -215,11 +215,11 @@ def test_the_journal_pairs_operations_across_ranks(two):
     assert summed.called <= summed.matched <= summed.done
 
 
-def test_the_journal_is_bounded(rank_pool):
+def test_the_timeline_is_bounded(rank_pool):
     ranks = Ranks(rank_pool.take(1), "zmq")
 
     ranks.run("for _ in range(2100): dist.all_reduce(torch.ones(1))", capture=True)
 
-    journal = ranks.journal(0)
-    assert (journal.count, len(journal.operations), len(journal.blocked)) == (2100, 2000, 2000)
-    assert sum(bool(operation.before) for operation in journal.operations) == 50
+    timeline = ranks.timeline(0)
+    assert (timeline.count, len(timeline.operations), len(timeline.blocked)) == (2100, 2000, 2000)
+    assert sum(bool(operation.before) for operation in timeline.operations) == 50

@@ -75,7 +75,7 @@ def test_recovery_keeps_the_communication_hook(two):
     two.everywhere("recover")
     two.run("training.step(0)", capture=True)
 
-    sums = [at for at in two.journal(0).operations if at.kind == "all_reduce"]
+    sums = [at for at in two.timeline(0).operations if at.kind == "all_reduce"]
     assert {operation.before[0].dtype for operation in sums} == {"float16"}
 
 

@@ -1,4 +1,4 @@
-"""Diagrams of made-up journals: many ranks, many operations and odd text."""
+"""Diagrams of made-up timelines: many ranks, many operations and odd text."""
 
 import pytest
 from msgspec.structs import replace
@@ -10,9 +10,9 @@ from tests.support.pictures import (
     SVG,
     drawn_values,
     hosts,
-    journal_of,
     operation,
     sample,
+    timeline_of,
     words,
 )
 
@@ -20,7 +20,7 @@ from tests.support.pictures import (
 def gather(size, root):
     everyones = tuple(sample(100 + rank) for rank in range(size))
     return {
-        rank: journal_of(
+        rank: timeline_of(
             operation(
                 "gather",
                 range(size),
@@ -51,21 +51,21 @@ def test_arrows_lead_from_each_giver_to_each_taker():
 
 def test_a_subgroup_is_drawn_with_its_ranks_own_numbers():
     parts = sample(5), sample(7)
-    journals = {
-        rank: journal_of(operation("all_gather", (1, 3), before=(part,), after=parts))
+    timelines = {
+        rank: timeline_of(operation("all_gather", (1, 3), before=(part,), after=parts))
         for rank, part in zip((1, 3), parts, strict=True)
     }
 
-    (bundle,) = draw_cell(journals, hosts(4))
+    (bundle,) = draw_cell(timelines, hosts(4))
 
     assert "group of ranks 1,3" in bundle.text
     assert "from 1 5 from 3 7" in words(bundle.data[SVG])
 
 
 def test_a_recv_whose_send_was_in_an_earlier_cell_invents_no_values():
-    journals = {1: journal_of(operation("recv", (0, 1), after=(sample(4),)))}
+    timelines = {1: timeline_of(operation("recv", (0, 1), after=(sample(4),)))}
 
-    (bundle,) = draw_cell(journals, hosts(2))
+    (bundle,) = draw_cell(timelines, hosts(2))
 
     assert drawn_values(bundle.data[SVG]) == {0: (["8 B"], []), 1: ([], ["4"])}
 
@@ -73,16 +73,16 @@ def test_a_recv_whose_send_was_in_an_earlier_cell_invents_no_values():
 def test_what_is_left_out_is_counted():
     calls = (operation("barrier", [0], key=str(n), where=f"line {n}", called=n) for n in range(20))
 
-    *drawn, note = draw_cell({0: replace(journal_of(*calls), count=5000)}, hosts(1))
+    *drawn, note = draw_cell({0: replace(timeline_of(*calls), count=5000)}, hosts(1))
 
     assert len(drawn) == 12
     assert "Not drawn: 8 later calls (barrier)" in note.text and "5,000" in note.text
 
 
 def test_host_and_file_names_stay_text():
-    journals = {rank: journal_of(operation("barrier", where=HOSTILE)) for rank in (0, 1)}
+    timelines = {rank: timeline_of(operation("barrier", where=HOSTILE)) for rank in (0, 1)}
 
-    (bundle,) = draw_cell(journals, {0: "<b>&amp;", 1: HOSTILE})
+    (bundle,) = draw_cell(timelines, {0: "<b>&amp;", 1: HOSTILE})
 
     assert '<script>alert("&")</script>' in words(bundle.data[SVG])
     assert "<b>&amp;" in words(bundle.data[SVG])

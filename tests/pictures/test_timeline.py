@@ -13,10 +13,10 @@ from tests.support.pictures import (
     HOSTILE,
     SVG,
     hosts,
-    journal_of,
     lockstep,
     operation,
     pictures,
+    timeline_of,
     words,
 )
 from tests.support.workers import init_line, joined
@@ -104,7 +104,7 @@ def test_clocks_are_aligned_and_a_restarted_rank_is_left_out(notebook, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("journals", "expected"),
+    ("timelines", "expected"),
     [
         (lockstep([[0.1] * 9 + [0.4] + [0.1] * 6] * 5), "Rank 9 (pc9) is the straggler"),
         (lockstep([[0.1, 0.4, 0.1, 0.1], [0.1, 0.1, 0.4, 0.1]]), "Ranks 1-2 (pc1, pc2) are"),
@@ -114,11 +114,11 @@ def test_clocks_are_aligned_and_a_restarted_rank_is_left_out(notebook, tmp_path)
         (lockstep([[1e-4, 1e-4]] * 500, nbytes=4), "so make fewer, larger calls"),
         (lockstep([[1, 1.01]] * 5), "Nothing holds the ranks up"),
         (lockstep([[0.1, 0.4]] * 100, listed=10), "others waited up to 30 s for it, 75%"),
-        ({0: journal_of(), 1: journal_of()}, "No rank communicated"),
+        ({0: timeline_of(), 1: timeline_of()}, "No rank communicated"),
     ],
 )
-def test_the_sentence_says_what_held_the_cell_up(journals, expected):
-    assert expected in verdict(journals, hosts(16))
+def test_the_sentence_says_what_held_the_cell_up(timelines, expected):
+    assert expected in verdict(timelines, hosts(16))
 
 
 def test_being_late_for_an_async_call_that_blocked_nobody_is_no_fault():
@@ -126,27 +126,27 @@ def test_being_late_for_an_async_call_that_blocked_nobody_is_no_fault():
         operation(asynchronous=True, called=at, matched=0.9, done=0.9) for at in (0, 0.9)
     )
 
-    sentence = verdict({0: journal_of(early), 1: journal_of(late)}, hosts(2))
+    sentence = verdict({0: timeline_of(early), 1: timeline_of(late)}, hosts(2))
 
     assert sentence.startswith("Nothing holds the ranks up")
 
 
 @pytest.mark.parametrize("listed", [100, 10])
 def test_a_lane_adds_up_to_its_totals(listed):
-    journal = lockstep([[0.1, 0.3]] * 100, transfer=0.05, listed=listed)[0]
+    timeline = lockstep([[0.1, 0.3]] * 100, transfer=0.05, listed=listed)[0]
 
     drawn = defaultdict(float)
-    for stretch in stretches(journal):
+    for stretch in stretches(timeline):
         drawn[stretch.state] += (stretch.end - stretch.start) * stretch.share
 
-    assert drawn == pytest.approx(totals(journal))
+    assert drawn == pytest.approx(totals(timeline))
     assert drawn == pytest.approx({"computing": 10, "waiting": 20, "transferring": 5})
 
 
 def test_a_long_cell_makes_a_small_picture_and_keeps_names_as_text():
-    journals = lockstep([[0.1, 0.4, 0.1, 0.1]] * 2500)
+    timelines = lockstep([[0.1, 0.4, 0.1, 0.1]] * 2500)
 
-    svg = draw_timeline(journals, hosts(4, HOSTILE), "Cell 1").data[SVG]
+    svg = draw_timeline(timelines, hosts(4, HOSTILE), "Cell 1").data[SVG]
 
     assert len(svg) < 30_000
     assert '<script>alert("&")' in words(svg) and "lanes show averages" in words(svg)
@@ -155,7 +155,7 @@ def test_a_long_cell_makes_a_small_picture_and_keeps_names_as_text():
 def test_overlapping_operations_get_tracks_of_their_own():
     calls = [operation(key=str(at), called=at / 10, done=at / 10 + 0.25) for at in range(6)]
 
-    events = chrome_trace({0: replace(journal_of(*calls), ended=2)}, hosts(1), 1)["traceEvents"]
+    events = chrome_trace({0: replace(timeline_of(*calls), ended=2)}, hosts(1), 1)["traceEvents"]
 
     tracks = defaultdict(list)
     for event in events:

@@ -1,9 +1,9 @@
-"""Reading pictures as a viewer would, and making up journals to draw."""
+"""Reading pictures as a viewer would, and making up timelines to draw."""
 
 from collections import defaultdict
 from xml.etree import ElementTree
 
-from nbdist.protocol.reports import Journal, Operation, Sample
+from nbdist.protocol.reports import Operation, Sample, Timeline
 
 SVG = "image/svg+xml"
 HOSTILE = '<script>alert("&")</script>\x00\x1b'
@@ -47,12 +47,12 @@ def operation(kind="all_reduce", ranks=(0, 1), **fields):
     return Operation(kind=kind, ranks=tuple(ranks), **(usual | {"nbytes": 8} | fields))
 
 
-def journal_of(*operations):
-    return Journal(0, 1, 0, 0, len(operations), operations, ())
+def timeline_of(*operations):
+    return Timeline(0, 1, 0, 0, len(operations), operations, ())
 
 
 def lockstep(work, transfer=0.001, nbytes=1 << 20, listed=2000):
-    """Journals of ranks that compute for `work[step][rank]` seconds, then all_reduce."""
+    """Timelines of ranks that compute for `work[step][rank]` seconds, then all_reduce."""
     ranks, now = range(len(work[0])), 0.0
     operations = {rank: [] for rank in ranks}
     for step, seconds in enumerate(work):
@@ -63,7 +63,7 @@ def lockstep(work, transfer=0.001, nbytes=1 << 20, listed=2000):
             operations[rank].append(operation(ranks=ranks, key=str(step), called=called, **times))
         now = matched + transfer
     return {
-        rank: Journal(
+        rank: Timeline(
             0,
             now,
             sum(it.matched - it.called for it in all_of),

@@ -32,7 +32,7 @@ class SamplerWatch:
         @functools.wraps(DistributedSampler.__iter__)
         def iterate(sampler: DistributedSampler[Any]) -> Iterator[Any]:
             if self._calls_before is None and sampler.num_replicas > 1 and torch.is_grad_enabled():
-                self._calls_before = host.world.journal().count if host.world else None
+                self._calls_before = host.world.timeline().count if host.world else None
             return plain_iterate(sampler)
 
         plain_iterate = host.patches.set(DistributedSampler, "__iter__", iterate)
@@ -48,11 +48,11 @@ class SamplerWatch:
         world = self._host.world
         if not world or not isinstance(dist.group.WORLD, GuardedGroup):  # Nothing is recorded.
             return False
-        journal = world.journal()
-        calls = journal.operations[self._calls_before :]
+        timeline = world.timeline()
+        calls = timeline.operations[self._calls_before :]
         # A shared folder's own calls come from its barrier's line.
         barriers = {call.where for call in calls if call.kind.endswith("barrier")}
-        if journal.count > len(journal.operations) or {call.where for call in calls} - barriers:
+        if timeline.count > len(timeline.operations) or {call.where for call in calls} - barriers:
             return False
         stack = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
         return not any(map(_may_merge_later, itertools.takewhile(_is_in_cell, stack)))

@@ -6,13 +6,13 @@ from pathlib import Path
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.runs import Run, Work
 from nbdist.errors import NbdistError
-from nbdist.features.journal.messages import GetJournal, RunApart
+from nbdist.features.timeline.messages import GetTimeline, RunApart
 from nbdist.output.merge import Bundle
 from nbdist.pictures.diagram import draw_cell, draw_scene
 from nbdist.pictures.scenes import scenes_of
 from nbdist.pictures.timeline import draw_timeline, on_notebook_clock
 from nbdist.pictures.trace import chrome_trace
-from nbdist.protocol.reports import Journal
+from nbdist.protocol.reports import Timeline
 from nbdist.ranks import RankSpec, name_with_hosts
 
 _ANSWER_SECONDS = 10
@@ -22,8 +22,8 @@ def run_and_show(host: ClusterHost, code: Work, ranks: RankSpec, timeout: float 
     """`%%distributed --show`."""
     _check_guarded(host, "--show")
     run = host.run(code, ranks, timeout=timeout, capture=True)
-    journals, note = _journals(host, run)
-    for bundle in draw_cell(journals, host.attendance.host_names):
+    timelines, note = _timelines(host, run)
+    for bundle in draw_cell(timelines, host.attendance.host_names):
         host.screen.panel().show(bundle)
     if note:
         host.screen.say(note)
@@ -33,24 +33,24 @@ def run_and_show(host: ClusterHost, code: Work, ranks: RankSpec, timeout: float 
 def draw_apart(host: ClusterHost, source: str) -> Bundle:
     """Run one operation on all ranks, away from their variables, and return its picture."""
     _check_guarded(host, "Drawing an operation")
-    journals, _ = _journals(host, host.run(RunApart(source), capture=True, silent=True))
-    scene = scenes_of(journals)[0]
+    timelines, _ = _timelines(host, host.run(RunApart(source), capture=True, silent=True))
+    scene = scenes_of(timelines)[0]
     scene.where = ""
     return draw_scene(scene, host.attendance.host_names)
 
 
-def timeline(host: ClusterHost, save: str | Path | None) -> None:
+def show_timeline(host: ClusterHost, save: str | Path | None) -> None:
     _check_guarded(host, "%dist_timeline")
     if (run := host.latest_run) is None:
         raise NbdistError("No cell has run on the ranks yet: run a %%distributed cell first.")
     title = f"Cell {run.cell.number}{'' if run.done else ', so far'}"
-    (journals, note), hosts = _journals(host, run), host.attendance.host_names
+    (timelines, note), hosts = _timelines(host, run), host.attendance.host_names
     if not run.done:
         note += " A wait that has not ended counts as computing: %dist_status shows those."
-    host.screen.panel().show(draw_timeline(journals, hosts, title, note))
+    host.screen.panel().show(draw_timeline(timelines, hosts, title, note))
     if save is None:
         return
-    trace = json.dumps(chrome_trace(journals, hosts, run.cell.number))
+    trace = json.dumps(chrome_trace(timelines, hosts, run.cell.number))
     try:
         Path(save).expanduser().write_text(trace, encoding="utf-8")
     except (OSError, ValueError, RuntimeError) as error:
@@ -71,20 +71,20 @@ def _check_guarded(host: ClusterHost, what: str) -> None:
         )
 
 
-def _journals(host: ClusterHost, run: Run) -> tuple[dict[int, Journal], str]:
+def _timelines(host: ClusterHost, run: Run) -> tuple[dict[int, Timeline], str]:
     """On the notebook's clock, with a sentence on the ranks that have none to give."""
     attendance, messenger = host.attendance, host.messenger
     present = attendance.ranks_in("idle", "busy", among=run.cell.ranks)
-    answers = messenger.gather(messenger.call(present, GetJournal(run.cell.id)), _ANSWER_SECONDS)
-    journals = {
-        rank: on_notebook_clock(journal, host.clock_offset(attendance.member_of(rank)))
-        for rank, journal in answers.items()
-        if journal
+    answers = messenger.gather(messenger.call(present, GetTimeline(run.cell.id)), _ANSWER_SECONDS)
+    timelines = {
+        rank: on_notebook_clock(timeline, host.clock_offset(attendance.member_of(rank)))
+        for rank, timeline in answers.items()
+        if timeline
     }
-    if not (missing := set(run.cell.ranks) - journals.keys()):
-        return journals, ""
+    if not (missing := set(run.cell.ranks) - timelines.keys()):
+        return timelines, ""
     who = name_with_hosts(missing, attendance.host_names)
     note = f"No record from {who}: restarted or out of reach."
-    if not journals:
+    if not timelines:
         raise NbdistError(f"{note} Run the cell again.")
-    return journals, note
+    return timelines, note
