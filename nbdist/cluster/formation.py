@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from nbdist.cluster import planning
 from nbdist.cluster.messenger import Messenger
 from nbdist.cluster.resizing import describe_outdated
-from nbdist.cluster.roster_events import FormGroup, FormingEnded, Mourn, Resized
+from nbdist.cluster.roster_events import FormGroup, FormingEnded, RankEnded, Resized
 from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError, describe
@@ -42,7 +42,7 @@ class Formation:
         self._server, self._messenger, self._settings = server, messenger, settings
         self._has_lost_a_rank = threading.Event()  # During the running attempt.
         server.listen(FormGroup, self._begin)
-        server.listen(Mourn, self._tell_survivors)
+        server.listen(RankEnded, self._tell_survivors)
         server.listen(Resized, self._on_resize)
 
     @property
@@ -74,7 +74,7 @@ class Formation:
 
         return self._messenger.gather(self._unless_resized(begin), timeout)
 
-    def _tell_survivors(self, loss: Mourn) -> None:
+    def _tell_survivors(self, loss: RankEnded) -> None:
         self._has_lost_a_rank.set()
         why = loss.death.how.partition(". ")[0]
         self._messenger.send(loss.survivors, m.PeerDied(loss.rank, why))

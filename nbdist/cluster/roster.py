@@ -7,7 +7,7 @@ Invariants, after every event:
 - The size changes only while no rank that stays runs a cell. Those ranks keep their order, and
   are out of the group until they have formed it at the new size.
 - A rank is in the group only while the kernel that completed an attempt at forming still lives.
-- A kernel's end is mourned once, and frees its rank of its cell.
+- A kernel's end is reported once, and frees its rank of its cell.
 - A machine that holds variables is never refused while enough seats belong to machines with none.
 - One attempt at forming runs at a time.
 - Once the group has formed, no rank in reach stays behind the others: either an attempt is
@@ -102,10 +102,12 @@ class Roster:
                 if self._seats[rank].formed:
                     self._heal()
                 death = Died(f"died with {death.how}. {REPLACED}", death.last_output)
-                return [self._mourn(rank, death)]
+                return [self._end_rank(rank, death)]
             case e.RestartAsked(ranks):
                 self._want_group()
-                return [self._mourn(rank, Died("was restarted", ""), asked=True) for rank in ranks]
+                return [
+                    self._end_rank(rank, Died("was restarted", ""), asked=True) for rank in ranks
+                ]
             case e.GrowthAsked():
                 self._growth = event
                 self._applicants.clear()
@@ -283,9 +285,9 @@ class Roster:
             return []
         self._members[name] = replace(self._members[name], left=True)
         ranks = self._members[name].ranks
-        return [e.HangUp(name, how), *(self._mourn(rank, Died(how, "")) for rank in ranks)]
+        return [e.HangUp(name, how), *(self._end_rank(rank, Died(how, "")) for rank in ranks)]
 
-    def _mourn(self, rank: int, death: Died, asked: bool = False) -> e.Mourn:
+    def _end_rank(self, rank: int, death: Died, asked: bool = False) -> e.RankEnded:
         seat = self._seats[rank]
         assert seat.member is not None
         self._seats[rank] = RankSeat(seat.member, seat.slot, fresh=asked or seat.fresh)
@@ -294,7 +296,7 @@ class Roster:
         survivors = [at for at, it in enumerate(self._seats) if seat.in_group and it.in_group]
         is_news = not asked and bool(seat.formed or not self._has_formed)
         member = self._members[seat.member]
-        return e.Mourn(rank, member, seat.slot, death, seat.cell, frozenset(survivors), is_news)
+        return e.RankEnded(rank, member, seat.slot, death, seat.cell, frozenset(survivors), is_news)
 
     # Shrinking, and what it shares with growing.
 
@@ -314,7 +316,7 @@ class Roster:
                 self._removed.add(member.id)
                 actions += [e.HangUp(member.id, "was removed"), e.TurnAway(member, REMOVED)]
             ended = [rank for rank in member.ranks if rank in ranks]
-            actions += [self._mourn(rank, Died("was removed", ""), asked=True) for rank in ended]
+            actions += [self._end_rank(rank, Died("was removed", ""), asked=True) for rank in ended]
         return actions
 
     def _close_ranks(self) -> list[e.Action]:

@@ -67,7 +67,7 @@ class GrowthAsked:
 
 @dataclass(frozen=True)
 class RemovalAsked:
-    """End these ranks. `RemovalDone` follows at once, so listeners mourn them by their numbers."""
+    """End these ranks. `RemovalDone` follows at once, so listeners hear of them by their numbers."""
 
     ranks: tuple[int, ...]
 
@@ -160,7 +160,7 @@ class HangUp:
 
 
 @dataclass(frozen=True)
-class Mourn:
+class RankEnded:
     """A rank's kernel has ended, and its variables with it."""
 
     rank: int
@@ -174,7 +174,7 @@ class Mourn:
 
 @dataclass(frozen=True)
 class Resized:
-    """The cluster has grown or shrunk. No rank is running a cell, and removed ones were mourned."""
+    """The cluster has grown or shrunk. No rank is running a cell, and removed ones have ended."""
 
     numbers: Mapping[int, int]  # By its old number, the new one of each rank that stays.
     size: int
@@ -193,4 +193,6 @@ class Notify:
     text: str  # For the user.
 
 
-Action = Admit | Readmit | KeepWaiting | TurnAway | HangUp | Mourn | Resized | FormGroup | Notify
+Action = (
+    Admit | Readmit | KeepWaiting | TurnAway | HangUp | RankEnded | Resized | FormGroup | Notify
+)

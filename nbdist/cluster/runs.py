@@ -15,7 +15,7 @@ from nbdist.cluster.diagnosis import describe_death, describe_recovery, why_not_
 from nbdist.cluster.execution import Execution
 from nbdist.cluster.messenger import Messenger
 from nbdist.cluster.repairs import models_to_repair
-from nbdist.cluster.roster_events import Admit, CellBegan, CellEnded, Mourn, Notify, Resized
+from nbdist.cluster.roster_events import Admit, CellBegan, CellEnded, Notify, RankEnded, Resized
 from nbdist.cluster.server import Server
 from nbdist.errors import NbdistError
 from nbdist.machine.folders import log_folder
@@ -100,7 +100,7 @@ class Runs:
         self._runs: dict[int, Run] = {}
         self._last_id = 0
         server.listen(Admit, lambda it: self._adopt(it.member))
-        server.listen(Mourn, self._on_loss)
+        server.listen(RankEnded, self._on_loss)
         server.listen(Notify, lambda it: self.notices.append(it.text))
         server.listen(Resized, self._on_resize)
         server.board.on(m.Text, self._on_text)
@@ -265,7 +265,7 @@ class Runs:
             run.execution.on_end(caller.rank, end)
             self._finish_if_over(run)
 
-    def _on_loss(self, loss: Mourn) -> None:
+    def _on_loss(self, loss: RankEnded) -> None:
         run = self._runs.get(loss.cell.id) if loss.cell else None
         if run:
             run.execution.on_death(loss.rank, loss.death)
@@ -305,7 +305,7 @@ class Runs:
         run.bell.put(None)
 
 
-def _cut_short(run: Run, loss: Mourn) -> str:
+def _cut_short(run: Run, loss: RankEnded) -> str:
     number, lines = run.cell.number, run.output.text().splitlines()
     news = f"Background cell {number} was cut short, as rank {loss.rank} {loss.death.how}."
     if not lines:

@@ -186,7 +186,7 @@ class Server:
             case e.HangUp(name, how):
                 del self.links[name]
                 self.board.abandon((name, None), how)
-            case e.Mourn():
+            case e.RankEnded():
                 self.board.abandon((action.member.id, action.slot), f"it {action.death.how}.")
 
     def _serve(self) -> None:

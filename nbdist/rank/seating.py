@@ -54,7 +54,7 @@ class Seating:
         link.board.serve(m.Connect, lambda it: self.world.connect(it.peers, it.timeout), aside)
         link.board.serve(m.Form, self._form, aside)
         link.board.serve(m.Recover, self._recover, main.post)
-        link.board.serve(m.PeerDied, self._mourn)
+        link.board.serve(m.PeerDied, self._on_peer_death)
 
     @property
     def world(self) -> World:
@@ -69,7 +69,7 @@ class Seating:
     def formed_world(self) -> World | None:
         return self._world if self._formed else None
 
-    def _mourn(self, death: m.PeerDied) -> None:
+    def _on_peer_death(self, death: m.PeerDied) -> None:
         if self._world:
             self._world.peer_died(death.rank, death.why)
 

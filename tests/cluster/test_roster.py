@@ -104,7 +104,7 @@ def test_a_restarted_worker_takes_its_old_rank_and_a_stranger_does_not():
     actions = roster.handle(e.Applied(again := agent("a"), invited=False))
 
     assert "full" in refusal.reason
-    assert list(map(type, actions)) == [e.HangUp, e.Mourn, e.Admit, e.FormGroup]
+    assert list(map(type, actions)) == [e.HangUp, e.RankEnded, e.Admit, e.FormGroup]
     assert roster.attendance.member_of(0).id == again.id
 
 
@@ -266,7 +266,7 @@ class World:
                 self.links[member.id] = member
             case e.HangUp(name):
                 del self.links[name]
-            case e.Mourn(rank):
+            case e.RankEnded(rank):
                 assert action.cell == self.cells.pop(rank, None)
                 self.kernels.pop(rank, None)
             case e.Resized(numbers):

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbdist.cluster.attendance import MemberId
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.roster_events import Admit, Mourn
+from nbdist.cluster.roster_events import Admit, RankEnded
 from nbdist.disk.paths import portable
 from nbdist.errors import NbdistError
 from nbdist.features.files import messages as m
@@ -33,7 +33,7 @@ class OldModules:
         self._said_of_this_cell: set[Finding] = set()
         self._said_once: set[Finding] = set()
         host.on(m.ModulesInUse, self._on_report)
-        host.listen(Mourn, lambda it: self._in_use.pop((it.member.id, it.slot), None))
+        host.listen(RankEnded, lambda it: self._in_use.pop((it.member.id, it.slot), None))
         host.listen(Admit, self._on_seated)
         host.before_cell.append(self._before_cell)
         host.after_cell.append(self._check)  # For what the cell itself has imported.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.roster_events import Mourn
+from nbdist.cluster.roster_events import RankEnded
 from nbdist.cluster.runs import Run
 from nbdist.errors import NbdistError
 from nbdist.features.map import messages as m
@@ -40,7 +40,7 @@ class Ledger:
     def post(self, letter: Letter, caller: Caller) -> None:
         self._ring(lambda: self._read(letter, caller))
 
-    def post_loss(self, loss: Mourn) -> None:
+    def post_loss(self, loss: RankEnded) -> None:
         if loss.rank in self._ranks:
             self._ring(lambda: self._lose(loss))
 
@@ -116,7 +116,7 @@ class Ledger:
         else:
             self._free[rank] = caller
 
-    def _lose(self, loss: Mourn) -> None:
+    def _lose(self, loss: RankEnded) -> None:
         hand = self.dealer.hand_of(loss.rank)
         if hand and not loss.member.left:  # It might end every rank that it was given to.
             self._fail(hand, "was running when its rank ended, so no other rank was given it.")

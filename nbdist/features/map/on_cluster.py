@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.roster_events import Mourn
+from nbdist.cluster.roster_events import RankEnded
 from nbdist.cluster.runs import Run, Solo
 from nbdist.cluster.transfer_pacing import Progress
 from nbdist.errors import NbdistError, RemoteError, Stopped
@@ -36,7 +36,7 @@ class Maps:
         self._ledgers: dict[int, Ledger] = {}
         for form in (m.Turn, m.ReadItem, m.WriteResult):
             host.on(form, self._deliver)
-        host.listen(Mourn, self._tell_of_loss)
+        host.listen(RankEnded, self._tell_of_loss)
 
     def _deliver(self, letter: Any, caller: Caller) -> None:
         if ledger := self._ledgers.get(letter.map):
@@ -46,7 +46,7 @@ class Maps:
         else:
             caller.fail("The map has ended.")
 
-    def _tell_of_loss(self, loss: Mourn) -> None:
+    def _tell_of_loss(self, loss: RankEnded) -> None:
         for ledger in list(self._ledgers.values()):
             ledger.post_loss(loss)
 

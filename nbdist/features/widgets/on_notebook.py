@@ -13,7 +13,7 @@ from IPython.display import publish_display_data
 from jupyter_client.jsonutil import json_default
 
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.roster_events import Mourn, Resized
+from nbdist.cluster.roster_events import RankEnded, Resized
 from nbdist.errors import NbdistError
 from nbdist.features.widgets.messages import CommMessage
 from nbdist.features.widgets.updates import Message, merge_updates
@@ -78,7 +78,7 @@ class _CommProxy:
         self._manager = comm.get_comm_manager()
         self._stand_ins: dict[str, _StandIn] = {}
         cluster.on(CommMessage, self._from_rank)
-        cluster.listen(Mourn, lambda loss: self._close(loss.rank))
+        cluster.listen(RankEnded, lambda loss: self._close(loss.rank))
         cluster.listen(Resized, self._renumber)
         cluster.on_close(self._close, None)
 
