@@ -30,14 +30,14 @@ from nbdist.rank.agent_link import AgentLink
 from nbdist.rank.cells import CellRunner
 from nbdist.rank.children import Children
 from nbdist.rank.displays import Displays
-from nbdist.rank.diversions import Diversions
 from nbdist.rank.errands import Errands
 from nbdist.rank.jobs import Jobs
 from nbdist.rank.kernel import start_kernel
 from nbdist.rank.main_thread import MainThread
 from nbdist.rank.origins import Origins
+from nbdist.rank.output_hooks import OutputHooks
 from nbdist.rank.patching import patch_python
-from nbdist.rank.printing import Outlet, Stream
+from nbdist.rank.printing import PrintSender, Stream
 from nbdist.rank.rank_host import RankHost
 from nbdist.rank.seating import Seating
 from nbdist.rank.stop import Interrupts
@@ -70,10 +70,10 @@ def main() -> None:
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     main_thread, link = MainThread(loop), AgentLink(launch)
-    origins, diversions, jobs, children = Origins(), Diversions(), Jobs(), Children()
-    outlet = Outlet(link, origins.current, diversions, PrintBuffer(launch.print_file))
-    kernel = start_kernel(Displays(link, outlet, origins.current, diversions).publish)
-    kernel.shell.diversions = diversions
+    origins, output_hooks, jobs, children = Origins(), OutputHooks(), Jobs(), Children()
+    prints = PrintSender(link, origins.current, output_hooks, PrintBuffer(launch.print_file))
+    kernel = start_kernel(Displays(link, prints, origins.current, output_hooks).publish)
+    kernel.shell.output_hooks = output_hooks
     seating = Seating(link, launch, kernel.shell.user_ns, main_thread)
     interrupts = Interrupts(main_thread)
     errands = Errands(link, main_thread, interrupts)
@@ -86,15 +86,15 @@ def main() -> None:
         jobs,
         children,
         seating,
-        outlet,
+        prints,
         origins,
         launch.marker,
     )
-    host = RankHost(link, kernel, main_thread, errands, jobs, seating, origins, diversions)
+    host = RankHost(link, kernel, main_thread, errands, jobs, seating, origins, output_hooks)
     patch_python(host.patches, kernel, origins, children, interrupts)
     for feature in _FEATURES:
         feature.install(host)
-    sys.stdout, sys.stderr = Stream(outlet, "stdout", 1), Stream(outlet, "stderr", 2)
+    sys.stdout, sys.stderr = Stream(prints, "stdout", 1), Stream(prints, "stderr", 2)
     sys.path.insert(0, "")  # As in a notebook, modules in the working folder can be imported.
     link.listen()
     link.send(Ready(os.getpid()))

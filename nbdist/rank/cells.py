@@ -27,7 +27,7 @@ from nbdist.rank.jobs import Jobs
 from nbdist.rank.kernel import RankKernel
 from nbdist.rank.main_thread import MainThread
 from nbdist.rank.origins import Origins
-from nbdist.rank.printing import Outlet, flush_streams
+from nbdist.rank.printing import PrintSender, flush_streams
 from nbdist.rank.seating import Seating
 from nbdist.rank.stop import INSIST_SECONDS, Interrupts
 
@@ -48,12 +48,12 @@ class CellRunner:
         jobs: Jobs,
         children: Children,
         seating: Seating,
-        outlet: Outlet,
+        prints: PrintSender,
         origins: Origins,
         marker: bytes,
     ) -> None:
         self._link, self._kernel, self._seating = link, kernel, seating
-        self._outlet, self._origins, self._marker = outlet, origins, marker
+        self._prints, self._origins, self._marker = prints, origins, marker
         self._main, self._interrupts, self._errands = main, interrupts, errands
         self._jobs, self._children = jobs, children
         self._environment = CellEnvironment(seating)
@@ -184,14 +184,14 @@ class CellRunner:
                 own = lines
             else:
                 self._main.errors.append(shown)
-                self._outlet.write("stderr", "\n".join(lines) + "\n")
+                self._prints.write("stderr", "\n".join(lines) + "\n")
         return own
 
     def _finish(self, end: m.CellEnd) -> None:
         with self._lock:
             self._main.cell = None
         flush_streams()
-        self._outlet.flush()
+        self._prints.flush()
         _C_LIBRARY.fflush(None)
         for descriptor in self._native_streams:
             with contextlib.suppress(OSError):
@@ -236,7 +236,7 @@ class CellRunner:
         self._link.loop.after(INSIST_SECONDS, partial(self._insist, cell))
 
     def _prompt(self, text: str, password: bool) -> str:
-        self._outlet.flush()
+        self._prints.flush()
         return result_of(self._link.call(m.Prompt(self._origins.current(), text, password)))
 
     def _report_activity(self) -> None:

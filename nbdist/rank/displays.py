@@ -10,27 +10,31 @@ from jupyter_client.jsonutil import json_default
 from nbdist.protocol.frames import MAX_FRAME_BYTES
 from nbdist.protocol.messages import Clear, Display
 from nbdist.rank.agent_link import AgentLink
-from nbdist.rank.diversions import Diversions
-from nbdist.rank.printing import Outlet
+from nbdist.rank.output_hooks import OutputHooks
+from nbdist.rank.printing import PrintSender
 
 _MAX_DISPLAY_BYTES = MAX_FRAME_BYTES // 2
 
 
 class Displays:
     def __init__(
-        self, link: AgentLink, outlet: Outlet, origin: Callable[[], int], diversions: Diversions
+        self,
+        link: AgentLink,
+        prints: PrintSender,
+        origin: Callable[[], int],
+        output_hooks: OutputHooks,
     ) -> None:
-        self._link, self._outlet = link, outlet
-        self._origin, self._diversions = origin, diversions
+        self._link, self._prints = link, prints
+        self._origin, self._output_hooks = origin, output_hooks
 
     def publish(self, message: dict[str, Any]) -> None:
-        if self._outlet.forked or any(take(message) for take in self._diversions.messages):
+        if self._prints.forked or any(take(message) for take in self._output_hooks.messages):
             return
         if message["msg_type"] in ("display_data", "execute_result", "update_display_data"):
-            self._outlet.flush()
+            self._prints.flush()
             self._display(message)
         elif message["msg_type"] == "clear_output":
-            self._outlet.flush()
+            self._prints.flush()
             self._clear(message)
 
     def _clear(self, message: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from jupyter_client.session import Session
 from traitlets.config import Config
 
 from nbdist.rank import history
-from nbdist.rank.diversions import Diversions
+from nbdist.rank.output_hooks import OutputHooks
 from nbdist.rank.tracebacks import job_traceback
 
 Publish = Callable[[dict[str, Any]], None]
@@ -48,7 +48,7 @@ class _RelaySession(Session):
 class RankShell(ZMQInteractiveShell):
     """Lets the cell runner watch each statement, and keeps a cell's traceback for its report."""
 
-    diversions: Diversions
+    output_hooks: OutputHooks
     around_statement: Callable[[], Any]
     skip_traceback: Callable[[], bool]
     tracebacks: list[tuple[BaseException, list[str]]]  # Drawn, and not yet shown.
@@ -82,7 +82,7 @@ class RankShell(ZMQInteractiveShell):
             super().showtraceback(*args, **kwargs)
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
-        if not any(take(evalue, stb) for take in self.diversions.tracebacks):
+        if not any(take(evalue, stb) for take in self.output_hooks.tracebacks):
             self.tracebacks.append((evalue, stb))
 
     def _format_exception_for_storage(self, exception: Any, *_: Any, **__: Any) -> dict[str, Any]:

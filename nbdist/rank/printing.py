@@ -15,7 +15,7 @@ from nbdist.net.switchboard import result_of
 from nbdist.output.print_buffer import PrintBuffer, encode
 from nbdist.protocol.messages import MayPrint, Text
 from nbdist.rank.agent_link import AgentLink
-from nbdist.rank.diversions import Diversions
+from nbdist.rank.output_hooks import OutputHooks
 
 _BATCH_SECONDS = 0.02
 _BURST = 20  # Messages that may leave at once before batching sets in.
@@ -23,17 +23,17 @@ _MAX_BATCH_CHARS = 128 * 1024
 _PACE_CHARS = 128 * 1024
 
 
-class Outlet:
+class PrintSender:
     def __init__(
         self,
         link: AgentLink,
         origin: Callable[[], int],
-        diversions: Diversions,
+        output_hooks: OutputHooks,
         buffer: PrintBuffer,
     ) -> None:
         self.forked = False
         self._buffer = buffer
-        self._link, self._origin, self._diversions = link, origin, diversions
+        self._link, self._origin, self._output_hooks = link, origin, output_hooks
         self._lock = threading.RLock()
         self._pending: list[tuple[int, str, str, int]] = []
         self._pending_chars = 0
@@ -45,7 +45,7 @@ class Outlet:
             os.register_at_fork(after_in_child=lambda: setattr(self, "forked", True))
 
     def write(self, stream: str, text: str) -> None:
-        if any(take(stream, text) for take in self._diversions.text):
+        if any(take(stream, text) for take in self._output_hooks.text):
             return
         with self._lock:
             self._pending.append((self._origin(), stream, text, self._buffer.write(text)))
@@ -114,23 +114,23 @@ class Stream(io.TextIOBase):
     encoding = "utf-8"
     errors = "backslashreplace"
 
-    def __init__(self, outlet: Outlet, name: str, descriptor: int) -> None:
+    def __init__(self, prints: PrintSender, name: str, descriptor: int) -> None:
         self.name = f"<{name}>"
         self.buffer = _Unclosable(descriptor, "wb", closefd=False)
-        self._outlet, self._stream = outlet, name
+        self._prints, self._stream = prints, name
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        if self._outlet.forked:  # A loader's worker may not touch its parent's socket.
+        if self._prints.forked:  # A loader's worker may not touch its parent's socket.
             self.buffer.write(encode(text))
         elif text:
-            self._outlet.write(self._stream, text)
+            self._prints.write(self._stream, text)
         return len(text)
 
     def flush(self) -> None:
-        if not self._outlet.forked:
-            self._outlet.offer()
+        if not self._prints.forked:
+            self._prints.offer()
 
     def fileno(self) -> int:
         return self.buffer.fileno()

@@ -10,13 +10,13 @@ from nbdist.patches import Patches
 from nbdist.protocol.reports import Cell
 from nbdist.rank.agent_link import AgentLink
 from nbdist.rank.cell_environment import place_of
-from nbdist.rank.diversions import Diversions
 from nbdist.rank.errands import Errands
 from nbdist.rank.jobs import Jobs
 from nbdist.rank.kernel import RankKernel
 from nbdist.rank.library_memory import Place
 from nbdist.rank.main_thread import MainThread
 from nbdist.rank.origins import Origins
+from nbdist.rank.output_hooks import OutputHooks
 from nbdist.rank.seating import Seating
 
 
@@ -30,14 +30,14 @@ class RankHost:
         jobs: Jobs,
         seating: Seating,
         origins: Origins,
-        diversions: Diversions,
+        output_hooks: OutputHooks,
     ) -> None:
         self._main, self._seating = main, seating
         self.kernel, self.shell = kernel, kernel.shell
         self.namespace: dict[str, Any] = kernel.shell.user_ns
         self.folder = Path.cwd()
         self.patches = Patches()
-        self.diversions, self.models = diversions, seating.models
+        self.output_hooks, self.models = output_hooks, seating.models
         self.on_new_world = seating.on_new_world.append  # Called before it meets the other ranks.
         self.on_resize = (
             seating.on_resize.append

@@ -28,8 +28,8 @@ class _Widgets:
         self._lock = threading.Lock()
         self._in_callback = False
 
-        host.diversions.messages.append(self._take_comm_message)
-        host.diversions.tracebacks.append(self._take_traceback)
+        host.output_hooks.messages.append(self._take_comm_message)
+        host.output_hooks.tracebacks.append(self._take_traceback)
         host.on(CommMessage, self._receive)
         self._shell.events.register("post_run_cell", lambda _: self._outbox.flush())
 

@@ -28,8 +28,8 @@ class Capture:
         self._named: WeakKeyDictionary[Any, dict[str, dict[str, Any]]] = WeakKeyDictionary()
         host.patches.set(Output, "__enter__", lambda widget: self._enter(widget))
         host.patches.set(Output, "__exit__", lambda _, kind, error, trace: self._exit(error, trace))
-        host.diversions.text.append(self._take_text)
-        host.diversions.messages.append(self._take_display)
+        host.output_hooks.text.append(self._take_text)
+        host.output_hooks.messages.append(self._take_display)
 
     @property
     def _widget(self) -> Any:

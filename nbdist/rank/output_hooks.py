@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass
-class Diversions:
+class OutputHooks:
     """Each is offered the output in turn, until one returns True."""
 
     text: list[Callable[[str, str], bool]] = field(default_factory=list)  # The stream, the text.
