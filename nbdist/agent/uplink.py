@@ -8,7 +8,7 @@ from typing import Protocol
 
 from nbdist.machine import clock
 from nbdist.net.delivery import Delivery, Outgoing
-from nbdist.net.discovery import Lookout
+from nbdist.net.discovery import NotebookFinder
 from nbdist.net.keys import KeyPair
 from nbdist.net.lanes import lane_of, withdraw
 from nbdist.net.loop import Loop, waiting_messages
@@ -58,7 +58,7 @@ class Uplink:
         self._loop, self._owner = loop, owner
         self._last_heard_at = address
         self._turn = 0  # Of the announced addresses, since the notebook was last heard.
-        self._lookout = Lookout(port - 1, their_key, notebook_name)
+        self._finder = NotebookFinder(port - 1, their_key, notebook_name)
         self._target = port, their_key, keys, b"agent" + secrets.token_bytes(12)
         self._host: Host  # As of the latest connection.
         self._epoch = 0
@@ -90,7 +90,7 @@ class Uplink:
         self.delivery = Delivery()
 
     def close(self) -> None:
-        self._lookout.close()
+        self._finder.close()
         self._say(Goodbye())
         self._client.close(linger=300)
 
@@ -114,7 +114,7 @@ class Uplink:
         self._silent_ticks += 1
         self._ticks_since_dial += 1
         is_away = self._silent_ticks >= _AWAY_AFTER_TICKS
-        self._lookout.want(is_away and not IPv4Address(self._last_heard_at).is_loopback)
+        self._finder.want(is_away and not IPv4Address(self._last_heard_at).is_loopback)
         if self._silent_ticks == _REDIAL_AFTER_TICKS and self._seated:
             self._lost = True
             self._owner.say("The notebook is out of reach. The ranks go on; still dialling.")
@@ -127,7 +127,7 @@ class Uplink:
 
     def _redial_if_due(self) -> None:
         """At each address in turn, and at once when the notebook is first announced elsewhere."""
-        announced = self._lookout.addresses
+        announced = self._finder.addresses
         has_moved = announced and not self._turn and self.address not in announced
         if min(self._silent_ticks, self._ticks_since_dial) < _REDIAL_AFTER_TICKS and not has_moved:
             return

@@ -214,7 +214,7 @@ class Announcer(_OnDemand):
             self._responders.push(stack.pop_all())
 
 
-class Lookout(_OnDemand):
+class NotebookFinder(_OnDemand):
     """Looks for one notebook's present addresses while that is wanted."""
 
     def __init__(self, port: int, key: bytes, name: str = "") -> None:

@@ -11,7 +11,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from nbdist.errors import NbdistError
-from nbdist.net.gate import Gate
+from nbdist.net.authenticator import Authenticator
 from nbdist.net.keys import KeyPair
 from nbdist.net.loop import Loop, waiting_messages
 from nbdist.protocol.frames import MAX_FRAME_BYTES
@@ -44,7 +44,7 @@ class ServerSocket:
         self._loop, self._admits, self._on_message = loop, admits, on_message
         # Its own context: the key check is per context, and ending one frees the port at once.
         self._context = zmq.Context()
-        self._gate = Gate(self._context)
+        self._authenticator = Authenticator(self._context)
         self._socket = new_socket(self._context, zmq.ROUTER, max_frame)
         self._socket.curve_secretkey = keys.secret
         self._socket.curve_server = True
@@ -57,7 +57,7 @@ class ServerSocket:
             self._context.destroy()
             raise _cannot_listen(address, port, error) from None
         self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        loop.watch(self._gate.socket, self._check_key)
+        loop.watch(self._authenticator.socket, self._check_key)
         loop.watch(self._socket, self._read)
 
     def send(self, to: bytes, parts: Sequence[bytes | memoryview]) -> bool:
@@ -69,13 +69,13 @@ class ServerSocket:
         return True
 
     def close(self) -> None:
-        self._loop.unwatch(self._gate.socket)
+        self._loop.unwatch(self._authenticator.socket)
         self._loop.unwatch(self._socket)
         self._context.destroy(linger=200)
 
     def _check_key(self) -> None:
-        self._gate.take_request()
-        self._gate.admit(self._admits, refuse_others=True)
+        self._authenticator.take_request()
+        self._authenticator.admit(self._admits, refuse_others=True)
 
     def _read(self) -> None:
         for sender, *parts in waiting_messages(self._socket):

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from nbdist.group import torch_internals
 from nbdist.group.coordinator import SLICE, Coordinator, GivenUp
 from nbdist.group.movers import gloo_crashes
-from nbdist.group.movers.poll import Poll
+from nbdist.group.movers.vote import Vote
 from nbdist.group.rules.calls import Call
 from nbdist.group.rules.messages import StoreValue
 from nbdist.machine.addresses import LOOPBACK
@@ -178,7 +178,7 @@ def build_group_if_possible(coordinator: Coordinator, call: Call) -> GlooGroup |
     """None, on all of the call's ranks, if the network kept any of them from building it."""
     result = _try_to_build(coordinator, call)
     group = result if isinstance(result, GlooGroup) else None
-    return group if Poll(coordinator, call, "built").all_say_yes(group is not None) else None
+    return group if Vote(coordinator, call, "built").all_say_yes(group is not None) else None
 
 
 def _try_to_build(coordinator: Coordinator, call: Call) -> GlooGroup | str:

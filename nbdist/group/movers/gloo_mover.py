@@ -17,8 +17,8 @@ from nbdist.group.coordinator import SLICE, Coordinator, GivenUp
 from nbdist.group.movers.gloo import CAN_FENCE, GlooGroup
 from nbdist.group.movers.gloo_crashes import survive_crashes
 from nbdist.group.movers.moving import pack, unpack
-from nbdist.group.movers.poll import Poll
 from nbdist.group.movers.ring import MeshMover
+from nbdist.group.movers.vote import Vote
 from nbdist.group.rules.calls import Call
 from nbdist.group.transport.reductions import as_tensor, combine
 from nbdist.group.transport.staging import Staging
@@ -115,7 +115,7 @@ class GlooMover:
             return False
         group.operations += 1
         work = start()
-        poll = Poll(self._coordinator, self._call, f"transfer {group.operations}")
+        poll = Vote(self._coordinator, self._call, f"transfer {group.operations}")
         try:
             symptom = self._wait(work, poll)
         except GivenUp:
@@ -129,7 +129,7 @@ class GlooMover:
             group.is_broken = True
         return not group.is_broken
 
-    def _wait(self, work: dist.Work, poll: Poll) -> str:
+    def _wait(self, work: dist.Work, poll: Vote) -> str:
         """What went wrong, if anything."""
         group, next_census = self._group, time.monotonic() + _CENSUS_SECONDS
         while not work.is_completed():

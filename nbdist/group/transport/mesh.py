@@ -19,9 +19,9 @@ from nbdist.errors import CollectiveError
 from nbdist.group.rules.messages import Bye, Message, PeerHello
 from nbdist.group.transport.links import Links
 from nbdist.group.transport.mesh_delivery import decode_frame
-from nbdist.group.transport.upkeep import Upkeep
+from nbdist.group.transport.reconnector import Reconnector
+from nbdist.net.authenticator import Authenticator
 from nbdist.net.bell import Bell
-from nbdist.net.gate import Gate
 from nbdist.protocol.reports import Peer, RelayTicket
 
 WINDOW = 4 << 20  # Large transfers keep at most this many unacknowledged bytes per peer.
@@ -52,7 +52,7 @@ class Mesh:
 
         self._context = zmq.Context()
         self._context.linger = 0
-        self._gate = Gate(self._context)
+        self._authenticator = Authenticator(self._context)
         self._socket = self._context.socket(zmq.ROUTER)
         self._monitor = self._socket.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
@@ -62,14 +62,14 @@ class Mesh:
         except zmq.ZMQError as error:
             self._context.destroy()
             raise _cannot_listen(rank, host, address, error) from None
-        self._upkeep = Upkeep(self._links, self, self.drain)
+        self._reconnector = Reconnector(self._links, self, self.drain)
         self._signal = self._socket.getsockopt(zmq.FD)
         self._own_bell = Bell()
         self._thread = threading.Thread(target=self._serve, name="nbdist-mesh", daemon=True)
 
     def start(self) -> None:
         """Call once, without the lock, after setting the callbacks."""
-        self._upkeep.on_lost, self._links.on_found = self.on_lost, self.on_found
+        self._reconnector.on_lost, self._links.on_found = self.on_lost, self.on_found
         self._thread.start()
 
     @property
@@ -84,13 +84,13 @@ class Mesh:
 
     def relay_with(self, get_ticket: Callable[[Peer], RelayTicket | None]) -> None:
         """Needs no lock. `get_ticket` may block, and is called without it."""
-        self._upkeep.get_ticket = get_ticket
+        self._reconnector.get_ticket = get_ticket
 
     def move_to(self, address: str) -> None:
         """Call without the lock. Listen on that address, and tell the peers."""
         with self:
             try:
-                self._upkeep.move_to(address)
+                self._reconnector.move_to(address)
             except zmq.ZMQError as error:
                 raise _cannot_listen(self.peer.rank, self.peer.host, address, error) from None
 
@@ -216,7 +216,7 @@ class Mesh:
     def _serve(self) -> None:
         always: list[tuple[Any, int]] = [
             (source, _POLLIN)
-            for source in (self._gate.socket, self._monitor, self._own_bell.descriptor)
+            for source in (self._authenticator.socket, self._monitor, self._own_bell.descriptor)
         ]
         while not self._closed:
             others_read = self._recently_read or self._sleepers
@@ -232,20 +232,20 @@ class Mesh:
 
     def _attend(self, ready: list[object]) -> None:
         self._own_bell.silence()
-        if self._gate.socket in ready:
-            self._gate.take_request()
+        if self._authenticator.socket in ready:
+            self._authenticator.take_request()
         if ready:
             # A peer may hear of this rank before this rank hears of it, so nobody is refused.
             keys = {link.peer.key for link in self._links.by_rank.values()}
-            self._gate.admit(keys.__contains__)
+            self._authenticator.admit(keys.__contains__)
         if self._monitor in ready:
             event = recv_monitor_message(self._monitor)
             is_up = event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
-            self._upkeep.on_event(event["endpoint"].decode(), is_up)
+            self._reconnector.on_event(event["endpoint"].decode(), is_up)
             self.notify()
         self.drain()
         self.on_tick()
-        self._upkeep.tick()
+        self._reconnector.tick()
         for link in self._links.by_rank.values():
             if link.delivery.owed:
                 self._links.acknowledge(link)

@@ -9,7 +9,7 @@ from zmq.utils import z85
 _WAITING_ROOM = 256
 
 
-class Gate:
+class Authenticator:
     """Answers a context's authentication requests (ZAP). For one thread only."""
 
     def __init__(self, context: zmq.Context) -> None:

@@ -5,7 +5,7 @@ from nbdist.group.rules.calls import Call
 from nbdist.group.rules.messages import StoreValue
 
 
-class Poll:
+class Vote:
     """Each rank votes at most once, so all come to the same result."""
 
     def __init__(self, coordinator: Coordinator, call: Call, step: str) -> None:

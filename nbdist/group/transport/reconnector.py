@@ -22,7 +22,7 @@ _CHECKING_ROUNDS = 3  # The socket hears of a closure a little later than its mo
 _ENTRY_SECONDS = 5
 
 
-class Upkeep:
+class Reconnector:
     """Methods need the mesh's lock, unless they run on a thread of their own."""
 
     on_lost: Callable[[int], None]
