@@ -30,7 +30,7 @@ class NotebookAddress(NamedTuple):
     key: bytes
 
 
-def knock(address: str, port: int, notebook_key: bytes) -> Answer:
+def try_to_connect(address: str, port: int, notebook_key: bytes) -> Answer:
     """Whether the notebook that prints `port` has that key and knows this machine."""
     with closing(ClientSocket(address, port + 1, notebook_key, keys.identity())) as client:
         return client.answer(_ATTEMPT_SECONDS)
@@ -63,7 +63,7 @@ class _Search:
         if not addresses:
             yield f"Waiting for {typed}: no machine answers to that name. {_TYPE_THE_ADDRESS}"
         for address in addresses:
-            answer, key = self._knock(address, port, keys.notebook_keys(address))
+            answer, key = self._try_to_connect(address, port, keys.notebook_keys(address))
             if answer not in (Answer.ADMITTED, *_ABSENT) and not _is_firewalled(address, port):
                 self._code = self._code or _ask_for_code(f"the notebook at {typed}")
                 answer, key = self._pair(address, port, self._code)
@@ -91,7 +91,9 @@ class _Search:
         for sighting, address in found:
             answer = answers.get((address, sighting.port), Answer.WRONG_KEY)
             if answer not in _ABSENT and sighting.fingerprint in known:
-                answer, key = self._knock(address, sighting.port, [known[sighting.fingerprint]])
+                answer, key = self._try_to_connect(
+                    address, sighting.port, [known[sighting.fingerprint]]
+                )
                 if answer is Answer.ADMITTED:
                     yield NotebookAddress(address, sighting.port, key)
             advice = "the code is wrong or has expired" if self._code else "add --code"
@@ -100,9 +102,9 @@ class _Search:
                 "Still looking for another."
             )
 
-    def _knock(self, address: str, port: int, known: list[bytes]) -> tuple[Answer, bytes]:
+    def _try_to_connect(self, address: str, port: int, known: list[bytes]) -> tuple[Answer, bytes]:
         for key in known:
-            if (answer := knock(address, port, key)) is not Answer.WRONG_KEY:
+            if (answer := try_to_connect(address, port, key)) is not Answer.WRONG_KEY:
                 return answer, key
         return Answer.WRONG_KEY, b""
 
@@ -111,7 +113,7 @@ class _Search:
         if answer is not Answer.ADMITTED:
             return answer, b""
         self._say("Paired. From now on this machine needs no code.")
-        return self._knock(address, port, keys.notebook_keys(address))
+        return self._try_to_connect(address, port, keys.notebook_keys(address))
 
 
 def _is_firewalled(address: str, port: int) -> bool:

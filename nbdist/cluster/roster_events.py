@@ -67,7 +67,7 @@ class GrowthAsked:
 
 @dataclass(frozen=True)
 class RemovalAsked:
-    """End these ranks. `RemovalDone` follows at once, so listeners hear of them by their numbers."""
+    """End these ranks. `RemovalDone` follows at once, so listeners get their old numbers."""
 
     ranks: tuple[int, ...]
 

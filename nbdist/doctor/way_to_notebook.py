@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from nbdist.agent.first_contact import MUTE, explain_rejected_code, knock
+from nbdist.agent.first_contact import MUTE, explain_rejected_code, try_to_connect
 from nbdist.doctor.findings import Finding, Status
 from nbdist.doctor.network import gloo_interface_command
 from nbdist.errors import NbdistError
@@ -102,7 +102,9 @@ def _explain_no_connection(error: OSError, endpoint: str, firewall_commands: str
 def _check_pairing(address: str, port: int, code: str | None) -> Finding:
     """In a worker's order: a stored key first, then the code."""
     endpoint = f"{address}:{port}"
-    if any(knock(address, port, key) is Answer.ADMITTED for key in keys.notebook_keys(address)):
+    if any(
+        try_to_connect(address, port, key) is Answer.ADMITTED for key in keys.notebook_keys(address)
+    ):
         return Finding(Status.OK, "Pairing", "The notebook knows this machine; it needs no code.")
     if code is None:
         return Finding(

@@ -33,7 +33,7 @@ INLINE_SHARE = 64 << 10
 _INLINE_TOTAL = 256 << 10
 DEFAULT_GROUP = "world"
 # A Gloo group costs threads and descriptors, so only this many exist besides the default group's.
-_GLOO_LANES = 6
+_GLOO_QUEUES = 6
 
 
 class _QueuedCall(NamedTuple):
@@ -42,7 +42,7 @@ class _QueuedCall(NamedTuple):
 
 
 class CallQueue:
-    """A group has one lane for its cells, and one for the user's own threads."""
+    """A group has one queue for its cells, and one for the user's own threads."""
 
     def __init__(self, coordinator: Coordinator, name: str, members: tuple[int, ...]) -> None:
         self.name = name
@@ -81,7 +81,7 @@ class CallQueue:
     def all_reduce_now(self, call: Call, tensor: torch.Tensor) -> bool:
         """A shortcut for the commonest call: a blocking all_reduce of one small, direct tensor.
 
-        It is the same exchange as `start`'s, with a third less Python. False if the lane is busy.
+        It is the same exchange as `start`'s, with a third less Python. False if the queue is busy.
         """
         coordinator = self._coordinator
         signature = _all_reduce_signature(tensor.dtype, tensor.shape, call.reduction)
@@ -207,12 +207,12 @@ class CallQueue:
         if gloo:
             return gloo.state
         if self.name != DEFAULT_GROUP:
-            coordinator.gloo_lanes -= [
-                lane for lane in coordinator.gloo_lanes if not (lane.gloo or lane.jobs)
+            coordinator.gloo_queues -= [
+                queue for queue in coordinator.gloo_queues if not (queue.gloo or queue.jobs)
             ]
-            if self not in coordinator.gloo_lanes and len(coordinator.gloo_lanes) >= _GLOO_LANES:
+            if self not in coordinator.gloo_queues and len(coordinator.gloo_queues) >= _GLOO_QUEUES:
                 return None
-            coordinator.gloo_lanes.add(self)
+            coordinator.gloo_queues.add(self)
         return ""
 
     def _swap_records(

@@ -53,7 +53,7 @@ class Coordinator:
         self.watch = DeadlockWatch(self.matcher, size, self.mesh.send, self._has_busy_threads)
         self.workers = Workers()
         self.buffers = HostBuffers()
-        self.gloo_lanes: weakref.WeakSet[Any] = weakref.WeakSet()  # With a Gloo group, or a claim.
+        self.gloo_queues: weakref.WeakSet[Any] = weakref.WeakSet()  # With a Gloo group, or a claim.
         self.recorder = Recorder(rank)
         self.deliver: Callable[[int, Message], None] = self.matcher.receive
         self.callbacks = Callbacks(self.current_cell)

@@ -23,7 +23,7 @@ from nbdist.group.transport.staging import Part, Staging, is_direct
 from nbdist.group.work import Work, note_half_written
 from nbdist.machine import clock
 
-_LANE = "rank "  # A key's lane is this and the rank that made the key.
+_QUEUE = "rank "  # A key's queue is this and the rank that made the key.
 
 # Transfers take turns by partner, kind and whether they stream. Both ends see the same order.
 _Route = tuple[int | None, str, bool]
@@ -78,7 +78,7 @@ class PointToPoint:
         part = staging.part(tensor, read=kind == "send", write=kind == "recv")
         sampled = call.cell is not None and coordinator.recorder.wants_samples()
         end = _SendOrRecv(call, group, tag, tensor, staging, part, variables, sampled)
-        call.key = (f"{_LANE}{coordinator.rank}", NO_CELL, next(self._numbers))
+        call.key = (f"{_QUEUE}{coordinator.rank}", NO_CELL, next(self._numbers))
         call.is_collective, call.asynchronous, call.stage = False, True, Stage.WAITING
         call.nbytes, call.result = len(part.data), [tensor]
         with coordinator.lock:
@@ -124,7 +124,7 @@ class PointToPoint:
         elif type(message) is Accept:
             if end := self._unmatched.pop(message.key, None):
                 self._proceed(end, stream=message.wants_data)
-        elif type(message) is Failed and message.key[0].startswith(_LANE):
+        elif type(message) is Failed and message.key[0].startswith(_QUEUE):
             self._offers.pop(message.key, None)
             if call := self._coordinator.matcher.calls.get(message.key):
                 self._coordinator.fail(call, message.fault, tell=False)

@@ -38,8 +38,8 @@ class GuardedGroup(torch_internals.PythonGroup):
         super().__init__(members.index(coordinator.rank), len(members))
         self.members = members
         self.unusable = ""  # Why, once it is.
-        self.cell_lane = CallQueue(coordinator, identity, members)
-        self._thread_lane = CallQueue(coordinator, f"{identity}/threads", members)
+        self.cell_queue = CallQueue(coordinator, identity, members)
+        self._thread_queue = CallQueue(coordinator, f"{identity}/threads", members)
         self._coordinator = coordinator
         self._point_to_point = point_to_point
         self._identity = identity
@@ -48,12 +48,12 @@ class GuardedGroup(torch_internals.PythonGroup):
     def restart_threads(self, era: str) -> None:
         """Count calls from threads afresh, under a name that all members agree on."""
         name = f"{self._identity}/threads/{era}"
-        if name != self._thread_lane.name:
-            self._thread_lane = CallQueue(self._coordinator, name, self.members)
+        if name != self._thread_queue.name:
+            self._thread_queue = CallQueue(self._coordinator, name, self.members)
 
     def shutdown(self) -> None:
         """Free the Gloo groups. A later call would build new ones."""
-        self.cell_lane.gloo = self._thread_lane.gloo = None
+        self.cell_queue.gloo = self._thread_queue.gloo = None
 
     abort = shutdown
 
@@ -67,11 +67,11 @@ class GuardedGroup(torch_internals.PythonGroup):
         call.root = None if plan.root is None else self.members[plan.root]
         call.result = plan.outputs if result is None else result
         with held_interrupts:
-            self._lane_of(call).start(call, plan, variables)
+            self._queue_of(call).start(call, plan, variables)
         return self._handle(call)
 
-    def _lane_of(self, call: Call) -> CallQueue:
-        return self.cell_lane if call.cell else self._thread_lane
+    def _queue_of(self, call: Call) -> CallQueue:
+        return self.cell_queue if call.cell else self._thread_queue
 
     def _handle(self, call: Call) -> Work:
         if call.fault and not call.asynchronous:
@@ -113,7 +113,7 @@ class GuardedGroup(torch_internals.PythonGroup):
         )
 
     def _all_reduce_now(self, tensor: Tensor, options: Any) -> Work | None:
-        """None if the lane's shortcut does not apply."""
+        """None if the queue's shortcut does not apply."""
         coordinator = self._coordinator
         if torch_internals.is_asynchronous(options) or coordinator.recorder.samples_left > 0:
             return None
@@ -129,7 +129,7 @@ class GuardedGroup(torch_internals.PythonGroup):
         call, _ = coordinator.new_call("all_reduce", self.members)
         call.reduction, call.result = reduction, [tensor]
         with held_interrupts:
-            done = self._lane_of(call).all_reduce_now(call, tensor)
+            done = self._queue_of(call).all_reduce_now(call, tensor)
         return self._handle(call) if done else None
 
     def reduce(self, tensors: Tensors | Tensor, opts: Any = None, op: Any = None) -> Work:

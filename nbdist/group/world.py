@@ -82,7 +82,7 @@ class World:
         self._coordinator.callbacks.install(self._patches)
         self._report = GroupReport()
         self._closed = False
-        self._mesh.on_lost = lambda rank: self._mourn(rank, "has died")
+        self._mesh.on_lost = lambda rank: self._note_gone(rank, "has died")
         self._mesh.start()
 
     @property
@@ -121,7 +121,7 @@ class World:
                 if rank in others:
                     self._meet(others[rank])
                 elif rank != self._rank and rank not in self._matcher.dead:
-                    self._mourn(rank, "is gone")
+                    self._note_gone(rank, "is gone")
             self._present = {self._rank, *others}
             keys = b"".join(peer.key for _, peer in sorted(self._peers.items()))
             self._era = hashlib.sha256(keys).hexdigest()[:8]
@@ -137,7 +137,7 @@ class World:
         rank, known = peer.rank, self._peers.get(peer.rank)
         if known is None or known.key != peer.key:
             if known:
-                self._mourn(rank, "was replaced")
+                self._note_gone(rank, "was replaced")
                 self._retire_subgroups_of(rank)
             self._mesh.remove(rank)
             self._coordinator.watch.forget(rank)
@@ -158,9 +158,9 @@ class World:
         """Fail whatever needs that rank, until `connect` brings it back."""
         if rank != self._rank:
             with held_interrupts, self._mesh:
-                self._mourn(rank, f"is gone ({why.rstrip('.')})" if why else "is gone")
+                self._note_gone(rank, f"is gone ({why.rstrip('.')})" if why else "is gone")
 
-    def _mourn(self, rank: int, deed: str) -> None:
+    def _note_gone(self, rank: int, deed: str) -> None:
         self._point_to_point.forget(rank)
         self._matcher.peer_died(rank, self._matcher.blame(rank, deed, _AFTER_A_DEATH))
 
@@ -201,12 +201,12 @@ class World:
 
     def _choose_transport(self, transport: Transport, generation: str, complete: bool) -> None:
         use_gloo = transport == "gloo"
-        lane = self._default.cell_lane
+        queue = self._default.cell_queue
         if use_gloo and complete and self._size > 1:
             fresh = form_gloo(self._coordinator, generation, self._size)
             with self._mesh:
-                if not lane.jobs:  # Otherwise the next check finds the difference, and rebuilds.
-                    fresh, lane.gloo = lane.gloo, fresh  # type: ignore[assignment]
+                if not queue.jobs:  # Otherwise the next check finds the difference, and rebuilds.
+                    fresh, queue.gloo = queue.gloo, fresh  # type: ignore[assignment]
         self._coordinator.use_gloo = use_gloo
 
     def _make_group(

@@ -21,10 +21,10 @@ CUT_SHORT = """
         dist.all_reduce(x)
 """
 COUNT_REBUILDS = """
-    from nbdist.group import lane
-    builds, real_build = [], getattr(lane.build_group, "real", lane.build_group)
-    lane.build_group = lambda *arguments: builds.append(1) or real_build(*arguments)
-    lane.build_group.real = real_build
+    from nbdist.group import call_queue
+    builds, real_build = [], getattr(call_queue.build_group, "real", call_queue.build_group)
+    call_queue.build_group = lambda *arguments: builds.append(1) or real_build(*arguments)
+    call_queue.build_group.real = real_build
 """
 RESOURCES = """
     import gc, psutil

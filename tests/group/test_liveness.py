@@ -9,9 +9,9 @@ from nbdist.group.rules.messages import Failed, Record, Signature
 from nbdist.protocol.reports import Cell
 
 
-def findings(liveness, knock, start, end):
-    """By the second, with a knock in each."""
-    found = {now: liveness.on_knock(knock, now - 1, now) for now in range(start + 1, end + 1)}
+def findings(liveness, probe, start, end):
+    """By the second, with a probe in each."""
+    found = {now: liveness.on_probe(probe, now - 1, now) for now in range(start + 1, end + 1)}
     return {now: finding for now, finding in found.items() if finding}
 
 
@@ -22,16 +22,16 @@ def peer():
     return liveness
 
 
-@pytest.mark.parametrize(("knock", "second"), [(PortState.REFUSED, 3), (PortState.SILENT, 12)])
-def test_a_peer_that_closed_and_stays_away_is_gone(peer, knock, second):
+@pytest.mark.parametrize(("probe", "second"), [(PortState.REFUSED, 3), (PortState.SILENT, 12)])
+def test_a_peer_that_closed_and_stays_away_is_gone(peer, probe, second):
     peer.on_closure(2)
 
-    assert min(findings(peer, knock, 2, 20).items()) == (second, PeerState.GONE)
+    assert min(findings(peer, probe, 2, 20).items()) == (second, PeerState.GONE)
 
 
-@pytest.mark.parametrize("knock", [PortState.SILENT, PortState.REFUSED, PortState.NO_NETWORK])
-def test_a_cut_of_any_length_proves_nothing_and_ends_with_a_new_connection(peer, knock):
-    assert findings(peer, knock, 6, 3600) == {}
+@pytest.mark.parametrize("probe", [PortState.SILENT, PortState.REFUSED, PortState.NO_NETWORK])
+def test_a_cut_of_any_length_proves_nothing_and_ends_with_a_new_connection(peer, probe):
+    assert findings(peer, probe, 6, 3600) == {}
     assert findings(peer, PortState.OPEN, 3600, 3610) == {3601: PeerState.DIAL_AGAIN}
 
 
@@ -52,7 +52,7 @@ def test_nor_does_one_that_closed_when_this_machine_lost_its_network(peer):
 def test_one_refusal_is_not_a_death(peer):
     peer.on_closure(1)
 
-    assert peer.on_knock(PortState.REFUSED, 1, 1.01) is None
+    assert peer.on_probe(PortState.REFUSED, 1, 1.01) is None
     assert findings(peer, PortState.OPEN, 1, 5) == {}
 
 

@@ -65,7 +65,7 @@ def test_only_listed_keys_get_in_and_a_late_listing_is_soon_enough(meshes):
     host, stranger, friend = meshes(0), meshes(1), meshes(1)
     tell(stranger, host.peer, b"stranger")
     tell(friend, host.peer, b"friend")
-    wait_for(lambda: len(host._gate._waiting) >= 2, "both to knock")
+    wait_for(lambda: len(host._authenticator._waiting) >= 2, "both to knock")
 
     with host:
         host.add(friend.peer)

@@ -184,7 +184,7 @@ class ThreadedRank:
     def __init__(self, rank, size, network, draw):
         self.matcher = Matcher(rank, lambda *to: network.send(rank, *to))
         self.ranks = tuple(range(size))
-        self.lane = deque()
+        self.queue = deque()
         self.completed = []  # Each call's name, and the names of those that it paired with.
         self.cells = deque(range(3))
         self.unmade = []  # For each thread, the calls that it has yet to make.
@@ -213,22 +213,22 @@ class ThreadedRank:
             call = Call("barrier", self.ranks, f"{cell}.{number}", None, 0, thread="thread")
             call.started_by = cell
             self.matcher.open(call, "threads")
-            self.lane.append(call)
-            if len(self.lane) == 1:
+            self.queue.append(call)
+            if len(self.queue) == 1:
                 self.matcher.take_turn(call)
 
-    def step_lane(self):
-        if not self.lane:
+    def step_queue(self):
+        if not self.queue:
             return
-        call = self.lane[0]
+        call = self.queue[0]
         if call.stage is Stage.PREPARING and not call.fault:
             announce(self.matcher, call)
         elif call.fault or call.is_matched():
             if call.is_matched():
                 self.completed.append((call.where, {at.where for at in call.records.values()}))
-            self.matcher.close(self.lane.popleft())
-            if self.lane:
-                self.matcher.take_turn(self.lane[0])
+            self.matcher.close(self.queue.popleft())
+            if self.queue:
+                self.matcher.take_turn(self.queue[0])
 
 
 def simulate_threads(seed):
@@ -238,12 +238,12 @@ def simulate_threads(seed):
     ranks = [ThreadedRank(rank, size, network, draw) for rank in range(size)]
     network_speed = draw.choice([0.05, 0.5, 1])  # Cells may come and go while a message travels.
     for _ in range(200_000):
-        if network.is_settled() and not any(at.cells or at.lane or any(at.unmade) for at in ranks):
+        if network.is_settled() and not any(at.cells or at.queue or any(at.unmade) for at in ranks):
             return ranks
         if draw.random() < network_speed:
             network.step(lambda source, to, message: ranks[to].matcher.receive(source, message))
         rank = draw.choice(ranks)
-        draw.choice([rank.step_thread, rank.step_lane])()
+        draw.choice([rank.step_thread, rank.step_queue])()
         # As in a notebook, a cell begins once the one before it has ended everywhere.
         is_due = rank.matcher.running or len(rank.cells) == max(len(at.cells) for at in ranks)
         if rank.cells and is_due and draw.random() < 0.05:

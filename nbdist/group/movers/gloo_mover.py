@@ -115,9 +115,9 @@ class GlooMover:
             return False
         group.operations += 1
         work = start()
-        poll = Vote(self._coordinator, self._call, f"transfer {group.operations}")
+        vote = Vote(self._coordinator, self._call, f"transfer {group.operations}")
         try:
-            symptom = self._wait(work, poll)
+            symptom = self._wait(work, vote)
         except GivenUp:
             group.abandon(work)
             raise
@@ -125,11 +125,11 @@ class GlooMover:
             group.abandon(work)  # Cut in mid-message, it never ends, and touches nothing more.
             if not group.crosses_a_network:
                 self._explain(symptom)
-        if group.crosses_a_network and not poll.all_say_yes(not symptom):
+        if group.crosses_a_network and not vote.all_say_yes(not symptom):
             group.is_broken = True
         return not group.is_broken
 
-    def _wait(self, work: dist.Work, poll: Vote) -> str:
+    def _wait(self, work: dist.Work, vote: Vote) -> str:
         """What went wrong, if anything."""
         group, next_census = self._group, time.monotonic() + _CENSUS_SECONDS
         while not work.is_completed():
@@ -138,7 +138,7 @@ class GlooMover:
                 return ""
             with self._coordinator.lock:
                 self._coordinator.raise_if_failed(self._call)
-            if group.was_disturbed or poll.has_a_no:
+            if group.was_disturbed or vote.has_a_no:
                 return "the network changed"
             if time.monotonic() > next_census:
                 next_census = time.monotonic() + _CENSUS_SECONDS

@@ -69,23 +69,23 @@ class Liveness:
     def is_troubled(self, now: float) -> bool:
         return self._has_closed or now - self._heard > _TROUBLED_AFTER
 
-    def on_knock(self, knock: PortState, began: float, now: float) -> PeerState | None:
+    def on_probe(self, probe: PortState, began: float, now: float) -> PeerState | None:
         began = max(began, self._heard)
-        if not self._streak or self._streak[0] is not knock:
-            self._streak = knock, began
-        if knock in (PortState.OPEN, PortState.RELAY_OPEN):
-            return self._on_open(knock, now)
+        if not self._streak or self._streak[0] is not probe:
+            self._streak = probe, began
+        if probe in (PortState.OPEN, PortState.RELAY_OPEN):
+            return self._on_open(probe, now)
         if self._failing_since is None:
             self._failing_since = began
         lasted = now - self._streak[1]
-        if knock is PortState.NO_NETWORK:
+        if probe is PortState.NO_NETWORK:
             self._closed_by_peer = False
-        elif knock is PortState.REFUSED:
+        elif probe is PortState.REFUSED:
             return PeerState.GONE if self._has_closed and lasted >= _GONE_IF_REFUSED_FOR else None
         return PeerState.GONE if self._closed_by_peer and lasted >= _GONE_IF_SILENT_FOR else None
 
-    def _on_open(self, knock: PortState, now: float) -> PeerState | None:
-        if knock is PortState.OPEN:
+    def _on_open(self, probe: PortState, now: float) -> PeerState | None:
+        if probe is PortState.OPEN:
             self._reached = now
         failing_since, self._failing_since = self._failing_since, None
         was_cut = failing_since is not None and now - failing_since >= _CUT_IF_FAILING_FOR

@@ -2,7 +2,7 @@
 
 Pure: messages come in through `receive` and leave through `send`, which must deliver them in order.
 
-- A collective's key is its lane, its cell and its position there, so calls of different cells
+- A collective's key is its queue, its cell and its position there, so calls of different cells
   never pair, whatever went wrong in between.
 - A rank that gives a call up tells the call's other ranks.
 - A rank that has left a cell says so, but only to ranks that turn out to wait for it.
@@ -60,7 +60,7 @@ class Matcher:
         self.on_cell_end: Callable[[CellRun], None] = lambda run: None
         self.stopped_cells: dict[int, Fault] = {}  # Here, or on any other rank.
         self._send = send
-        self._positions: dict[int, dict[str, int]] = {}  # By cell, then by lane.
+        self._positions: dict[int, dict[str, int]] = {}  # By cell, then by queue.
         self._early_records: dict[Key, dict[int, Record]] = {}
         self._early_faults: dict[Key, Fault] = {}
         self._void: set[Key] = set()
@@ -146,18 +146,18 @@ class Matcher:
                 for rank in self._early_records.pop(key, ()):
                     self._send(rank, Left(key[1], fault))
 
-    def open(self, call: Call, lane: str) -> None:
+    def open(self, call: Call, queue: str) -> None:
         """Register a collective. It may have failed already."""
         run = call.cell
         if not call.thread and not (run and run.ended):
-            self._place(call, lane)
+            self._place(call, queue)
             return
-        call.key = (lane, run.cell.id if run else NO_CELL, -id(call))  # It has no position.
+        call.key = (queue, run.cell.id if run else NO_CELL, -id(call))  # It has no position.
         call.fault = run.ended if run else self.stopped_cells.get(call.started_by)
         self.calls[call.key] = call
 
     def take_turn(self, call: Call) -> None:
-        """The calls before it in its lane are done."""
+        """The calls before it in its queue are done."""
         if not call.thread or call.started_by in self.stopped_cells:
             return
         del self.calls[call.key]
@@ -166,16 +166,16 @@ class Matcher:
         if fault:  # The others could not be told while it had no position.
             self.fail(call, fault)
 
-    def _place(self, call: Call, lane: str) -> None:
+    def _place(self, call: Call, queue: str) -> None:
         run = call.cell
         cell = run.cell.id if run else NO_CELL
         positions = self._positions.setdefault(cell, {})
-        position = positions.get(lane, 0)
-        while not run and (lane, cell, position) in self._void:
-            self._void.remove((lane, cell, position))
+        position = positions.get(queue, 0)
+        while not run and (queue, cell, position) in self._void:
+            self._void.remove((queue, cell, position))
             position += 1
-        positions[lane] = position + 1
-        call.key = key = (lane, cell, position)
+        positions[queue] = position + 1
+        call.key = key = (queue, cell, position)
         self.calls[key] = call
         if key in self._early_records:
             call.records = self._early_records.pop(key)
@@ -298,8 +298,8 @@ class Matcher:
             self._early_faults.setdefault(key, fault)
 
     def _is_ahead(self, key: Key) -> bool:
-        lane, cell, position = key
-        return position >= self._positions.get(cell, {}).get(lane, 0)
+        queue, cell, position = key
+        return position >= self._positions.get(cell, {}).get(queue, 0)
 
     def _release(self, rank: int, fault: Fault, run: CellRun) -> None:
         for call in list(self.calls.values()):
@@ -336,8 +336,8 @@ class Matcher:
         group = call.key[0] + "/"
         waiting = {
             rank
-            for (lane, _, _), records in self._early_records.items()
-            if lane.startswith(group)
+            for (queue, _, _), records in self._early_records.items()
+            if queue.startswith(group)
             for rank in records
         }
         return sorted(waiting.intersection(call.missing()))

@@ -8,7 +8,7 @@ from nbdist.protocol.reports import Peer
 
 MESH_PROTOCOL = 3  # Raised by any change to these messages.
 
-# Names one operation on all of its ranks: (lane, cell id, position in that lane and cell).
+# Names one operation on all of its ranks: (queue, cell id, position in that queue and cell).
 Key = tuple[str, int, int]
 NO_CELL = -1  # Stands for the cell id in calls from the user's own threads.
 
@@ -165,7 +165,7 @@ class Letter(_Message, tag="letter"):
     fault: Fault | None = None
 
 
-class Heartbeat(_Message, tag="knock"):
+class Heartbeat(_Message, tag="heartbeat"):
     """A sign of life, with the ranks whose letters the sender no longer reads in that cell."""
 
     cell: int

@@ -1,7 +1,7 @@
 """Which connection leads to each peer, on the mesh's one ROUTER socket. All need the mesh's lock.
 
-A pair may have three: one dialled by each rank, and one through the relay. A `PeerHello` on any of them
-makes both ranks use it, and repeat there whatever is unacknowledged.
+A pair may have three: one dialled by each rank, and one through the relay. A `PeerHello` on any
+of them makes both ranks use it, and repeat there whatever is unacknowledged.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ class Link:
     route: bytes | None = None  # The one in use.
     heard: bool = False  # Since `liveness` was last told.
     challenge: int = 0  # The number of the frame whose acknowledgement proves the peer alive.
-    is_knocking: bool = False
+    is_probing: bool = False
     closed: bool = False  # For good: it said goodbye, or was removed.
     lost: bool = False  # Taken for gone, until it is heard again.
 

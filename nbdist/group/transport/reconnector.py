@@ -13,7 +13,7 @@ import zmq
 from nbdist.errors import NbdistError
 from nbdist.group.rules.liveness import PeerState, PortState
 from nbdist.group.transport.links import Link, Links
-from nbdist.group.transport.tunnel import Tunnel, knock
+from nbdist.group.transport.tunnel import Tunnel, probe
 from nbdist.machine.addresses import LOOPBACK, address_towards, is_ours
 from nbdist.protocol.reports import Peer, RelayTicket
 
@@ -56,10 +56,10 @@ class Reconnector:
 
     def _look_after(self, link: Link, now: float) -> None:
         if self._is_troubled(link, now):
-            if not link.is_knocking and not link.lost:
-                link.is_knocking = True
-                name = "nbdist-knock"
-                threading.Thread(target=self._knock, args=(link,), name=name, daemon=True).start()
+            if not link.is_probing and not link.lost:
+                link.is_probing = True
+                name = "nbdist-probe"
+                threading.Thread(target=self._probe, args=(link,), name=name, daemon=True).start()
         elif link.tunnel and link.route and not link.is_relayed:
             self._links.close_tunnel(link)
         if self._is_here(link):
@@ -77,28 +77,28 @@ class Reconnector:
         link.update_liveness(now)
         return not link.closed and link.liveness.is_troubled(now)
 
-    def _knock(self, link: Link) -> None:
+    def _probe(self, link: Link) -> None:
         """On a thread of its own."""
         pause = 0.05
         while True:
             began, peer, tunnel = time.monotonic(), link.peer, link.tunnel
-            found = tunnel.knock() if tunnel and link.is_relayed else knock(peer.address, peer.port)
+            found = tunnel.probe() if tunnel and link.is_relayed else probe(peer.address, peer.port)
             if not is_ours(self._links.own.address):
                 found = PortState.NO_NETWORK
             with self._lock:
                 self._drain()  # Its last words may have been a goodbye.
                 now = time.monotonic()
-                link.is_knocking = self._is_troubled(link, now)
-                if link.is_knocking and link.peer is peer:
-                    self._act_on(link.liveness.on_knock(found, began, now), link)
-                if not link.is_knocking:
+                link.is_probing = self._is_troubled(link, now)
+                if link.is_probing and link.peer is peer:
+                    self._act_on(link.liveness.on_probe(found, began, now), link)
+                if not link.is_probing:
                     return
             time.sleep(pause)
             pause = min(2 * pause, 1)
 
     def _act_on(self, finding: PeerState | None, link: Link) -> None:
         if finding is PeerState.GONE:  # ZeroMQ goes on dialling, in case that is wrong.
-            link.lost, link.is_knocking = True, False
+            link.lost, link.is_probing = True, False
             self.on_lost(link.peer.rank)
         elif finding is PeerState.DIAL_AGAIN:
             self._links.dial_again(link)

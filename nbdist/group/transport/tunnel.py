@@ -14,13 +14,13 @@ from nbdist.net.splicing import GO, WAIT, lifeline_ticket, splice
 from nbdist.protocol.reports import RelayTicket
 
 _PATIENCE = 8
-_KNOCK_SECONDS = 4
+_PROBE_SECONDS = 4
 _PAUSE = 0.2
 
 
-def knock(address: str, port: int) -> PortState:
+def probe(address: str, port: int) -> PortState:
     try:
-        socket.create_connection((address, port), _KNOCK_SECONDS).close()
+        socket.create_connection((address, port), _PROBE_SECONDS).close()
     except ConnectionRefusedError:
         return PortState.REFUSED
     except OSError:
@@ -37,7 +37,7 @@ class Tunnel:
         self._get_ticket, self._enter_mesh = get_ticket, enter_mesh
         self._relay: tuple[str, int] | None = None
         self._is_waiting = self._is_closed = False
-        self._failed_knocks = 0
+        self._failed_probes = 0
         self._attempt_ended = threading.Event()
         threading.Thread(target=self._serve, name="nbdist-tunnel", daemon=True).start()
 
@@ -52,13 +52,13 @@ class Tunnel:
         self._is_closed = True
         self._attempt_ended.set()
 
-    def knock(self) -> PortState:
+    def probe(self) -> PortState:
         """A peer that stays away from the relay is as silent as one behind a firewall."""
-        if self._relay and knock(*self._relay) is PortState.OPEN:
-            self._failed_knocks = 0
+        if self._relay and probe(*self._relay) is PortState.OPEN:
+            self._failed_probes = 0
             return PortState.SILENT if self._is_waiting else PortState.RELAY_OPEN
-        self._failed_knocks += 1
-        if self._failed_knocks == 2:  # The laptop may have a new address.
+        self._failed_probes += 1
+        if self._failed_probes == 2:  # The laptop may have a new address.
             self.start_again()
         return PortState.NO_NETWORK
 
