@@ -27,8 +27,10 @@ _SAVED_WHOLE = ".pt", ".pth", ".bin", ".ckpt", ".safetensors"  # By code that Py
 
 
 class Describer:
-    def __init__(self, folder: Path, ledger: str, open_files: OpenFiles) -> None:
-        self._folder, self._open_files, self._events = folder, open_files, FileEvents(ledger)
+    def __init__(
+        self, folder: Path, ledger: str, events: FileEvents, open_files: OpenFiles
+    ) -> None:
+        self._folder, self._open_files, self._events = folder, open_files, events
         self._snapshots = Path(ledger).with_suffix(".snapshots")
 
     def looks_whole(self, path: str, stamp: Stamp) -> bool:

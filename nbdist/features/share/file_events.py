@@ -6,6 +6,7 @@ It is apart from the ledger, so that the user's code never waits for a scan.
 import contextlib
 import sqlite3
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -32,10 +33,24 @@ class FileEvent(NamedTuple):
 
 
 class FileEvents:
-    """The latest event of each kind, for each path. For any thread."""
+    """The latest event of each kind, for each path."""
 
     def __init__(self, ledger: str) -> None:
         self._file = Path(ledger).with_suffix(".events")
+        self._database: sqlite3.Connection | None = None
+        self._is_held = False
+
+    @contextlib.contextmanager
+    def held_open(self) -> Iterator[None]:
+        """For many calls from one thread. Otherwise each call connects, which suits any thread."""
+        was_held, self._is_held = self._is_held, True
+        try:
+            yield
+        finally:
+            self._is_held = was_held
+            if self._database and not was_held:
+                self._database.close()
+                self._database = None
 
     def add(self, kind: Kind, path: str = "") -> None:
         key = "" if kind == "cell" else key_of(path)
@@ -61,16 +76,22 @@ class FileEvents:
 
     def _run(self, statement: str, *values: object) -> list[Any]:
         try:
-            with contextlib.closing(sqlite3.connect(self._file, 30, isolation_level=None)) as db:
-                db.execute("PRAGMA synchronous = OFF")
-                (form,) = db.execute("PRAGMA user_version").fetchone()
-                if form == 0:
-                    columns = "kind, key, path, time, PRIMARY KEY (kind, key)"
-                    db.execute(f"CREATE TABLE IF NOT EXISTS events ({columns})")
-                    db.execute("PRAGMA user_version = 1")
-                return db.execute(statement, values).fetchall()
+            if self._is_held:
+                self._database = self._database or self._connect()
+                return self._database.execute(statement, values).fetchall()
+            with contextlib.closing(self._connect()) as database:
+                return database.execute(statement, values).fetchall()
         except sqlite3.Error as error:
             raise NbdistError(
                 f"Cannot use the share's record, {self._file} ({error}): check the free space, or "
                 "delete that file."
             ) from None
+
+    def _connect(self) -> sqlite3.Connection:
+        database = sqlite3.connect(self._file, 30, isolation_level=None)
+        database.execute("PRAGMA synchronous = OFF")
+        if database.execute("PRAGMA user_version").fetchone() == (0,):
+            columns = "kind, key, path, time, PRIMARY KEY (kind, key)"
+            database.execute(f"CREATE TABLE IF NOT EXISTS events ({columns})")
+            database.execute("PRAGMA user_version = 1")
+        return database

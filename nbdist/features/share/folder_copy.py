@@ -37,7 +37,7 @@ class Copy:
         inner = [it.relative_to(folder) for it in ours if it.is_relative_to(folder)]
         self.without = [*site.without, *(it.as_posix() for it in inner)]
         self._survey = Survey(self.folder, self.without, self._leave_out)
-        self._describer = Describer(self.folder, site.ledger, self.open_files)
+        self._describer = Describer(self.folder, site.ledger, self.events, self.open_files)
         self._left_out: set[str] = set()
         self._unsaid: dict[str, list[str]] = {}  # What was left out, by the reason.
         self._unsettled: dict[str, int] = {}  # Sizes of the files being written at the last scan.
@@ -51,7 +51,7 @@ class Copy:
     @contextlib.contextmanager
     def turn(self, pulse: Pulse) -> Iterator[None]:
         """The share opens files only in its turn, so any other that is open is a program's."""
-        with self.ledger.turn(pulse):
+        with self.ledger.turn(pulse), self.events.held_open():
             self.open_files.forget()
             yield
 
