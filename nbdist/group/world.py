@@ -18,6 +18,7 @@ from nbdist.group.coordinator import SLICE, Coordinator
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.installation import Installation, nccl_problem
 from nbdist.group.models.registry import Models
+from nbdist.group.models.torch_kinds import torch_models
 from nbdist.group.movers.gloo import gloo_problem
 from nbdist.group.movers.gloo_setup import form_gloo, plain_gloo_factory
 from nbdist.group.point_to_point import PointToPoint
@@ -78,7 +79,7 @@ class World:
         self._subgroups_made: Counter[tuple[int | str, tuple[int, ...]]] = Counter()
         self._plain = False
         self._patches = Patches()
-        self._models = models or Models(self._patches)
+        self._models = models or torch_models(self._patches)
         self._coordinator.callbacks.install(self._patches)
         self._report = GroupReport()
         self._closed = False

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from nbdist.errors import NbdistError
 from nbdist.group import outdated
-from nbdist.group.models.registry import Models
+from nbdist.group.models.torch_kinds import torch_models
 from nbdist.group.movers.gloo import gloo_problem
 from nbdist.group.world import World
 from nbdist.machine.addresses import free_port, is_ours
@@ -40,7 +40,7 @@ class Seating:
         self.variables: dict[str, str] = {}  # torchrun's, for the current seat.
         self.on_resize: list[Callable[[], object]] = []
         self.on_new_world: list[Callable[[World], object]] = []
-        self.models = Models(Patches())
+        self.models = torch_models(Patches())
         self._last_group: tuple[World, int, int] | None = None  # With its rank and size.
         self._store = NotebookStore(link)
         self._world: World | None = None

@@ -45,6 +45,7 @@ def train_through_faults(ranks, style, seed, faults=FAULTS):
             assert all("mid-step" in end.message for end in ranks.attempt("trial.step(0)")), story
             ranks.run(f"weights = model.state_dict()\n{build}model.load_state_dict(weights)")
         if any(at["checksums"] != recoveries[0]["checksums"] for at in recoveries):
-            ranks.run("from nbdist.features.resync.copying_state import resync; resync(model, 0)")
+            ranks.run("from nbdist.group.models.training_state import broadcast_state")
+            ranks.run("broadcast_state(model, 0)")
         assert_trains_right(ranks, story)
     return failures

@@ -120,10 +120,10 @@ def test_resync_mends_a_model_and_an_optimizer_that_has_no_state(two):
     apart = two.everywhere("recover")
 
     results = two.run("""
-        from nbdist.features.resync.copying_state import resync
+        from nbdist.group.models.training_state import broadcast_state
         counter = torch.tensor(rank)
         for thing in (model, optimizer, counter):
-            resync(thing, 1)
+            broadcast_state(thing, 1)
         loss(model, batch(1, rank)).backward()
         optimizer.step()
         result = counter.item(), optimizer.state[model.module.words.weight]["step"].item()
@@ -136,8 +136,8 @@ def test_resync_mends_a_model_and_an_optimizer_that_has_no_state(two):
 
 def test_resync_refuses_different_models(two):
     endings = two.attempt("""
-        from nbdist.features.resync.copying_state import resync
-        resync(torch.nn.Linear(2, 2 + rank), 0)
+        from nbdist.group.models.training_state import broadcast_state
+        broadcast_state(torch.nn.Linear(2, 2 + rank), 0)
     """)
 
     assert all("nothing was copied" in end.message for end in endings)

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.errors import NbdistError, describe
-from nbdist.features.resync.copying_state import held_tensors, quantization_of
+from nbdist.group.models.training_state import scales
 from nbdist.group.outdated import belongs_to_one_rank
 from nbdist.packing.portable import reduce_portably
 from nbdist.rank.rank_host import RankHost
@@ -29,7 +29,7 @@ _DEFINITIONS = (type, FunctionType, ModuleType)
 
 
 @dataclass(frozen=True)
-class Holdings:
+class Inventory:
     """What a rank has."""
 
     names: frozenset[str]
@@ -47,7 +47,7 @@ class _Outline:
 
 
 def send(
-    host: RankHost, names: Sequence[str], updated: Sequence[str], rank: int, theirs: Holdings
+    host: RankHost, names: Sequence[str], updated: Sequence[str], rank: int, theirs: Inventory
 ) -> None:
     """The variables that are `updated` get their contents afterwards."""
     stream = io.BytesIO()
@@ -69,9 +69,9 @@ def send(
 
 
 def receive(host: RankHost, source: int) -> dict[str, Any]:
-    parcel: list[Any] = [None]
-    dist.recv_object_list(parcel, source)
-    count, pickled, outlines = parcel[0]
+    received: list[Any] = [None]
+    dist.recv_object_list(received, source)
+    count, pickled, outlines = received[0]
     tensors = [_receive_tensor(host, outline, source) for outline in outlines]
     unpacker = _Unpacker(io.BytesIO(pickled), host, tensors)
     try:
@@ -110,6 +110,17 @@ def _parts(value: object) -> Iterator[tuple[str, Any]]:
         yield from ((f"params[{at}]", it) for at, it in enumerate(parameters))
 
 
+def held_tensors(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Weights that belong to no module: a tensor itself, or those in a plain list or dict."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        yield "", value
+    elif kind in (list, tuple, dict):
+        for key, item in value.items() if kind is dict else enumerate(value):
+            if issubclass(type(item), torch.Tensor):
+                yield f"[{key!r}]", item
+
+
 def _trust_in(value: object) -> int:
     """A whole model names a weight best: a loop's `p` or `layer` may be another on each rank."""
     return sum(1 for _ in _parts(value)) if issubclass(type(value), torch.nn.Module) else 0
@@ -136,7 +147,7 @@ class _Packer(cloudpickle.Pickler):
         host: RankHost,
         names: Sequence[str],
         updated: Sequence[str],
-        theirs: Holdings,
+        theirs: Inventory,
     ) -> None:
         super().__init__(stream, protocol=5)
         self.tensors: list[torch.Tensor] = []
@@ -192,8 +203,8 @@ class _Packer(cloudpickle.Pickler):
                 is_new = isinstance(part, torch.Tensor) and id(part) not in self._ties
                 if is_new and _is_plain(part.data):
                     self._hollow.add(_memory_of(part))
-                elif isinstance(part, torch.nn.Module) and id(part) not in self._ties:
-                    self._hollow.update(map(_memory_of, quantization_of(part)[0]))
+            if isinstance(value, torch.nn.Module):
+                self._hollow.update(map(_memory_of, scales(value).values()))
 
     def persistent_id(self, value: Any) -> Any:
         if tie := self._ties.get(id(value)):
@@ -248,7 +259,8 @@ class _Packer(cloudpickle.Pickler):
                 "its DDP model is on a subgroup. Wrap it again on that group's ranks."
             )
         models = self._host.models
-        state = model.__getstate__(), models.hook_of(model), self._host.device, models
+        install_hook = getattr(models.watches.get(model), "install_hook", None)
+        state = model.__getstate__(), install_hook, self._host.device, models
         return _blank, (type(model),), state, None, None, _fill_ddp
 
     def _check_python(self, code: CodeType) -> None:
@@ -272,7 +284,8 @@ def _fill_ddp(model: Any, state: tuple[dict[str, Any], Any, torch.device, Any]) 
         attributes["device_ids"] = None if is_cpu else [index]
         attributes["output_device"] = None if is_cpu else index
     model.__setstate__(attributes)
-    models.give_hook(model, install_hook)
+    if watch := models.watches.get(model):
+        watch.install_hook = install_hook  # torch leaves a copy without. The next repair adds it.
 
 
 class _Unpacker(pickle.Unpickler):

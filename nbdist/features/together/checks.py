@@ -18,7 +18,8 @@ from nbdist.features.together.samples import (
     sample_scales,
 )
 from nbdist.features.together.schedule import learning_rates, position_of
-from nbdist.features.together.trainee import Part, Trainee, changed_since
+from nbdist.features.together.trainee import Trainee, changed_since
+from nbdist.group.models.training_state import StatePart
 from nbdist.group.rules.phrases import INTACT
 from nbdist.group.transport.staging import dtype_name
 from nbdist.ranks import name_with_hosts
@@ -91,7 +92,7 @@ def _other_problem(model: torch.nn.Module, optimizer: Any, scheduler: Any) -> st
 
 
 def introduce(
-    loader: DataLoader[Any], batches: int, trainee: Trainee, tensors: Mapping[str, Part]
+    loader: DataLoader[Any], batches: int, trainee: Trainee, tensors: Mapping[str, StatePart]
 ) -> Hello:
     model = [
         f"{name}, {dtype_name(weight.dtype)}{list(weight.shape)}"
@@ -111,7 +112,7 @@ def introduce(
         changed=sorted(
             changed_since(trainee.earlier.before_first, tensors) & trainee.frozen.keys()
         ),
-        scales=sample_scales(trainee.frozen),
+        scales=sample_scales(trainee.model),
         loader=f"{size:,} items in {batches:,} batches",
         subset=subset,
         samples=sample_items(loader, size),

@@ -17,8 +17,8 @@ from nbdist.features.together import messages as m
 from nbdist.features.together.agreement import Agreement
 from nbdist.features.together.dealing import Dealer
 from nbdist.features.together.exchange import Exchange
-from nbdist.features.together.trainee import Part
 from nbdist.group.held_interrupts import held_interrupts
+from nbdist.group.models.training_state import StatePart
 from nbdist.group.post import Channel
 
 OPENING, CLOSING = 0, 1
@@ -120,7 +120,7 @@ class Company:
         return set(self._agreements[CLOSING].holdings)
 
     def agree(
-        self, stage: int, claim: tuple[int, ...], account: m.Account, parts: Mapping[str, Part]
+        self, stage: int, claim: tuple[int, ...], account: m.Account, parts: Mapping[str, StatePart]
     ) -> Agreed:
         """Make the parts equal on all ranks."""
         agreement, channel = self._agreements[stage], self.channel

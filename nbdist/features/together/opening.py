@@ -12,7 +12,8 @@ from nbdist.features.together.company import OPENING, Company
 from nbdist.features.together.messages import Account, Hello
 from nbdist.features.together.notices import say
 from nbdist.features.together.summary import describe_nan
-from nbdist.features.together.trainee import Part, Trainee, changed_since
+from nbdist.features.together.trainee import Trainee, changed_since
+from nbdist.group.models.training_state import StatePart
 from nbdist.group.rules.phrases import INTACT
 from nbdist.ranks import name_with_hosts
 
@@ -28,7 +29,7 @@ def open_pass(company: Company, loader: DataLoader[Any], order: list[Any], it: T
         order[:] = theirs
 
     parts = tensors | {
-        "the order": Part(zlib.crc32(repr(order).encode()), lambda: order, set_order),
+        "the order": StatePart(zlib.crc32(repr(order).encode()), lambda: order, set_order),
         "the history": it.history_part(),
         "the schedule": it.schedule_part(),
     }

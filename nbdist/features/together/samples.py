@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from nbdist.features.together.messages import Figures
 from nbdist.features.together.randomness import seeded
+from nbdist.group.models.training_state import scales
 
 _SAMPLES = 16
 _GOLDEN = 0.618034  # Even steps could meet the same class each time.
@@ -92,21 +93,13 @@ def _figures(name: str, value: Any) -> Iterator[tuple[str, float]]:
                 yield name, float((numbers.double().abs() * weighting).sum())
 
 
-def sample_scales(weights: Mapping[str, torch.Tensor]) -> Figures:
-    """bitsandbytes keeps a weight's scales beside it, where no `state_dict` of tensors is."""
+def sample_scales(model: torch.nn.Module) -> Figures:
+    """Not checksums, because cards round them differently."""
     return {
-        f"{name}{field}": [float(figure)]
-        for name, weight in weights.items()
-        for field, figure in _scales("", weight)
+        field: [float(figure)]
+        for name, tensor in scales(model).items()
+        for field, figure in _figures(name, tensor)
     }
-
-
-def _scales(name: str, holder: Any) -> Iterator[tuple[str, float]]:
-    for attribute in ("absmax", "code", "offset", "SCB"):
-        yield from _figures(f"{name}.{attribute}", getattr(holder, attribute, None))
-    for attribute in ("quant_state", "state2"):
-        if (state := getattr(holder, attribute, None)) is not None:
-            yield from _scales(f"{name}.{attribute}", state)
 
 
 def differing_field(one: Figures, other: Figures) -> str:

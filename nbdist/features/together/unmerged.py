@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from nbdist.features.together.notices import EXACT_REMEDY, say
 from nbdist.features.together.schedule import learning_rates
 from nbdist.features.together.trainee import Trainee
+from nbdist.group.models.training_state import buffers
 
 _DEPTH = 2  # As far as `self.ema.module`.
 _MEMBERS = 64  # Of a list or a dict, which may be a whole dataset.
@@ -57,12 +58,7 @@ def _members(value: Any) -> list[tuple[str, Any]]:
 
 def _tensors(holder: Any) -> list[Tensor]:
     if isinstance(holder, Module):
-        members = [*holder.parameters()] + [
-            buffer
-            for module in holder.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
-        ]
+        members = [*holder.parameters(), *buffers(holder).values()]
     else:
         members = list(holder.values() if isinstance(holder, dict) else holder)
     return [

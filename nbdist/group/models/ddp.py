@@ -7,7 +7,6 @@ the failed cell's memory is free by then, and an error reaches the user.
 import functools
 import weakref
 import zlib
-from collections.abc import MutableMapping
 from typing import Any
 
 import torch
@@ -18,7 +17,8 @@ from torch.nn.parallel import DistributedDataParallel, distributed
 from nbdist.errors import CollectiveMismatch, NbdistError
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.models import reducer
-from nbdist.group.models.watched_model import Cells, Watch, describe
+from nbdist.group.models.registry import Models
+from nbdist.group.models.watched_model import ModelWatch, describe
 from nbdist.group.torch_autograd import after_backward
 from nbdist.group.torch_internals import hidden_from_dynamo, relying_on_torch
 from nbdist.patches import Patches
@@ -26,14 +26,14 @@ from nbdist.protocol.reports import ModelState, ModelUse
 
 
 @hidden_from_dynamo
-class DdpWatch(Watch):
-    def __init__(self, model: Any, parameters: list[torch.Tensor], cells: Cells) -> None:
+class DdpWatch(ModelWatch):
+    def __init__(self, model: Any, parameters: list[torch.Tensor], models: Models) -> None:
         ranks = dist.get_process_group_ranks(model.process_group)
         super().__init__("", ranks, model.module.parameters())
-        self.ranks = tuple(ranks)
+        self.ranks, self.is_replicated = tuple(ranks), len(ranks) > 1
         self.install_hook: reducer.HookInstaller | None = None
-        self.awaits_group = False  # It was on the default group, which has ended.
-        self._cells = cells
+        self._awaits_group = False  # It was on the default group, which has ended.
+        self._models = models
         self._state: ModelState = "whole"
         self._is_predicting = False  # Apart from `_state`, which a prediction does not mend.
         self._is_stale = False
@@ -60,9 +60,6 @@ class DdpWatch(Watch):
         reference = self._covered.get(id(parameter))
         return reference is not None and reference() is parameter
 
-    def module_of(self, model: Any) -> torch.nn.Module:
-        return model
-
     def end_cell(self, model: Any) -> ModelUse | None:
         self._has_trained_in_cell = False
         return super().end_cell(model)
@@ -77,9 +74,15 @@ class DdpWatch(Watch):
             model.zero_grad()
         reducer.silence(model)
 
-    def move(self, model: Any, group: dist.ProcessGroup) -> None:
-        self.awaits_group, self.origin = False, ""  # A new rank knows nothing of earlier cells.
-        self.ranks = tuple(range(group.size()))
+    def leave(self, model: Any, group: object) -> None:
+        if model.process_group is group:
+            self._awaits_group = not hasattr(model, "device_mesh")
+
+    def join(self, model: Any, group: dist.ProcessGroup) -> None:
+        if not self._awaits_group:
+            return
+        self._awaits_group, self.origin = False, ""  # A new rank knows nothing of earlier cells.
+        self.ranks, self.is_replicated = tuple(range(group.size())), group.size() > 1
         self._lay_out(list(self.ranks), model.module.parameters())
         self.repair(model, drop_gradients=False)
         reducer.change_group(model, group)
@@ -114,7 +117,7 @@ class DdpWatch(Watch):
 
     def before_forward(self, model: Any) -> None:
         trains = torch.is_grad_enabled()
-        if self._cells.is_at_work():
+        if self._models.is_at_work():
             synced = model.require_backward_grad_sync
             self.note("inference" if not trains else "forward" if synced else "unsynced forward")
         self._is_predicting = not trains
@@ -131,7 +134,7 @@ class DdpWatch(Watch):
         nodes = [node for output in outputs if (node := output.grad_fn)]
         # Under `join`, ranks that have run out of data would not answer.
         confirms = model.require_backward_grad_sync and not model._join_config.enable
-        hook = functools.partial(self._before_backward, self._cells.is_at_work(), confirms)
+        hook = functools.partial(self._before_backward, self._models.is_at_work(), confirms)
         for node in nodes:
             node.register_prehook(hook)
         # A static graph learns from its first backward pass, and counts on one per forward pass.
@@ -198,27 +201,28 @@ def _refusal(error: Exception) -> str:
     )
 
 
-def watch_ddp(patches: Patches, watches: MutableMapping[Any, Any], cells: Cells) -> None:
-    """Put a `DdpWatch` into `watches` for each DDP model that is made or copied."""
+def watch_ddp(patches: Patches, models: Models) -> None:
+    """Put a `DdpWatch` into `models` for each DDP model that is made or copied."""
     ddp: Any = DistributedDataParallel
+    watches: Any = models.watches
     original: dict[str, Any] = {}
     with relying_on_torch(reducer.PURPOSE):
         find_tensors, never_compiled = distributed._find_tensors, torch._disable_dynamo
 
     @hidden_from_dynamo
-    class Replacements:
+    class DdpMethods:
         def __init__(model: Any, *args: Any, **kwargs: Any) -> None:
             original["__init__"](model, *args, **kwargs)
             # Only wrapping is done by all ranks together. A copy is known by its layout alone.
             if (watch := watches.get(model)) and kwargs.get("init_sync", True):
-                watch.origin = cells.new_origin(watch.ranks)
+                watch.origin = models.new_origin(watch.ranks)
 
         def _ddp_init_helper(model: Any, parameters: Any, *args: Any, **kwargs: Any) -> None:
             original["_ddp_init_helper"](model, parameters, *args, **kwargs)
             if watch := watches.get(model):
                 watch.cover(model, parameters)
             elif not _uses_python_reducer(model):
-                watches[model] = DdpWatch(model, parameters, cells)
+                watches[model] = DdpWatch(model, parameters, models)
 
         def _pre_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             run = original["_pre_forward"] if _uses_python_reducer(model) else pre_forward
@@ -264,7 +268,7 @@ def watch_ddp(patches: Patches, watches: MutableMapping[Any, Any], cells: Cells)
         return watch
 
     with relying_on_torch(reducer.PURPOSE):
-        for name, replacement in vars(Replacements).items():
+        for name, replacement in vars(DdpMethods).items():
             if callable(replacement):
                 original[name] = getattr(ddp, name)
                 patches.set(ddp, name, functools.wraps(original[name])(replacement))

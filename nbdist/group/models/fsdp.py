@@ -4,7 +4,6 @@ A model stands here for the state that `fully_shard` gave its root module.
 """
 
 import weakref
-from collections.abc import MutableMapping
 from typing import Any
 
 import torch
@@ -12,7 +11,8 @@ from torch.distributed import _composable_state
 
 from nbdist.errors import NbdistError
 from nbdist.group.held_interrupts import held_interrupts
-from nbdist.group.models.watched_model import Cells, Event, Watch, describe
+from nbdist.group.models.registry import Models
+from nbdist.group.models.watched_model import Event, ModelWatch, describe
 from nbdist.group.outdated import check_current
 from nbdist.group.torch_internals import hidden_from_dynamo, relying_on_torch
 from nbdist.patches import Patches
@@ -21,7 +21,7 @@ from nbdist.protocol.reports import ModelState
 _PURPOSE = "recover an FSDP2 model"
 
 
-class FsdpWatch(Watch):
+class FsdpWatch(ModelWatch):
     def __init__(self, root: Any, origin: str) -> None:
         groups = _groups(root)
         self._mesh = groups[0].mesh_info.mesh if groups else None
@@ -122,9 +122,10 @@ def _reset(root: Any, drop_gradients: bool) -> None:
         shard.grad = gradient
 
 
-def watch_fsdp(patches: Patches, watches: MutableMapping[Any, Any], cells: Cells) -> None:
-    """Put an `FsdpWatch` into `watches` for each FSDP2 model, at its first forward pass."""
+def watch_fsdp(patches: Patches, models: Models) -> None:
+    """Put an `FsdpWatch` into `models` for each FSDP2 model, at its first forward pass."""
     origins: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+    watches: Any = models.watches
     original: dict[str, Any] = {}
     with relying_on_torch(_PURPOSE):
         never_compiled = torch._disable_dynamo
@@ -143,12 +144,12 @@ def watch_fsdp(patches: Patches, watches: MutableMapping[Any, Any], cells: Cells
         watch = watches[root]
         watch.before_pass(root)
         if event != "backward":
-            watch.is_for_cell = cells.is_at_work()
+            watch.is_for_cell = models.is_at_work()
         if watch.is_for_cell:
             watch.note(event)
 
     @hidden_from_dynamo
-    class Replacements:
+    class FsdpMethods:
         def _pre_forward(state: Any, *args: Any, **kwargs: Any) -> Any:
             before(state, "forward" if torch.is_grad_enabled() else "inference")
             return original["_pre_forward"](state, *args, **kwargs)
@@ -162,9 +163,9 @@ def watch_fsdp(patches: Patches, watches: MutableMapping[Any, Any], cells: Cells
         kind = next((at for at in type(state).__mro__ if at.__name__ == "FSDPState"), None)
         if kind is None:
             return
-        origins[state] = cells.new_origin(kind)
+        origins[state] = models.new_origin(kind)
         with relying_on_torch(_PURPOSE):
-            for name, replacement in vars(Replacements).items():
+            for name, replacement in vars(FsdpMethods).items():
                 if callable(replacement) and name not in original:
                     original[name] = getattr(kind, name)
                     patches.set(kind, name, replacement)

@@ -1,42 +1,39 @@
-"""The live DDP and FSDP2 models of a rank."""
+"""The live models of a rank that a fault can leave in mid-step, of whatever kind."""
 
 import threading
 import weakref
-import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbdist.errors import NbdistError
-from nbdist.group.models.ddp import DdpWatch, watch_ddp
-from nbdist.group.models.fsdp import watch_fsdp
-from nbdist.group.models.reducer import HookInstaller
-from nbdist.group.models.watched_model import Watch, describe
+from nbdist.group.models.training_state import checksum, optimizer_state
+from nbdist.group.models.watched_model import ModelWatch, describe
 from nbdist.group.rules.calls import CellRun
-from nbdist.group.transport.staging import HostBuffers, Staging
 from nbdist.patches import Patches
 from nbdist.protocol.reports import Checksums, ModelUse, Recovery
 
 
 class Models:
+    """To add a kind of model, put a `ModelWatch` into `watches` for each one that is made."""
+
     def __init__(self, patches: Patches) -> None:
-        self._watches: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
+        self.watches: weakref.WeakKeyDictionary[Any, ModelWatch] = weakref.WeakKeyDictionary()
         self._run: CellRun | None = None
         self._made: Counter[tuple[int, object]] = Counter()
         self._used: set[str] = set()  # The keys of the latest cell's models.
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()  # The latest cell's optimizers.
         patches.callback(register_optimizer_step_pre_hook(self._note_step).remove)
-        watch_ddp(patches, self._watches, self)
-        watch_fsdp(patches, self._watches, self)
 
     def _note_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self.is_at_work():
             self._stepped.add(optimizer)
 
     def new_origin(self, kind: object) -> str:
+        """Names the next model of this kind, alike on all ranks that run the same cell."""
         run = self._run
         if run is None or threading.get_ident() != run.thread:
             return ""
@@ -56,37 +53,26 @@ class Models:
     def end_cell(self) -> tuple[ModelUse, ...]:
         """What the cell did with the models that it used, in the order of their making."""
         self._run = None
-        uses = [use for model, at in list(self._watches.items()) if (use := at.end_cell(model))]
+        uses = [use for model, at in list(self.watches.items()) if (use := at.end_cell(model))]
         self._used = {use.key for use in uses}
         return tuple(uses)
 
     def leave(self, group: object) -> None:
         """The default group is ending."""
-        for model, watch in list(self._watches.items()):
-            if isinstance(watch, DdpWatch) and model.process_group is group:
-                watch.awaits_group = not hasattr(model, "device_mesh")
+        for model, watch in list(self.watches.items()):
+            watch.leave(model, group)
 
     def join(self, group: Any) -> None:
-        """Move the DDP models of the default group that ended to this one."""
-        for model, watch in list(self._watches.items()):
-            if isinstance(watch, DdpWatch) and watch.awaits_group:
-                watch.move(model, group)
-
-    def hook_of(self, model: Any) -> HookInstaller | None:
-        watch = self._watches.get(model)
-        return watch.install_hook if isinstance(watch, DdpWatch) else None
-
-    def give_hook(self, model: Any, install_hook: HookInstaller | None) -> None:
-        """For a copy of a DDP model, which torch leaves without. It counts from the next repair."""
-        if isinstance(watch := self._watches.get(model), DdpWatch):
-            watch.install_hook = install_hook
+        """This is the new default group."""
+        for model, watch in list(self.watches.items()):
+            watch.join(model, group)
 
     def recover(self, namespace: dict[str, Any], repairs: Mapping[str, bool] | None) -> Recovery:
         """One model's trouble never keeps another from being repaired."""
         names = _names_of_modules(namespace)
         checksums: dict[str, Checksums] = {}
         problems = []
-        for model, watch in list(self._watches.items()):
+        for model, watch in list(self.watches.items()):
             module = watch.module_of(model)
             known_as = names.get(id(module), [])
             # Any other model without a name may be garbage that has not been collected yet.
@@ -97,13 +83,10 @@ class Models:
                     watch.repair_unasked(model)
                 elif watch.key in repairs:
                     watch.repair(model, repairs[watch.key])
-                if labels and isinstance(watch, DdpWatch) and len(watch.ranks) > 1:
+                if labels and watch.is_replicated:
                     earlier = checksums.get(labels[0], Checksums())  # Copies share a key.
-                    # A step that is cut short can change its momentum, and no weight yet.
-                    states = sorted(map(_checksum_of, _states_for(module, self._stepped)))
-                    found = Checksums(
-                        earlier.weights + checksum(module), earlier.optimizers + "".join(states)
-                    )
+                    weights, optimizers = _checksums(module, self._stepped)
+                    found = Checksums(earlier.weights + weights, earlier.optimizers + optimizers)
                     checksums |= dict.fromkeys(labels, found)
             except Exception as error:
                 name = f"`{known_as[0]}`" if known_as else f"A {type(module).__name__}"
@@ -130,32 +113,12 @@ def _names_of_modules(namespace: dict[str, Any]) -> dict[int, list[str]]:
     return names
 
 
-def checksum(module: torch.nn.Module) -> str:
-    """Of the parameters only: buffers, such as batch statistics, rightly differ between ranks."""
-    return _checksum_of(module.parameters())
+def _checksums(module: torch.nn.Module, optimizers: Collection[Any]) -> tuple[str, str]:
+    """A step that is cut short can change its momentum, and no weight yet.
 
-
-def _states_for(module: torch.nn.Module, optimizers: Collection[Any]) -> list[list[torch.Tensor]]:
-    """Each optimizer's tensors for it. ZeRO's inner optimizer rightly differs between ranks."""
+    Buffers, such as batch statistics, rightly differ between ranks, as does ZeRO's inner optimizer.
+    """
     inner = [getattr(it, "optim", None) for it in optimizers]
-    states = (
-        [
-            value
-            for parameter in module.parameters()
-            for value in optimizer.state.get(parameter, {}).values()
-            if type(value) is torch.Tensor and value.layout is torch.strided
-        ]
-        for optimizer in optimizers
-        if optimizer not in inner
-    )
-    return list(filter(None, states))
-
-
-def _checksum_of(tensors: Iterable[torch.Tensor]) -> str:
-    buffers, total = HostBuffers(), 0
-    for tensor in tensors:
-        local = getattr(tensor, "to_local", tensor.detach)()
-        staging = Staging(buffers, [local])
-        total = zlib.crc32(staging.part(local, read=True, write=False).data, total)
-        staging.write_back()
-    return f"{total:08x}"
+    states = [optimizer_state(module, it) for it in optimizers if it not in inner]
+    sums = sorted(checksum(state.values()) for state in states if state)
+    return f"{checksum(module.parameters()):08x}", "".join(f"{it:08x}" for it in sums)

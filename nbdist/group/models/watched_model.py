@@ -3,7 +3,7 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import torch
 
@@ -12,16 +12,10 @@ from nbdist.protocol.reports import ModelState, ModelUse
 Event = Literal["inference", "forward", "unsynced forward", "backward"]
 
 
-class Cells(Protocol):
-    def new_origin(self, kind: object) -> str:
-        """Names the next model of this kind, alike on all ranks that run the same cell."""
-
-    def is_at_work(self) -> bool:
-        """Whether the calling thread works for the running cell."""
-
-
-class Watch(ABC):
+class ModelWatch(ABC):
     """It never holds its model, so that `del model` frees it."""
+
+    is_replicated = False  # Whether several ranks hold copies of it that must stay equal.
 
     def __init__(self, origin: str, ranks: Sequence[int], tensors: Iterable[torch.Tensor]) -> None:
         # Models that share a key are repaired together, which is safe. One model under two keys
@@ -58,8 +52,14 @@ class Watch(ABC):
         """The ranks have changed, so nothing is known of this model's other copies."""
         self.repair(model, drop_gradients=False)
 
-    @abstractmethod
-    def module_of(self, model: Any) -> torch.nn.Module: ...
+    def leave(self, model: Any, group: object) -> None:  # noqa: B027
+        """This default group is ending."""
+
+    def join(self, model: Any, group: Any) -> None:  # noqa: B027
+        """This is the new default group."""
+
+    def module_of(self, model: Any) -> torch.nn.Module:
+        return model
 
 
 def describe(error: BaseException) -> str:
