@@ -1,6 +1,5 @@
 """Every use of torch's private APIs, and every difference between its versions."""
 
-import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
@@ -103,7 +102,6 @@ def route_new_groups(patches: Patches, factory: GroupFactory) -> None:
         ranks = tuple(options.global_ranks_in_group)
         return factory(options.store, ranks, options.group_rank, options.group_size)
 
-    @functools.wraps(helper)
     def new_group(size: int, rank: int, ranks: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
         if backend == "fake":
             return helper(size, rank, ranks, backend, *args, **kwargs)
@@ -165,11 +163,11 @@ def replacing_group_table(table: Any, applies: Callable[[], bool]) -> Iterator[N
             setattr(table if applies() else usual, name, value)
 
     _register_groups(table)
-    _c10d._world = Either()
     try:
-        yield
+        with Patches() as patches:
+            patches.set(_c10d, "_world", Either())
+            yield
     finally:
-        _c10d._world = usual
         _register_groups(usual)
 
 

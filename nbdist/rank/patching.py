@@ -20,7 +20,6 @@ from nbdist.rank.stop import Interrupts
 def patch_python(
     patches: Patches, kernel: RankKernel, origins: Origins, children: Children, stops: Interrupts
 ) -> None:
-    @functools.wraps(threading.Thread.start)
     def start_thread(thread: threading.Thread) -> None:
         origins.note_thread(thread)
         plain_start_thread(thread)
@@ -28,7 +27,6 @@ def patch_python(
     def submit(pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
         return plain_submit(pool, origins.carried(functools.partial(work, *args, **kwargs)))
 
-    @functools.wraps(BaseProcess.start)
     def start_process(process: BaseProcess) -> None:
         plain_start_process(process)
         children.note(process, started_by=sys._getframe(1))
@@ -37,6 +35,7 @@ def patch_python(
         if not stops.note_unraisable(dropped.exc_value):
             plain_on_unraisable(dropped)
 
+    patches.check_table()
     plain_on_unraisable = patches.set(sys, "unraisablehook", on_unraisable)
     plain_start_thread = patches.set(threading.Thread, "start", start_thread)
     plain_submit = patches.set(ThreadPoolExecutor, "submit", submit)

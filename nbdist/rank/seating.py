@@ -15,7 +15,7 @@ from nbdist.group.models.torch_kinds import torch_models
 from nbdist.group.movers.gloo import gloo_problem
 from nbdist.group.world import World
 from nbdist.machine.addresses import free_port, is_ours
-from nbdist.patches import Patches
+from nbdist.patches import Patches, checking
 from nbdist.protocol import messages as m
 from nbdist.protocol.launch import Launch
 from nbdist.protocol.reports import Recovery
@@ -110,7 +110,7 @@ class Seating:
             device_name=device_name,
             gloo_problem=self._gloo_problem,
             has_nccl=dist.is_nccl_available(),
-            warning=warning,
+            warning=" ".join(filter(None, [warning, *checking.reports.values()])),
             free_port=free_port(self.world.peer.address),
             formed=self._formed,
             known_keys=self.world.known_keys,

@@ -1,6 +1,5 @@
 """Gives the hook to each DDP model that has none of its own at its first training step."""
 
-import functools
 import weakref
 from typing import Any
 
@@ -35,16 +34,12 @@ def install(host: RankHost) -> None:
                 raise
             is_hooked[reducer] = False
 
-    ddp: Any = DistributedDataParallel
-
-    @functools.wraps(ddp._pre_forward)
     def pre_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs = plain_pre_forward(model, *args, **kwargs)  # This may renew the reducer.
         if not torch.compiler.is_compiling() and host.compress and torch.is_grad_enabled():
             offer_hook(model)
         return inputs
 
-    @functools.wraps(ddp.register_comm_hook)
     def register_comm_hook(model: Any, state: object, hook: Any) -> None:
         if model.reducer is not None and is_hooked.get(model.reducer):
             raise NbdistError(
@@ -53,5 +48,7 @@ def install(host: RankHost) -> None:
             )
         plain_register(model, state, hook)
 
-    plain_pre_forward = host.patches.set(ddp, "_pre_forward", pre_forward)
-    plain_register = host.patches.set(ddp, "register_comm_hook", register_comm_hook)
+    plain_pre_forward = host.patches.set(DistributedDataParallel, "_pre_forward", pre_forward)
+    plain_register = host.patches.set(
+        DistributedDataParallel, "register_comm_hook", register_comm_hook
+    )

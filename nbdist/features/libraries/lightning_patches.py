@@ -1,10 +1,8 @@
 """Where Lightning needs help on a rank: its arguments, its checkpoints' folder, and Stop."""
 
-import functools
 import os
-import re
+from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,21 +10,16 @@ import torch.distributed as dist
 from IPython.core import interactiveshell
 
 from nbdist.errors import NbdistError
-from nbdist.features.libraries.after_import import after_import
 from nbdist.patches import Patches
-
-# Its refusals of DDP on Apple silicon, and of "ddp_notebook" on Windows.
-_STRATEGY_REFUSED = re.compile("from the DDP family are not supported|forking is not supported")
+from nbdist.patches.table import FABRIC, LIGHTNING, STRATEGY_REFUSALS
 
 
 def install(patches: Patches) -> None:
-    changes = {}
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        changes[f"{package}.trainer.trainer"] = functools.partial(_check_layout, patches, "Trainer")
-        changes[f"{package}.callbacks.model_checkpoint"] = functools.partial(_agree_on_dir, patches)
-    for package in ("lightning.fabric", "lightning_fabric"):
-        changes[f"{package}.fabric"] = functools.partial(_check_layout, patches, "Fabric")
-    after_import(patches, changes)
+    for package in LIGHTNING:
+        patches.wrap(f"{package}.trainer.trainer:Trainer.__init__", _check_layout)
+        patches.wrap(f"{package}.callbacks.model_checkpoint:ModelCheckpoint.setup", _agree_on_dir)
+    for package in FABRIC:
+        patches.wrap(f"{package}.fabric:Fabric.__init__", _check_layout)
 
     def warn(message: object, *args: Any, stacklevel: int = 1, **kwargs: Any) -> None:
         # Lightning answers Stop with sys.exit. IPython's advice for that fits no rank.
@@ -47,24 +40,16 @@ def remedy() -> str:
     return advice
 
 
-def _check_layout(patches: Patches, class_name: str, module: ModuleType) -> None:
-    kind = getattr(module, class_name)
-
-    def refusal() -> NbdistError:
-        return NbdistError(f"This {class_name} does not fit the running ranks: {remedy()}.")
-
-    @functools.wraps(kind.__init__)
-    def init(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            plain_init(trainer, *args, **kwargs)
-        except ValueError as error:
-            if _STRATEGY_REFUSED.search(str(error)):
-                raise refusal() from None
+def _check_layout(init: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    try:
+        init(trainer, *args, **kwargs)
+    except ValueError as error:
+        if not any(refusal in str(error) for refusal in STRATEGY_REFUSALS):
             raise
-        if not _fits_the_ranks(trainer.strategy):
-            raise refusal()
-
-    plain_init = patches.set(kind, "__init__", init)
+    else:
+        if _fits_the_ranks(trainer.strategy):
+            return
+    raise NbdistError(f"This {type(trainer).__name__} does not fit the running ranks: {remedy()}.")
 
 
 def _fits_the_ranks(strategy: Any) -> bool:
@@ -79,20 +64,17 @@ def _fits_the_ranks(strategy: Any) -> bool:
     return devices * getattr(strategy, "num_nodes", 1) == int(os.environ["WORLD_SIZE"])
 
 
-def _agree_on_dir(patches: Patches, module: ModuleType) -> None:
+def _agree_on_dir(
+    setup: Callable[..., None], callback: Any, /, trainer: Any, *args: Any, **kwargs: Any
+) -> None:
     """Lightning gives all ranks rank 0's absolute path. A relative one is right on every PC."""
-
-    @functools.wraps(module.ModelCheckpoint.setup)
-    def setup(callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        own = os.path.abspath(callback.dirpath or trainer.default_root_dir)
-        plain_setup(callback, trainer, *args, **kwargs)
-        if trainer.world_size > 1 and dist.is_initialized():
-            views: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(views, (own, _from_working_folder(str(callback.dirpath))))
-            if any(theirs != own for theirs, _ in views):
-                callback.dirpath = views[0][1]
-
-    plain_setup = patches.set(module.ModelCheckpoint, "setup", setup)
+    own = os.path.abspath(callback.dirpath or trainer.default_root_dir)
+    setup(callback, trainer, *args, **kwargs)
+    if trainer.world_size > 1 and dist.is_initialized():
+        views: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(views, (own, _from_working_folder(str(callback.dirpath))))
+        if any(theirs != own for theirs, _ in views):
+            callback.dirpath = views[0][1]
 
 
 def _from_working_folder(path: str) -> str:

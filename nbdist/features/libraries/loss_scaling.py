@@ -4,7 +4,6 @@ Accelerate, Lightning and most loops scale it on a card, and never on the CPU. D
 average gradients of which some are 65,536 times too large.
 """
 
-import functools
 import sys
 import threading
 from typing import Any
@@ -22,7 +21,6 @@ _LIBRARIES = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightni
 
 
 def install(host: RankHost) -> None:
-    @functools.wraps(DistributedDataParallel.__init__)
     def init(model: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
         plain_init(model, *args, **kwargs)
         caller = sys._getframe(1)
@@ -42,13 +40,11 @@ def _watch_scalers(host: RankHost) -> None:
         due.clear()
         compared.clear()
 
-    @functools.wraps(DistributedDataParallel.forward)
     def forward(model: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and model.process_group not in compared:
             due[:] = [model.process_group] if _all_ranks_reach_backward(model) else []
         return plain_forward(model, *args, **kwargs)
 
-    @functools.wraps(GradScaler.scale)
     def scale(scaler: GradScaler, outputs: Any) -> Any:
         if not torch.compiler.is_compiling() and due:
             compared.append(due.pop())

@@ -1,6 +1,5 @@
 """Noticing ranks that divide the data among them, and then step without exchanging anything."""
 
-import functools
 import inspect
 import itertools
 import linecache
@@ -29,7 +28,6 @@ class SamplerWatch:
         self._has_judged = False  # In this cell.
         self._calls_before: int | None = None  # The cell's, when its sampler began.
 
-        @functools.wraps(DistributedSampler.__iter__)
         def iterate(sampler: DistributedSampler[Any]) -> Iterator[Any]:
             if self._calls_before is None and sampler.num_replicas > 1 and torch.is_grad_enabled():
                 self._calls_before = host.world.timeline().count if host.world else None

@@ -203,7 +203,6 @@ def _refusal(error: Exception) -> str:
 
 def watch_ddp(patches: Patches, models: Models) -> None:
     """Put a `DdpWatch` into `models` for each DDP model that is made or copied."""
-    ddp: Any = DistributedDataParallel
     watches: Any = models.watches
     original: dict[str, Any] = {}
     with relying_on_torch(reducer.PURPOSE):
@@ -270,5 +269,4 @@ def watch_ddp(patches: Patches, models: Models) -> None:
     with relying_on_torch(reducer.PURPOSE):
         for name, replacement in vars(DdpMethods).items():
             if callable(replacement):
-                original[name] = getattr(ddp, name)
-                patches.set(ddp, name, functools.wraps(original[name])(replacement))
+                original[name] = patches.set(DistributedDataParallel, name, replacement)

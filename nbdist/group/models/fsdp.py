@@ -167,8 +167,7 @@ def watch_fsdp(patches: Patches, models: Models) -> None:
         with relying_on_torch(_PURPOSE):
             for name, replacement in vars(FsdpMethods).items():
                 if callable(replacement) and name not in original:
-                    original[name] = getattr(kind, name)
-                    patches.set(kind, name, replacement)
+                    original[name] = patches.set(kind, name, replacement)
 
     with relying_on_torch(_PURPOSE):
         patches.set(_composable_state._State, "__init__", on_new_state)

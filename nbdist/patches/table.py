@@ -1,0 +1,168 @@
+"""All that nbdist replaces in other people's code, or recognises there by a name or a text."""
+
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    path: str  # "module:Class.attribute", "module:attribute" or "module".
+    parameters: str = ""  # Their names. After a closing ", ...", any others may follow.
+    text: str = ""  # A regular expression that the module's source must match.
+
+    @property
+    def module(self) -> str:
+        return self.path.partition(":")[0]
+
+    @property
+    def library(self) -> str:
+        return self.module.partition(".")[0]
+
+    @property
+    def attribute(self) -> str:
+        return self.path.partition(":")[2]
+
+    @property
+    def name(self) -> str:
+        return self.attribute.rpartition(".")[2]
+
+
+_C10D = "torch.distributed.distributed_c10d"
+_DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
+_FSDP = "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState"
+_MESH = "torch.distributed.device_mesh"
+# Lightning's, of DDP on Apple silicon and of "ddp_notebook" on Windows.
+STRATEGY_REFUSALS = ("from the DDP family are not supported", "forking is not supported")
+_REFUSALS = ".*".join(STRATEGY_REFUSALS)
+LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+FABRIC = ("lightning.fabric", "lightning_fabric")
+
+# By the reason, which completes "nbdist needs to".
+_TABLE = {
+    "make its process group": [
+        Target(
+            f"{_C10D}:_new_process_group_helper",
+            "group_size, group_rank, global_ranks_in_group, backend, ...",
+        ),
+        Target(f"{_MESH}:get_backend", "group"),
+    ],
+    "let a pasted script adopt the cluster's group": [
+        Target(f"{it}:init_process_group") for it in ("torch.distributed", _C10D, _MESH)
+    ],
+    "give a solo cell groups of its own": [Target(f"{_C10D}:_world")],
+    "pair the collectives in futures' callbacks": [
+        Target("torch._C:Future.then"),
+        Target("torch._C:Future.add_done_callback"),
+    ],
+    "tell DDP's collectives from the user's": [
+        Target("torch.autograd.graph:_engine_run_backward"),
+        Target("torch.distributed.algorithms.ddp_comm_hooks.default_hooks:allreduce_hook"),
+    ],
+    "recover a DDP model, and compress its gradients": [
+        Target(f"{_DDP}.__init__"),
+        Target(f"{_DDP}._ddp_init_helper", "self, parameters, ..."),
+        Target(f"{_DDP}._pre_forward"),
+        Target(f"{_DDP}._post_forward", "self, output"),
+        Target(f"{_DDP}.register_comm_hook", "self, state, hook"),
+        Target(f"{_DDP}._register_builtin_comm_hook", "self, comm_hook_type"),
+    ],
+    "recover an FSDP2 model": [
+        Target("torch.distributed._composable_state:_State.__init__"),
+        Target(f"{_FSDP}._pre_forward", text=r"class FSDPState\(_State\b.*super\(\).__init__\(\)"),
+        Target(f"{_FSDP}._pre_backward"),
+    ],
+    "refuse what was made before the ranks changed": [
+        Target("torch.utils.data.dataloader:_BaseDataLoaderIter._reset"),
+        Target("torch.distributed.optim.zero_redundancy_optimizer:ZeroRedundancyOptimizer.step"),
+        Target(f"{_MESH}:DeviceMesh.get_group", text="_dim_group_(names|infos)"),
+        Target("accelerate.data_loader:BatchSamplerShard.__iter__"),
+        Target("accelerate.data_loader:IterableDatasetShard.__iter__"),
+    ],
+    "notice ranks that train apart": [
+        Target("torch.utils.data.distributed:DistributedSampler.__iter__", "self"),
+        Target("accelerate.optimizer:AcceleratedOptimizer.step", text=r"self\.accelerator_state"),
+    ],
+    "refuse ranks that scale the loss differently": [
+        Target(f"{_DDP}.forward"),
+        Target("torch.amp.grad_scaler:GradScaler.scale", "self, outputs"),
+        Target("accelerate.accelerator:Accelerator.prepare_model", text=r"self\.scaler\b"),
+    ],
+    "bring shared folders up to date at a barrier": [
+        Target(f"{module}:{name}", parameters)
+        for module in ("torch.distributed", _C10D)
+        for name, parameters in (
+            ("barrier", "group, ..."),
+            ("monitored_barrier", "group, ..."),
+            ("broadcast_object_list", "object_list, src, group, ..."),
+        )
+    ],
+    "share a distributed checkpoint": [
+        Target("torch.distributed.checkpoint.utils", text=r"dist\.broadcast_object_list\(")
+    ],
+    "keep a share's open files out of a cell's way on Windows": [
+        Target(f"os:{name}") for name in ("rename", "replace", "rmdir")
+    ],
+    "refuse a Trainer or a Fabric that does not fit the ranks": [
+        *(Target(f"{it}.trainer.trainer:Trainer.__init__") for it in LIGHTNING),
+        *(
+            Target(f"{it}.trainer.connectors.accelerator_connector", text=_REFUSALS)
+            for it in LIGHTNING
+        ),
+        *(Target(f"{it}.fabric:Fabric.__init__") for it in FABRIC),
+        *(Target(f"{it}.connector", text=_REFUSALS) for it in FABRIC),
+        *(Target(f"{it}.plugins.environments:TorchElasticEnvironment") for it in FABRIC),
+        *(Target(f"{it}.strategies.ddp", text=r"self\._start_method") for it in LIGHTNING + FABRIC),
+    ],
+    "give Lightning's checkpoints a folder on each machine": [
+        Target(f"{it}.callbacks.model_checkpoint:ModelCheckpoint.setup", "self, trainer, ...")
+        for it in LIGHTNING
+    ],
+    "hide IPython's advice when Lightning answers Stop with sys.exit": [
+        Target("IPython.core.interactiveshell:warn", text="To exit:")
+    ],
+    "tell libraries of a solo cell, or of the cluster's new size": [
+        Target("lightning_utilities.core.rank_zero:rank_zero_only"),
+        Target("accelerate.state:PartialState._shared_state"),
+        Target("accelerate.state:AcceleratorState._shared_state"),
+        Target("accelerate.state:GradientState._shared_state"),
+        Target("ultralytics.utils:RANK"),
+    ],
+    "send the output of threads to their own cell": [
+        Target("threading:Thread.start"),
+        Target("concurrent.futures.thread:ThreadPoolExecutor.submit"),
+    ],
+    "let Stop reach a finalizer, and the processes that a cell waits for": [
+        Target("sys:unraisablehook"),
+        Target("multiprocessing.process:BaseProcess.start"),
+        Target("concurrent.futures.process:ProcessPoolExecutor.shutdown", text=r"\._processes\b"),
+    ],
+    "let Stop end a wait on Windows": [
+        Target("threading:Event.wait", "self, timeout"),
+        Target("threading:Thread.join", "self, timeout"),
+        Target("concurrent.futures:Future.result", "self, timeout"),
+        Target("concurrent.futures:Future.exception", "self, timeout"),
+        Target("queue:Queue.get", "self, block, timeout"),
+    ],
+    "ask for a rank's input in the notebook": [Target("builtins:input"), Target("getpass:getpass")],
+    "debug a rank from the notebook": [
+        Target("pdb:set_trace"),
+        Target("IPython.core.interactiveshell:InteractiveShell.debugger", "self, force"),
+    ],
+    "give spawned processes what cells define": [
+        Target("multiprocessing.spawn:get_preparation_data", "name", "init_main_from_path"),
+        Target("multiprocessing.reduction:dump", "obj, file, protocol"),
+    ],
+    "end a script's log handlers with it": [Target("logging:Logger.addHandler", "self, hdlr")],
+    "show progress bars as text, and one for all ranks": [
+        Target("tqdm.auto", text=r"from \.autonotebook import"),
+        Target("tqdm.std:tqdm.__iter__"),
+    ],
+    "fill an Output widget on a rank": [
+        Target("ipywidgets.widgets.widget_output:Output.__enter__"),
+        Target("ipywidgets.widgets.widget_output:Output.__exit__"),
+    ],
+    "complete and inspect the ranks' names": [
+        Target("IPython.core.completer:IPCompleter.completions", "self, text, offset"),
+        Target("ipykernel.kernelbase:Kernel.do_inspect", "self, code, cursor_pos, ..."),
+    ],
+}
+REASONS = {target: reason for reason, targets in _TABLE.items() for target in targets}
+TARGETS = {target.path: target for target in REASONS}
