@@ -5,7 +5,7 @@ Each one prints the same line for any cell, so only the notebook's side is measu
 
 import sys
 
-from nbdist.agent.first_contact import find_notebook
+from nbdist.agent.finding_notebook import find_notebook
 from nbdist.agent.uplink import Uplink
 from nbdist.features.checkpoints.messages import ListCheckpoints
 from nbdist.net import keys

@@ -12,7 +12,7 @@ from nbdist.net.discovery import NotebookFinder
 from nbdist.net.keys import KeyPair
 from nbdist.net.lanes import lane_of, withdraw
 from nbdist.net.loop import Loop, waiting_messages
-from nbdist.net.sockets import Answer, ClientSocket
+from nbdist.net.sockets import ClientSocket, DialResult
 from nbdist.protocol import frames
 from nbdist.protocol.frames import (
     Data,
@@ -34,7 +34,7 @@ _REDIAL_AFTER_TICKS = 5
 _AWAY_AFTER_TICKS = 3
 
 
-class Owner(Protocol):
+class UplinkOwner(Protocol):
     def hello(self) -> Hello: ...
     def say(self, news: str) -> None: ...
     def on_welcome(self) -> None: ...
@@ -46,7 +46,7 @@ class Uplink:
     def __init__(
         self,
         loop: Loop,
-        owner: Owner,
+        owner: UplinkOwner,
         address: str,
         port: int,
         their_key: bytes,
@@ -102,10 +102,10 @@ class Uplink:
 
     def _on_attempt(self) -> None:
         answer = self._client.answer(0)
-        if answer is Answer.ADMITTED:
+        if answer is DialResult.ADMITTED:
             self._host = self._owner.hello().host
             self._loop.after(0.001, self._speak_up)
-        elif answer is Answer.DENIED:
+        elif answer is DialResult.DENIED:
             self._owner.on_refusal(
                 "The notebook no longer knows this machine: start the worker with a new --code."
             )

@@ -8,29 +8,29 @@ import subprocess
 from collections.abc import Iterator
 
 from nbdist.doctor.findings import Finding, Status
-from nbdist.machine.addresses import Adapter, Kind, adapters
+from nbdist.machine.addresses import Adapter, AdapterKind, adapters
 from nbdist.machine.firewall import base_python, firewall_advice
 from nbdist.machine.shell import set_variable
 
 _WSL_ID = "{40E0AC32-46A5-438A-A0B2-2B479E8F2E90}"  # The same on every PC.
 _KIND_NAMES = {
-    Kind.LAN: "LAN",
-    Kind.VPN: "VPN",
-    Kind.SELF_ASSIGNED: "no router",
-    Kind.VIRTUAL: "virtual",
+    AdapterKind.LAN: "LAN",
+    AdapterKind.VPN: "VPN",
+    AdapterKind.SELF_ASSIGNED: "no router",
+    AdapterKind.VIRTUAL: "virtual",
 }
 
 
 def check_adapters() -> Iterator[Finding]:
     everything = adapters()
-    outward = [adapter for adapter in everything if adapter.kind != Kind.LOOPBACK]
+    outward = [adapter for adapter in everything if adapter.kind != AdapterKind.LOOPBACK]
     if outward:
         rows = [f"{each.address:<16} {each.name} ({_KIND_NAMES[each.kind]})" for each in outward]
         yield Finding(Status.OK, "Adapters", "\n".join(rows))
     else:
         text = "None is up, so only local ranks can run."
         yield Finding(Status.NOTE, "Adapters", text, "Connect this machine to the network.")
-    if vpns := [adapter.name for adapter in outward if adapter.kind == Kind.VPN]:
+    if vpns := [adapter.name for adapter in outward if adapter.kind == AdapterKind.VPN]:
         yield Finding(
             Status.NOTE,
             "VPN",
@@ -48,7 +48,7 @@ def _judge_gloo_interface(setting: str, ours: list[Adapter]) -> Finding:
         if name not in kinds:
             text = f"GLOO_SOCKET_IFNAME names {name!r}, which is no adapter that is up here."
             return Finding(Status.FAILED, "Interface", text, remedy)
-        if kinds[name] in (Kind.VIRTUAL, Kind.LOOPBACK):
+        if kinds[name] in (AdapterKind.VIRTUAL, AdapterKind.LOOPBACK):
             text = f"GLOO_SOCKET_IFNAME names {name!r}, which other machines cannot reach."
             return Finding(Status.NOTE, "Interface", text, remedy)
     return Finding(Status.OK, "Interface", f"GLOO_SOCKET_IFNAME is {setting}.")

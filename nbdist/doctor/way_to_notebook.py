@@ -8,14 +8,14 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from nbdist.agent.first_contact import MUTE, explain_rejected_code, try_to_connect
+from nbdist.agent.finding_notebook import MUTE, explain_rejected_code, try_to_connect
 from nbdist.doctor.findings import Finding, Status
 from nbdist.doctor.network import gloo_interface_command
 from nbdist.errors import NbdistError
-from nbdist.machine.addresses import Kind, adapters, address_towards, is_local_name
+from nbdist.machine.addresses import AdapterKind, adapters, address_towards, is_local_name
 from nbdist.machine.firewall import port_advice
 from nbdist.net import discovery, keys, pairing
-from nbdist.net.sockets import Answer, greets, is_mute
+from nbdist.net.sockets import DialResult, greets, is_mute
 
 # Windows repeats a refused attempt for two seconds before it reports it.
 _PATIENCE_SECONDS = 4.0
@@ -71,7 +71,7 @@ def check_way(
 def _describe_route(ours: str) -> Finding:
     text = f"From {ours}, which is this machine's --local-addr for torchrun."
     for adapter in adapters():
-        if adapter.address == ours and adapter.kind != Kind.LOOPBACK:
+        if adapter.address == ours and adapter.kind != AdapterKind.LOOPBACK:
             command = gloo_interface_command(adapter)
             return Finding(Status.OK, "Route", text, f"Plain Gloo scripts may need: {command}")
     return Finding(Status.OK, "Route", text)
@@ -103,7 +103,8 @@ def _check_pairing(address: str, port: int, code: str | None) -> Finding:
     """In a worker's order: a stored key first, then the code."""
     endpoint = f"{address}:{port}"
     if any(
-        try_to_connect(address, port, key) is Answer.ADMITTED for key in keys.notebook_keys(address)
+        try_to_connect(address, port, key) is DialResult.ADMITTED
+        for key in keys.notebook_keys(address)
     ):
         return Finding(Status.OK, "Pairing", "The notebook knows this machine; it needs no code.")
     if code is None:
@@ -117,9 +118,9 @@ def _check_pairing(address: str, port: int, code: str | None) -> Finding:
         answer = pairing.pair(address, port, code, socket.gethostname())
     except NbdistError as error:
         return Finding(Status.FAILED, "Pairing", str(error))
-    if answer is Answer.ADMITTED:
+    if answer is DialResult.ADMITTED:
         return Finding(Status.OK, "Pairing", "The code is right, and this machine is now paired.")
-    if answer in (Answer.REFUSED, Answer.SILENT):
+    if answer in (DialResult.REFUSED, DialResult.SILENT):
         text = "The notebook stopped answering."
         return Finding(Status.FAILED, "Pairing", text, "Run %dist_init there, then try again.")
     return Finding(Status.FAILED, "Pairing", explain_rejected_code(answer, endpoint))

@@ -18,7 +18,7 @@ from nbdist.group.rules.calls import Blocked, Call, CellRun, Stage
 from nbdist.group.rules.matcher import Matcher
 from nbdist.group.rules.messages import NO_CELL, Fault, Message, Probe, ProbeReply
 from nbdist.group.rules.watch import DeadlockWatch
-from nbdist.group.thread_pool import Workers
+from nbdist.group.thread_pool import ThreadPool
 from nbdist.group.torch_autograd import is_waiting_for_backward
 from nbdist.group.transport.mesh import Mesh
 from nbdist.group.transport.staging import HostBuffers
@@ -51,7 +51,7 @@ class Coordinator:
         self.matcher.on_failed = lambda call: self.mesh.notify()
         self.matcher.on_cell_end = self._note_threads
         self.watch = DeadlockWatch(self.matcher, size, self.mesh.send, self._has_busy_threads)
-        self.workers = Workers()
+        self.workers = ThreadPool()
         self.buffers = HostBuffers()
         self.gloo_queues: weakref.WeakSet[Any] = weakref.WeakSet()  # With a Gloo group, or a claim.
         self.recorder = Recorder(rank)

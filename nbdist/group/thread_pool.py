@@ -8,7 +8,7 @@ from collections.abc import Callable
 _IDLE_SECONDS = 10
 
 
-class Workers:
+class ThreadPool:
     """A pool in which no job waits for another, since a job may block on a later one.
 
     Unlike ThreadPoolExecutor's, its threads end when idle and never hold up the process's exit.

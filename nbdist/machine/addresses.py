@@ -28,7 +28,7 @@ _VPN_RANGE = IPv4Network("100.64.0.0/10")  # Tailscale's.
 _VIRTUAL_RANGE = IPv4Network("192.168.56.0/24")  # VirtualBox's, whose adapter is just "Ethernet 2".
 
 
-class Kind(IntEnum):
+class AdapterKind(IntEnum):
     """What an adapter leads to, the likeliest way to the other machines first."""
 
     LAN = 0
@@ -45,17 +45,17 @@ class Adapter(NamedTuple):
     address: str
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> AdapterKind:
         address = IPv4Address(self.address)
         if address.is_loopback:
-            return Kind.LOOPBACK
+            return AdapterKind.LOOPBACK
         if _VIRTUAL_NAME.search(self.name) or address in _VIRTUAL_RANGE:
-            return Kind.VIRTUAL
+            return AdapterKind.VIRTUAL
         if address.is_link_local:
-            return Kind.SELF_ASSIGNED
+            return AdapterKind.SELF_ASSIGNED
         if _VPN_NAME.search(self.name) or address in _VPN_RANGE:
-            return Kind.VPN
-        return Kind.LAN
+            return AdapterKind.VPN
+        return AdapterKind.LAN
 
 
 def best_first(candidates: Iterable[Adapter]) -> list[Adapter]:
@@ -76,7 +76,7 @@ def adapters() -> list[Adapter]:
 
 def lan_addresses() -> list[str]:
     """Where other machines might reach this one, the likeliest first."""
-    return [adapter.address for adapter in adapters() if adapter.kind != Kind.LOOPBACK]
+    return [adapter.address for adapter in adapters() if adapter.kind != AdapterKind.LOOPBACK]
 
 
 def parse_address(text: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from nbdist.agent.agent import Agent
-from nbdist.agent.first_contact import find_notebook
+from nbdist.agent.finding_notebook import find_notebook
 from nbdist.agent.offer import Offer
 from nbdist.errors import NbdistError
 from nbdist.features.checkpoints.outbox import Outbox

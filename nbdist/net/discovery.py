@@ -29,7 +29,7 @@ _LISTEN_SECONDS = 1.5
 _MOST_NOTEBOOKS = 16
 
 
-class Sighting(NamedTuple):
+class Announcement(NamedTuple):
     host: str
     fingerprint: str
     port: int  # The one that %dist_init shows.
@@ -44,7 +44,7 @@ def fingerprint(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()[:32]
 
 
-def look() -> list[Sighting]:
+def look() -> list[Announcement]:
     """The notebooks that want ranks just now. Takes a second or two."""
     with _asking() as mdns:
         return _browse(mdns) if mdns else []
@@ -61,7 +61,7 @@ def resolve(name: str) -> list[str]:
             if resolver.request(mdns, _LISTEN_SECONDS * 1000):
                 return _addresses_in(resolver)
             named = [it for it in _browse(mdns) if f"{it.host}.local".lower() == name.lower()]
-            return [address for sighting in named for address in sighting.addresses]
+            return [address for announcement in named for address in announcement.addresses]
     return []
 
 
@@ -101,20 +101,22 @@ def _asking() -> Iterator["Zeroconf | None"]:
         yield mdns
 
 
-def _browse(mdns: "Zeroconf") -> list[Sighting]:
+def _browse(mdns: "Zeroconf") -> list[Announcement]:
     from zeroconf import ServiceBrowser
 
     names: set[str] = set()
     with ServiceBrowser(mdns, _SERVICE, handlers=[lambda name, **_: names.add(name)]):
         time.sleep(_LISTEN_SECONDS)
-    sightings = []
+    announcements = []
     for name in sorted(names)[:_MOST_NOTEBOOKS]:
         info = mdns.get_service_info(_SERVICE, name, 500)
         if info and info.port and info.port < 65535:
             facts = info.decoded_properties
             host = "".join(filter(str.isprintable, facts.get("host") or ""))
-            sightings.append(Sighting(host, facts.get("id") or "", info.port, _addresses_in(info)))
-    return sightings
+            announcements.append(
+                Announcement(host, facts.get("id") or "", info.port, _addresses_in(info))
+            )
+    return announcements
 
 
 def _addresses_in(info: "ServiceInfo") -> list[str]:
@@ -226,7 +228,7 @@ class NotebookFinder(_OnDemand):
         found = []
         if self._wanted:
             ours = [it for it in look() if (it.fingerprint, it.port) == self._notebook]
-            found = [address for sighting in ours for address in sighting.addresses]
+            found = [address for announcement in ours for address in announcement.addresses]
             if self._name and not found:
                 found = resolve(self._name)
         self.addresses = found

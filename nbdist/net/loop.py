@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import zmq
 
-from nbdist.net.bell import Bell
+from nbdist.net.waker import Waker
 
 T = TypeVar("T")
 Task = Callable[[], object]
@@ -44,10 +44,10 @@ class Loop:
         self._posted: deque[Task] = deque()
         self._timers: list[tuple[float, int, Task]] = []
         self._timer_order = itertools.count()
-        self._bell = Bell()
+        self._waker = Waker()
         self._stopped = False
         self._thread: int | None = None
-        self.watch(self._bell.descriptor, self._bell.silence)
+        self.watch(self._waker.descriptor, self._waker.reset)
 
     def watch(self, source: zmq.Socket | int, reader: Task) -> None:
         self._readers[source] = reader
@@ -75,7 +75,7 @@ class Loop:
     def post(self, task: Task) -> None:
         """Run `task` on the loop's thread. Safe from any thread."""
         self._posted.append(task)
-        self._bell.ring()
+        self._waker.wake()
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
         """Like `post`, for a task whose result matters."""
@@ -111,7 +111,7 @@ class Loop:
                 self._survive(heapq.heappop(self._timers)[2])
 
     def close(self) -> None:
-        self._bell.close()
+        self._waker.close()
 
     def _survive(self, task: Task) -> None:
         # The loop keeps the ranks' variables reachable, so one bad message must not end it.

@@ -15,7 +15,7 @@ from nbdist.errors import NbdistError
 from nbdist.net import keys
 from nbdist.net.keys import KeyPair
 from nbdist.net.loop import Loop
-from nbdist.net.sockets import Answer, ClientSocket, ServerSocket
+from nbdist.net.sockets import ClientSocket, DialResult, ServerSocket
 from nbdist.protocol import frames
 from nbdist.protocol.text import encode_escaping
 
@@ -86,20 +86,20 @@ class Invitation:
             self._socket.send(sender, [frames.PROTOCOL, ours])
 
 
-def pair(address: str, port: int, code: str, host: str, timeout: float = 5) -> Answer:
+def pair(address: str, port: int, code: str, host: str, timeout: float = 5) -> DialResult:
     """The worker's side: one attempt. If ADMITTED, each side has stored the other's key."""
     theirs, ours = _derive(code)
     introduction = encode_escaping(_Introduction(keys.identity().public, host))
     with closing(ClientSocket(address, port, theirs.public, ours)) as client:
-        if (answer := client.answer(timeout)) is not Answer.ADMITTED:
+        if (answer := client.answer(timeout)) is not DialResult.ADMITTED:
             return answer
         reply = client.ask([frames.PROTOCOL, introduction], timeout)
     if reply is None:
-        return Answer.SILENT
+        return DialResult.SILENT
     try:
         frames.check_protocol(reply[0].buffer)
     except frames.OtherProtocol as error:
         raise NbdistError(str(error)) from None
     notebook = msgspec.msgpack.decode(reply[-1].buffer, type=_Introduction)
     keys.remember_notebook(notebook.key, address)
-    return Answer.ADMITTED
+    return DialResult.ADMITTED

@@ -95,7 +95,7 @@ def _cannot_listen(address: str, port: int, error: zmq.ZMQError) -> NbdistError:
     )
 
 
-class Answer(enum.Enum):
+class DialResult(enum.Enum):
     """What became of an attempt to connect."""
 
     ADMITTED = enum.auto()
@@ -106,11 +106,11 @@ class Answer(enum.Enum):
 
 
 _ANSWERS = {
-    zmq.EVENT_HANDSHAKE_SUCCEEDED: Answer.ADMITTED,
-    zmq.EVENT_CONNECT_RETRIED: Answer.REFUSED,
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: Answer.WRONG_KEY,
-    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: Answer.WRONG_KEY,
-    zmq.EVENT_HANDSHAKE_FAILED_AUTH: Answer.DENIED,
+    zmq.EVENT_HANDSHAKE_SUCCEEDED: DialResult.ADMITTED,
+    zmq.EVENT_CONNECT_RETRIED: DialResult.REFUSED,
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: DialResult.WRONG_KEY,
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: DialResult.WRONG_KEY,
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: DialResult.DENIED,
 }
 
 
@@ -130,10 +130,10 @@ class ClientSocket:
         self.events = self.socket.get_monitor_socket(sum(_ANSWERS))
         self.socket.connect(f"tcp://{address}:{port}")
 
-    def answer(self, timeout: float) -> Answer:
+    def answer(self, timeout: float) -> DialResult:
         """The outcome of the next attempt."""
         if not _readable(self.events, timeout):
-            return Answer.SILENT
+            return DialResult.SILENT
         return _ANSWERS[recv_monitor_message(self.events)["event"]]  # type: ignore[index]
 
     def send(self, parts: Sequence[bytes | memoryview]) -> None:

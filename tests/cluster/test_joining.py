@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from nbdist.net import keys, pairing
-from nbdist.net.sockets import Answer, ClientSocket
+from nbdist.net.sockets import ClientSocket, DialResult
 from nbdist.protocol import frames
 from tests.support.notebook import Notebook
 from tests.support.waiting import wait_for
@@ -160,8 +160,8 @@ class TestOneLocalAndOneRemoteRank:
         with closing(
             ClientSocket("127.0.0.1", mixed.port + 1, notebook_key, keys.KeyPair.random())
         ) as line:
-            assert line.answer(30) is Answer.DENIED
-        assert pairing.pair("127.0.0.1", mixed.port, mixed.code, "late") is Answer.DENIED
+            assert line.answer(30) is DialResult.DENIED
+        assert pairing.pair("127.0.0.1", mixed.port, mixed.code, "late") is DialResult.DENIED
 
     def test_garbage_and_oversized_frames_disturb_nothing(self, mixed, monkeypatch):
         for port in (mixed.port, mixed.port + 1):
@@ -175,9 +175,9 @@ class TestOneLocalAndOneRemoteRank:
             assert line.ask([b"nbdist/99", b"", b""], 30)[0].bytes == frames.PROTOCOL
             line.send([frames.PROTOCOL])
             line.send([frames.PROTOCOL, b"\xc1 not msgpack", b""])
-            assert line.answer(30) is Answer.ADMITTED
+            assert line.answer(30) is DialResult.ADMITTED
             line.send([frames.PROTOCOL, b"", bytes(frames.MAX_FRAME_BYTES + 1)])
-            assert line.answer(30) is not Answer.SILENT  # It was cut off, and dialled again.
+            assert line.answer(30) is not DialResult.SILENT  # It was cut off, and dialled again.
 
         assert mixed.on_ranks(SUM).text == "[ranks 0-1] 3"
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbdist.features.metrics.on_rank import MAX_NAMES, MAX_SPANS, Logbook, Series
+from nbdist.features.metrics.on_rank import MAX_NAMES, MAX_SPANS, MetricsLog, Series
 from nbdist.features.metrics.picture import draw_metrics
 from nbdist.pictures.svg import colour_of
 from tests.support.pictures import HOSTILE, SVG, elements, pictures, words
@@ -105,7 +105,7 @@ class SleepingNotebook:
 
 def test_nothing_piles_up_while_the_notebook_is_away():
     link = SleepingNotebook()
-    logbook = Logbook(link, lambda: 1)
+    logbook = MetricsLog(link, lambda: 1)
 
     for value in range(100):
         logbook.add({"loss": value}, None)
@@ -118,7 +118,7 @@ def test_nothing_piles_up_while_the_notebook_is_away():
 
 def test_endless_new_names_are_left_out_with_one_warning(capsys):
     link = SleepingNotebook()
-    logbook = Logbook(link, lambda: 1)
+    logbook = MetricsLog(link, lambda: 1)
 
     for index in range(100):
         logbook.add({f"layer{index}": 1}, None)

@@ -44,8 +44,8 @@ threading.Thread(target=release, daemon=True).start()
 
 
 def addresses_seen_from(host):
-    sightings = json.loads(subprocess.check_output(host.command([sys.executable, "-c", LOOK])))
-    return [addresses for *_, addresses in sightings]
+    announcements = json.loads(subprocess.check_output(host.command([sys.executable, "-c", LOOK])))
+    return [addresses for *_, addresses in announcements]
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ print(kept)
 """
 
 
-def sightings(host):
+def announcements(host):
     return json.loads(subprocess.check_output(host.command([sys.executable, "-c", LOOK])))
 
 
@@ -41,7 +41,7 @@ def home(tmp_path_factory):
         notebook = stack.enter_context(Notebook(folder / "laptop", host=laptop))
         waiting = notebook.begin(INIT)
         notebook.code = waiting.wait_for_text(JOIN_LINE)[2]
-        notebook.announced = wait_for(lambda: sightings(pc), "an announcement")
+        notebook.announced = wait_for(lambda: announcements(pc), "an announcement")
         worker = stack.enter_context(Worker(folder / "pc", "--code", notebook.code, host=pc))
         assert waiting.wait().error is None, waiting.traceback
         notebook.on_ranks("kept = 'still here'")
@@ -60,7 +60,7 @@ def test_the_notebook_announces_no_secret_and_only_while_it_wants_ranks(home):
 
     assert (host, port, addresses) == ("mac", 12356, [home.laptop.address])
     assert re.fullmatch("[0-9a-f]{32}", fingerprint)
-    wait_for(lambda: not sightings(home.pc), "the announcement to end")
+    wait_for(lambda: not announcements(home.pc), "the announcement to end")
 
 
 def test_an_upload_whose_one_chunk_takes_longer_than_a_redial_arrives(home, shape):

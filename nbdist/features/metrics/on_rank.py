@@ -26,12 +26,12 @@ _MAX_NAME_CHARS = 80
 _CELLS_KEPT = 4  # A thread may go on logging for an earlier cell.
 _SEND_SECONDS = 0.25
 
-_logbook: "Logbook | None" = None
+_logbook: "MetricsLog | None" = None
 
 
 def install(host: "RankHost") -> None:
     global _logbook
-    _logbook = Logbook(host, host.origin)
+    _logbook = MetricsLog(host, host.origin)
     host.every(_SEND_SECONDS, _logbook.offer)
     host.serve(GetCurves, _logbook.curves)
     # This comes before the cell's end is reported, so the saved picture is complete.
@@ -96,7 +96,7 @@ class Series:
             self._per_span *= 2
 
 
-class Logbook:
+class MetricsLog:
     def __init__(self, host: "RankHost", current_cell: Callable[[], int]) -> None:
         self.pid = os.getpid()  # A forked loader's worker may not touch its parent's link.
         self._host, self._current_cell = host, current_cell

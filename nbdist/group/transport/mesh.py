@@ -21,7 +21,7 @@ from nbdist.group.transport.links import Links
 from nbdist.group.transport.mesh_delivery import decode_frame
 from nbdist.group.transport.reconnector import Reconnector
 from nbdist.net.authenticator import Authenticator
-from nbdist.net.bell import Bell
+from nbdist.net.waker import Waker
 from nbdist.protocol.reports import Peer, RelayTicket
 
 WINDOW = 4 << 20  # Large transfers keep at most this many unacknowledged bytes per peer.
@@ -45,8 +45,8 @@ class Mesh:
     def __init__(self, rank: int, host: str, address: str) -> None:
         self._process = os.getpid()
         self._lock = threading.Lock()
-        self._sleepers: list[Bell] = []
-        self._spare_bells: list[Bell] = []
+        self._sleepers: list[Waker] = []
+        self._spare_wakers: list[Waker] = []
         self._recently_read = False
         self._closed = False
 
@@ -64,7 +64,7 @@ class Mesh:
             raise _cannot_listen(rank, host, address, error) from None
         self._reconnector = Reconnector(self._links, self, self.drain)
         self._signal = self._socket.getsockopt(zmq.FD)
-        self._own_bell = Bell()
+        self._own_waker = Waker()
         self._thread = threading.Thread(target=self._serve, name="nbdist-mesh", daemon=True)
 
     def start(self) -> None:
@@ -117,7 +117,7 @@ class Mesh:
     def add(self, peer: Peer) -> None:
         """Admit and dial a peer."""
         self._links.add(peer)
-        self._own_bell.ring()  # It may be waiting at the gate already.
+        self._own_waker.wake()  # It may be waiting to be admitted already.
 
     def remove(self, rank: int) -> None:
         self._links.remove(rank)
@@ -195,28 +195,28 @@ class Mesh:
         self._recently_read = True
         if self._links.touched and self.drain():
             return
-        bell = self._spare_bells.pop() if self._spare_bells else Bell()
-        self._sleepers.append(bell)
-        watched = [(bell.descriptor, _POLLIN), (self._signal, _POLLIN)]
+        waker = self._spare_wakers.pop() if self._spare_wakers else Waker()
+        self._sleepers.append(waker)
+        watched = [(waker.descriptor, _POLLIN), (self._signal, _POLLIN)]
         self._lock.release()
         try:
             _poll(watched, int(seconds * 1000))
         finally:
             self._lock.acquire()
-            self._sleepers.remove(bell)
-            if bell.was_rung:
-                bell.silence()
-            self._spare_bells.append(bell)
+            self._sleepers.remove(waker)
+            if waker.was_woken:
+                waker.reset()
+            self._spare_wakers.append(waker)
         self.drain()
 
     def notify(self) -> None:
-        for bell in self._sleepers:
-            bell.ring()
+        for waker in self._sleepers:
+            waker.wake()
 
     def _serve(self) -> None:
         always: list[tuple[Any, int]] = [
             (source, _POLLIN)
-            for source in (self._authenticator.socket, self._monitor, self._own_bell.descriptor)
+            for source in (self._authenticator.socket, self._monitor, self._own_waker.descriptor)
         ]
         while not self._closed:
             others_read = self._recently_read or self._sleepers
@@ -231,7 +231,7 @@ class Mesh:
                 traceback.print_exc()
 
     def _attend(self, ready: list[object]) -> None:
-        self._own_bell.silence()
+        self._own_waker.reset()
         if self._authenticator.socket in ready:
             self._authenticator.take_request()
         if ready:
@@ -256,15 +256,15 @@ class Mesh:
             self._closed = True
             for link in self._links.open():
                 self._links.let_go(link)
-            self._own_bell.ring()
+            self._own_waker.wake()
             self.notify()
         self._thread.join()
         with self:
             self._socket.disable_monitor()
             self._context.destroy()
-            for bell in [self._own_bell, *self._spare_bells]:
-                bell.close()
-            self._spare_bells.clear()
+            for waker in [self._own_waker, *self._spare_wakers]:
+                waker.close()
+            self._spare_wakers.clear()
 
 
 def _cannot_listen(rank: int, host: str, address: str, error: zmq.ZMQError) -> CollectiveError:

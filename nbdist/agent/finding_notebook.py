@@ -10,14 +10,14 @@ from nbdist.errors import NbdistError
 from nbdist.machine.addresses import address_towards, is_local_name
 from nbdist.machine.firewall import port_advice
 from nbdist.net import discovery, keys, pairing
-from nbdist.net.sockets import Answer, ClientSocket, is_mute
+from nbdist.net.sockets import ClientSocket, DialResult, is_mute
 
 MUTE = "accepts connections and then says nothing, as a firewall such as macOS's makes it do"
 
 _ATTEMPT_SECONDS = 3
 _ABSENT = {
-    Answer.REFUSED: "nothing listens there yet; run %dist_init --remote in the notebook.",
-    Answer.SILENT: "no answer; check the address, the network and the notebook's firewall.",
+    DialResult.REFUSED: "nothing listens there yet; run %dist_init --remote in the notebook.",
+    DialResult.SILENT: "no answer; check the address, the network and the notebook's firewall.",
 }
 _TYPE_THE_ADDRESS = (
     "If %dist_init is waiting already, this network hides it: type the line with the address."
@@ -30,7 +30,7 @@ class NotebookAddress(NamedTuple):
     key: bytes
 
 
-def try_to_connect(address: str, port: int, notebook_key: bytes) -> Answer:
+def try_to_connect(address: str, port: int, notebook_key: bytes) -> DialResult:
     """Whether the notebook that prints `port` has that key and knows this machine."""
     with closing(ClientSocket(address, port + 1, notebook_key, keys.identity())) as client:
         return client.answer(_ATTEMPT_SECONDS)
@@ -64,10 +64,10 @@ class _Search:
             yield f"Waiting for {typed}: no machine answers to that name. {_TYPE_THE_ADDRESS}"
         for address in addresses:
             answer, key = self._try_to_connect(address, port, keys.notebook_keys(address))
-            if answer not in (Answer.ADMITTED, *_ABSENT) and not _is_firewalled(address, port):
+            if answer not in (DialResult.ADMITTED, *_ABSENT) and not _is_firewalled(address, port):
                 self._code = self._code or _ask_for_code(f"the notebook at {typed}")
                 answer, key = self._pair(address, port, self._code)
-            if answer is Answer.ADMITTED:
+            if answer is DialResult.ADMITTED:
                 yield NotebookAddress(address, port, key)
             elif obstacle := _obstacle(answer, address, port):
                 yield obstacle
@@ -83,34 +83,36 @@ class _Search:
             yield f"Looking for a notebook that runs %dist_init --remote. {_TYPE_THE_ADDRESS}"
         answers = {}
         if self._code:  # First, as it says which of several notebooks is meant.
-            for sighting, address in found:
-                answer, key = self._pair(address, sighting.port, self._code)
-                if answer is Answer.ADMITTED:
-                    yield NotebookAddress(address, sighting.port, key)
-                answers[address, sighting.port] = answer
-        for sighting, address in found:
-            answer = answers.get((address, sighting.port), Answer.WRONG_KEY)
-            if answer not in _ABSENT and sighting.fingerprint in known:
+            for announcement, address in found:
+                answer, key = self._pair(address, announcement.port, self._code)
+                if answer is DialResult.ADMITTED:
+                    yield NotebookAddress(address, announcement.port, key)
+                answers[address, announcement.port] = answer
+        for announcement, address in found:
+            answer = answers.get((address, announcement.port), DialResult.WRONG_KEY)
+            if answer not in _ABSENT and announcement.fingerprint in known:
                 answer, key = self._try_to_connect(
-                    address, sighting.port, [known[sighting.fingerprint]]
+                    address, announcement.port, [known[announcement.fingerprint]]
                 )
-                if answer is Answer.ADMITTED:
-                    yield NotebookAddress(address, sighting.port, key)
+                if answer is DialResult.ADMITTED:
+                    yield NotebookAddress(address, announcement.port, key)
             advice = "the code is wrong or has expired" if self._code else "add --code"
-            yield _obstacle(answer, address, sighting.port) or (
-                f"The notebook on {sighting.host} does not know this machine: {advice}. "
+            yield _obstacle(answer, address, announcement.port) or (
+                f"The notebook on {announcement.host} does not know this machine: {advice}. "
                 "Still looking for another."
             )
 
-    def _try_to_connect(self, address: str, port: int, known: list[bytes]) -> tuple[Answer, bytes]:
+    def _try_to_connect(
+        self, address: str, port: int, known: list[bytes]
+    ) -> tuple[DialResult, bytes]:
         for key in known:
-            if (answer := try_to_connect(address, port, key)) is not Answer.WRONG_KEY:
+            if (answer := try_to_connect(address, port, key)) is not DialResult.WRONG_KEY:
                 return answer, key
-        return Answer.WRONG_KEY, b""
+        return DialResult.WRONG_KEY, b""
 
-    def _pair(self, address: str, port: int, code: str) -> tuple[Answer, bytes]:
+    def _pair(self, address: str, port: int, code: str) -> tuple[DialResult, bytes]:
         answer = pairing.pair(address, port, code, self._host, _ATTEMPT_SECONDS)
-        if answer is not Answer.ADMITTED:
+        if answer is not DialResult.ADMITTED:
             return answer, b""
         self._say("Paired. From now on this machine needs no code.")
         return self._try_to_connect(address, port, keys.notebook_keys(address))
@@ -120,17 +122,17 @@ def _is_firewalled(address: str, port: int) -> bool:
     return is_mute(address, port, _ATTEMPT_SECONDS)
 
 
-def _obstacle(answer: Answer, address: str, port: int) -> str:
+def _obstacle(answer: DialResult, address: str, port: int) -> str:
     """Empty if a notebook itself gave that answer."""
     waiting = f"Waiting for the notebook at {address}:{port}:"
-    if answer in (Answer.SILENT, Answer.WRONG_KEY) and _is_firewalled(address, port):
+    if answer in (DialResult.SILENT, DialResult.WRONG_KEY) and _is_firewalled(address, port):
         commands = port_advice(address_towards(address), port, port + 1)
         return f"{waiting} it {MUTE}. If the address is right, run on that machine:\n{commands}"
     return f"{waiting} {_ABSENT[answer]}" if answer in _ABSENT else ""
 
 
-def explain_rejected_code(answer: Answer, endpoint: str) -> str:
-    if answer is Answer.DENIED:
+def explain_rejected_code(answer: DialResult, endpoint: str) -> str:
+    if answer is DialResult.DENIED:
         return (
             f"That code has expired: the notebook at {endpoint} has stopped waiting for ranks. "
             "To add this machine, run %dist_init with a larger --remote there."

@@ -4,21 +4,21 @@ import socket
 from contextlib import suppress
 
 
-class Bell:
+class Waker:
     def __init__(self) -> None:
         self._reader, self._writer = socket.socketpair()
         self._reader.setblocking(False)
         self._writer.setblocking(False)
         self.descriptor = self._reader.fileno()
-        self.was_rung = False  # Exact only for users who share a lock. It saves a system call.
+        self.was_woken = False  # Exact only for users who share a lock. It saves a system call.
 
-    def ring(self) -> None:
-        self.was_rung = True
-        with suppress(OSError):  # Full means already ringing; closed, too late.
+    def wake(self) -> None:
+        self.was_woken = True
+        with suppress(OSError):  # Full means already woken; closed, too late.
             self._writer.send(b"!")
 
-    def silence(self) -> None:
-        self.was_rung = False
+    def reset(self) -> None:
+        self.was_woken = False
         with suppress(BlockingIOError):
             self._reader.recv(1 << 16)
 
