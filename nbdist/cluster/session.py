@@ -22,8 +22,8 @@ from nbdist.cluster.roster_events import GrowthAsked, RemovalAsked, RemovalDone,
 from nbdist.cluster.runs import Run, Runs, Work
 from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
-from nbdist.cluster.stop_deferred import stop_deferred
 from nbdist.errors import NbdistError, RemoteError, Stopped
+from nbdist.group.held_interrupts import held_interrupts
 from nbdist.machine.addresses import lan_addresses
 from nbdist.machine.folders import log_folder
 from nbdist.net import discovery
@@ -64,7 +64,7 @@ class Session:
         """A whole cluster, or an error and nothing left. `install` sees it before it starts."""
         try:
             with ExitStack() as undo:
-                with stop_deferred():
+                with held_interrupts:
                     session = cls(settings, screen)
                     install(session.host)
                     session._server.start()
@@ -122,7 +122,7 @@ class Session:
         resizing.check_can_resize(server.attendance)
         growth = GrowthAsked(wanted.local - before.local, wanted.remote - before.remote)
         try:
-            with stop_deferred():
+            with held_interrupts:
                 if wanted.remote and not self._is_listening:
                     server.open_to_other_machines(wanted)
                     self._is_listening = True
@@ -134,7 +134,7 @@ class Session:
             self.fill(timeout)
         except (NbdistError, KeyboardInterrupt):
             if not server.closed:
-                with stop_deferred():
+                with held_interrupts:
                     self._screen.say(self._undo_growth(before.size))
             raise
 
@@ -175,7 +175,7 @@ class Session:
             server.tell(RemovalAsked(tuple(ranks)))
             server.tell(RemovalDone())
 
-        with stop_deferred():
+        with held_interrupts:
             server.do(tell_roster)
             self._note_size()
 
@@ -223,7 +223,7 @@ class Session:
         """End the local ranks, and leave the remote ones running for the next notebook."""
         if self._server.closed or os.getpid() != self._pid:
             return
-        with stop_deferred():
+        with held_interrupts:
             atexit.unregister(self.detach)
             if self._local:
                 self._local.end()

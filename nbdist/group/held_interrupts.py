@@ -1,4 +1,4 @@
-"""Holds KeyboardInterrupt back while the main thread is inside the group."""
+"""Holds KeyboardInterrupt back during steps that Stop must not cut in half."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds slow enum conversions.
 import threading

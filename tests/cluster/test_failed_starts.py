@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from nbdist.cluster.stop_deferred import stop_deferred
+from nbdist.group.held_interrupts import held_interrupts
 from tests.support.notebook import Notebook
 from tests.support.waiting import wait_for
 from tests.support.workers import has_ended, init_line, joined
@@ -28,7 +28,7 @@ def stop_at(owner, name):
 def test_a_deferred_stop_comes_at_the_end_of_its_block():
     steps = []
 
-    with pytest.raises(KeyboardInterrupt), stop_deferred():
+    with pytest.raises(KeyboardInterrupt), held_interrupts:
         signal.raise_signal(signal.SIGINT)
         steps.append("finished")
 
