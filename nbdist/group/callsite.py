@@ -3,10 +3,11 @@
 import functools
 import gc
 import os
+import re
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from types import FrameType
 
 import torch
@@ -20,6 +21,7 @@ _OURS = (
     _folder(os.path.dirname(torch.__file__)),
     _folder(os.path.dirname(os.path.dirname(__file__))),
 )
+_CELL_FILE = re.compile(r"<ipython-input-([0-9]+)-")
 _STANDARD_LIBRARY = (_folder(sysconfig.get_path("stdlib")), "<frozen ")
 
 
@@ -54,13 +56,20 @@ def users_frame(frame: FrameType | None) -> FrameType | None:
     return frame
 
 
-def name_line(frame: FrameType | None, cell_number_of: Callable[[str], int | None]) -> str:
+def cell_number_of(filename: str) -> int | None:
+    match = _CELL_FILE.match(filename)
+    return int(match[1]) if match else None
+
+
+def name_file(filename: str) -> str:
+    number = cell_number_of(filename)
+    return os.path.basename(filename) if number is None else f"cell {number}"
+
+
+def name_line(frame: FrameType | None) -> str:
     if frame is None:
         return "a background thread"
-    filename = frame.f_code.co_filename
-    number = cell_number_of(filename)
-    place = os.path.basename(filename) if number is None else f"cell {number}"
-    return f"{place}, line {frame.f_lineno}"
+    return f"{name_file(frame.f_code.co_filename)}, line {frame.f_lineno}"
 
 
 def threads_run_users_code(ignored: Collection[int | None]) -> bool:

@@ -44,7 +44,6 @@ class Coordinator:
     def __init__(self, rank: int, size: int, host: str, address: str) -> None:
         self.rank = rank
         self.use_gloo = False
-        self.cell_number_of: Callable[[str], int | None] = lambda filename: None
         self.mesh = Mesh(rank, host, address)
         self.matcher = Matcher(rank, self.send)
         self.matcher.hosts[rank] = host
@@ -113,7 +112,7 @@ class Coordinator:
                         f"{kind} cannot run: the cell that started this thread was stopped. "
                         "Start a new thread on every rank."
                     )
-        where = callsite.name_line(frame, self.cell_number_of)
+        where = callsite.name_line(frame)
         call = Call(kind, ranks, where, run, clock.now(), thread)
         call.started_by = started_by
         return call, frame.f_globals if frame else {}

@@ -78,7 +78,7 @@ class Channel:
     def wait(self, ranks: Collection[int]) -> None:
         """Until `wake`, as a recv from any of `ranks` would: with the guard's watch and errors."""
         coordinator = self._coordinator
-        where = name_line(users_frame(sys._getframe()), coordinator.cell_number_of)
+        where = name_line(users_frame(sys._getframe()))
         call = Call(self._name, tuple(ranks), where, self.run, clock.now())
         call.key = (f"letters to {self.rank}", self.run.cell.id, next(self._waits))
         call.is_collective, call.stage = False, Stage.WAITING

@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,6 @@ from nbdist.group.process_group import GuardedGroup
 from nbdist.group.recorder import Recorder
 from nbdist.group.rules.calls import Call, CellRun, Stage
 from nbdist.group.rules.messages import MESH_PROTOCOL, Bye
-from nbdist.group.transport.mesh import Mesh
 from nbdist.machine import clock
 from nbdist.patches import Patches
 from nbdist.protocol.reports import (
@@ -65,7 +64,7 @@ class World:
         self._store = store
         self._device = device
         self._coordinator = Coordinator(rank, size, host, address)
-        self._mesh, self._matcher = self._coordinator.mesh, self._coordinator.matcher
+        self.mesh, self._matcher = self._coordinator.mesh, self._coordinator.matcher
         self._point_to_point = PointToPoint(self._coordinator)
         self.post = Post(self._coordinator)
         self._installation: Installation | None = None
@@ -83,30 +82,17 @@ class World:
         self._coordinator.callbacks.install(self._patches)
         self._report = GroupReport()
         self._closed = False
-        self._mesh.on_lost = lambda rank: self._note_gone(rank, "has died")
-        self._mesh.start()
-
-    @property
-    def mesh(self) -> Mesh:
-        return self._mesh
+        self.mesh.on_lost = lambda rank: self._note_gone(rank, "has died")
+        self.mesh.start()
 
     @property
     def peer(self) -> Peer:
         store = self._installation.store_place if self._installation else None
-        return replace(self._mesh.peer, store=store)
+        return replace(self.mesh.peer, store=store)
 
     @property
     def known_keys(self) -> dict[int, bytes]:
         return {rank: peer.key for rank, peer in self._peers.items()}
-
-    @property
-    def cell_number_of(self) -> Callable[[str], int | None]:
-        """Maps a frame's file name to its cell's number."""
-        return self._coordinator.cell_number_of
-
-    @cell_number_of.setter
-    def cell_number_of(self, lookup: Callable[[str], int | None]) -> None:
-        self._coordinator.cell_number_of = lookup
 
     def connect(self, peers: Sequence[Peer], timeout: float) -> list[int]:
         """Dial the peers that are new. Returns those that this rank could not dial in time."""
@@ -117,7 +103,7 @@ class World:
             )
         others = {peer.rank: peer for peer in peers if peer.rank != self._rank}
         deadline = time.monotonic() + timeout
-        with held_interrupts, self._mesh:
+        with held_interrupts, self.mesh:
             for rank in range(self._size):
                 if rank in others:
                     self._meet(others[rank])
@@ -128,11 +114,11 @@ class World:
             self._era = hashlib.sha256(keys).hexdigest()[:8]
             self._default.restart_threads(self._era)
             while True:
-                missing = [rank for rank in sorted(others) if not self._mesh.has_dialled(rank)]
+                missing = [rank for rank in sorted(others) if not self.mesh.has_dialled(rank)]
                 given_up = self._closed or time.monotonic() > deadline or held_interrupts.pending()
                 if not missing or given_up:
                     return missing
-                self._mesh.pause(SLICE)
+                self.mesh.pause(SLICE)
 
     def _meet(self, peer: Peer) -> None:
         rank, known = peer.rank, self._peers.get(peer.rank)
@@ -140,11 +126,11 @@ class World:
             if known:
                 self._note_gone(rank, "was replaced")
                 self._retire_subgroups_of(rank)
-            self._mesh.remove(rank)
+            self.mesh.remove(rank)
             self._coordinator.watch.forget(rank)
-            self._mesh.add(peer)
+            self.mesh.add(peer)
         self._peers[rank], self._matcher.hosts[rank] = peer, peer.host
-        if self._mesh.is_open(rank):
+        if self.mesh.is_open(rank):
             self._matcher.dead.pop(rank, None)
 
     def _retire_subgroups_of(self, rank: int) -> None:
@@ -158,7 +144,7 @@ class World:
     def peer_died(self, rank: int, why: str) -> None:
         """Fail whatever needs that rank, until `connect` brings it back."""
         if rank != self._rank:
-            with held_interrupts, self._mesh:
+            with held_interrupts, self.mesh:
                 self._note_gone(rank, f"is gone ({why.rstrip('.')})" if why else "is gone")
 
     def _note_gone(self, rank: int, deed: str) -> None:
@@ -167,7 +153,7 @@ class World:
 
     def lost_peers(self) -> list[int]:
         """Ranks whose connection closed, and whose port now refuses."""
-        return self._mesh.lost()
+        return self.mesh.lost()
 
     def form(self, transport: Transport, generation: str, plain: bool = False) -> None:
         """Install or heal the default group. All present ranks call this together."""
@@ -205,7 +191,7 @@ class World:
         queue = self._default.cell_queue
         if use_gloo and complete and self._size > 1:
             fresh = form_gloo(self._coordinator, generation, self._size)
-            with self._mesh:
+            with self.mesh:
                 if not queue.jobs:  # Otherwise the next check finds the difference, and rebuilds.
                     fresh, queue.gloo = queue.gloo, fresh  # type: ignore[assignment]
         self._coordinator.use_gloo = use_gloo
@@ -221,7 +207,7 @@ class World:
         self._subgroups_made[cell, ranks] += 1
         identity = f"{cell}:{','.join(map(str, ranks))}:{self._subgroups_made[cell, ranks]}"
         group = GuardedGroup(self._coordinator, self._point_to_point, identity, ranks)
-        with held_interrupts, self._mesh:
+        with held_interrupts, self.mesh:
             self._subgroups.add(group)
         return group
 
@@ -236,7 +222,7 @@ class World:
             self._subgroups_made = Counter(
                 {key: count for key, count in self._subgroups_made.items() if key[0] == self._era}
             )
-            with self._mesh:
+            with self.mesh:
                 self._coordinator.recorder = Recorder(self._rank, cell.capture)
                 run = CellRun(cell, threading.get_ident(), threads)
                 self._matcher.begin_cell(run)
@@ -244,7 +230,7 @@ class World:
 
     def end_cell(self, outcome: Outcome) -> GroupReport:
         """Wait for the cell's collectives, or cancel them. An interrupt here acts as `abort`."""
-        with held_interrupts, self._mesh:
+        with held_interrupts, self.mesh:
             if run := self._matcher.running:
                 knows_of_a_fault = outcome != "finished"
                 if outcome == "finished" and not self._await_collectives(run):
@@ -277,25 +263,25 @@ class World:
             while (self._unfinished(run) or run.callbacks) and not run.ended:
                 if held_interrupts.pending():
                     run.ended = self._matcher.stopped()
-                self._mesh.pause(SLICE)
+                self.mesh.pause(SLICE)
             self._coordinator.unblock(blocked)
         return not run.ended
 
     def _await_unwinding(self, run: CellRun) -> None:
         deadline = time.monotonic() + _UNWIND_SECONDS
         while (self._unfinished(run) or run.callbacks) and time.monotonic() < deadline:
-            self._mesh.pause(SLICE)
+            self.mesh.pause(SLICE)
 
     def abort(self) -> None:
         """Stop: free whatever the running cell is blocked in, and fail its later calls."""
-        with held_interrupts, self._mesh:
+        with held_interrupts, self.mesh:
             if run := self._matcher.running:
                 self._coordinator.cancel_cell(run, "stopped")
                 if run.blocked and run.blocked.call:  # It may be an earlier cell's isend or irecv.
                     self._matcher.fail(run.blocked.call, self._matcher.stopped())
 
     def waiting(self) -> Wait | None:
-        with held_interrupts, self._mesh:
+        with held_interrupts, self.mesh:
             run = self._matcher.running
             if not run:
                 return None
@@ -340,16 +326,16 @@ class World:
             return
         self._closed = True
         with held_interrupts:
-            with self._mesh:
+            with self.mesh:
                 for call in list(self._matcher.calls.values()):
                     self._matcher.fail(call, self._matcher.blame(self._rank, "has exited"))
                 for rank in self._present.difference(self._matcher.dead):
                     self._coordinator.send(rank, Bye())
                 deadline = time.monotonic() + 2
                 while time.monotonic() < deadline and (
-                    self._matcher.calls or not self._mesh.is_flushed(self._matcher.dead)
+                    self._matcher.calls or not self.mesh.is_flushed(self._matcher.dead)
                 ):
-                    self._mesh.pause(SLICE)
+                    self.mesh.pause(SLICE)
             for group in [self._default, *self._subgroups]:
                 group.unusable = why
                 group.shutdown()
@@ -357,7 +343,7 @@ class World:
             self._uninstall()
             self._patches.close()
             self._coordinator.workers.close()
-            self._mesh.close()
+            self.mesh.close()
 
 
 def _report_on(run: CellRun, knows_of_a_fault: bool) -> GroupReport:

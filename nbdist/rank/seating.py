@@ -24,7 +24,6 @@ from nbdist.rank.devices import choose_device
 from nbdist.rank.kernel import RankShell
 from nbdist.rank.main_thread import MainThread
 from nbdist.rank.notebook_store import NotebookStore
-from nbdist.rank.tracebacks import cell_number_of
 
 _OUTDATED_GROUP = (
     "This group was made before the cluster's ranks changed. Create it again on all ranks, with "
@@ -128,7 +127,6 @@ class Seating:
         self._world = World(
             seat.rank, seat.size, seat.host, seat.address, self._store, device, self.models
         )
-        self._world.cell_number_of = cell_number_of
         for listener in self.on_new_world:
             listener(self._world)
         if device.type == "cuda":  # The current device is per thread.

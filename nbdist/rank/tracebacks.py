@@ -2,25 +2,18 @@
 
 import gc
 import os
-import re
 import sys
 import traceback
-from pathlib import Path
 from types import FrameType, TracebackType
 
 from nbdist.errors import CollectiveError, NbdistError
+from nbdist.group.callsite import cell_number_of, name_file
 from nbdist.protocol.messages import CellFault
 
-_CELL_FILE = re.compile(r"<ipython-input-([0-9]+)-")
 _MAX_CHARS = 50_000
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _JOB_RUNNER = os.path.join(os.path.dirname(__file__), "jobs.py")
 _RUNNERS = _JOB_RUNNER, os.path.join(os.path.dirname(__file__), "errands.py")
-
-
-def cell_number_of(filename: str) -> int | None:
-    match = _CELL_FILE.match(filename)
-    return int(match[1]) if match else None
 
 
 def explains_itself(error: BaseException | None) -> bool:
@@ -68,9 +61,7 @@ def job_traceback(whole: TracebackType | None) -> TracebackType | None:
 
 
 def place(frame: traceback.FrameSummary) -> str:
-    number = cell_number_of(frame.filename)
-    source = Path(frame.filename).name if number is None else f"cell {number}"
-    return f"{source}, line {frame.lineno}: {frame.line}"
+    return f"{name_file(frame.filename)}, line {frame.lineno}: {frame.line}"
 
 
 def _missing(error: BaseException) -> str:

@@ -41,7 +41,6 @@ class Rank:
         self.close()
         store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=30), use_libuv=False)
         self.world = World(rank, size, f"pc{rank}", address, store, self.device)
-        self.world.cell_number_of = lambda name: int(name[5:]) if name[:5] == "cell-" else None
         self.namespace = {"torch": torch, "dist": dist, "time": time, "world": self.world}
         self.namespace.update(rank=rank, world_size=size, device=self.device, __name__="__cell__")
         return self.world.peer
@@ -65,7 +64,7 @@ class Rank:
         try:
             try:
                 self.in_cell = True
-                exec(compile(code, f"cell-{cell.number}", "exec"), self.namespace)
+                exec(compile(code, f"<ipython-input-{cell.number}-test>", "exec"), self.namespace)
             finally:
                 self.in_cell = False
         except BaseException as raised:

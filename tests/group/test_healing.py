@@ -91,7 +91,7 @@ def test_many_pending_sends_share_a_few_threads_and_descriptors(two):
     during = two.run("""
         from unittest import mock
         xs = [torch.full((25_000,), float(index * (1 - rank))) for index in range(200)]
-        with mock.patch.object(world._mesh, "has_room", lambda rank: False):  # A very slow link.
+        with mock.patch.object(world.mesh, "has_room", lambda rank: False):  # A very slow link.
             works = [dist.irecv(x, 0) if rank else dist.isend(x, 1) for x in xs]
             dist.barrier()
             dist.barrier()

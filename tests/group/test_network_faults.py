@@ -117,7 +117,7 @@ def test_ranks_that_are_refused_meet_at_the_relay_and_are_taken_back(pool):
             ticket = ("127.0.0.1", exchange.port, exchange.issue(peers[rank], peers[1 - rank]))
             ranks.run(
                 "from nbdist.protocol.reports import RelayTicket\n"
-                f"world._mesh.relay_with(lambda _: RelayTicket{ticket})",
+                f"world.mesh.relay_with(lambda _: RelayTicket{ticket})",
                 [rank],
             )
 

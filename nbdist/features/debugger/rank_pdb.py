@@ -5,7 +5,7 @@ from typing import Any
 
 from IPython.core.debugger import InterruptiblePdb
 
-from nbdist.rank.tracebacks import cell_number_of
+from nbdist.group.callsite import cell_number_of
 
 
 def _is_plumbing(frame: FrameType) -> bool:
