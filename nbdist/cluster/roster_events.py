@@ -1,166 +1,129 @@
 """What the roster is told, and what it asks for in return."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from nbdist.cluster.attendance import Member, MemberId
 from nbdist.protocol.frames import Host
 from nbdist.protocol.messages import Died
 from nbdist.protocol.reports import Cell
 
-# Events.
+
+class Event(Struct, frozen=True):
+    """Something that has happened, or that the user has asked for."""
 
 
-@dataclass(frozen=True)
-class Applied:
+class Applied(Event):
     """An agent that is not a member said Hello. It repeats that each tick until it is seated."""
 
     member: Member
     invited: bool  # `%dist_init` is waiting for machines.
 
 
-@dataclass(frozen=True)
-class WentQuiet:
+class WentQuiet(Event):
     member: MemberId
     ticks: int
 
 
-@dataclass(frozen=True)
-class Returned:
+class Returned(Event):
     member: MemberId
 
 
-@dataclass(frozen=True)
-class MemberMoved:
+class MemberMoved(Event):
     """A member's address has changed, or the one by which it reaches the notebook."""
 
     member: MemberId
     host: Host
 
 
-@dataclass(frozen=True)
-class MemberLeft:
+class MemberLeft(Event):
     """An agent has ended, and its ranks with it."""
 
     member: MemberId
     how: str
 
 
-@dataclass(frozen=True)
-class KernelDied:
+class KernelDied(Event):
     rank: int
     death: Died
 
 
-@dataclass(frozen=True)
-class RestartAsked:
+class RestartAsked(Event):
     ranks: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class GrowthAsked:
+class GrowthAsked(Event):
     """Add so many ranks, all at once, when their machines have come. Zeros call that off."""
 
     local: int = 0
     remote: int = 0
 
 
-@dataclass(frozen=True)
-class RemovalAsked:
+class RemovalAsked(Event):
     """End these ranks. `RemovalDone` follows at once, so listeners get their old numbers."""
 
     ranks: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class RemovalDone:
+class RemovalDone(Event):
     """Take their seats away, and number the other ranks again."""
 
 
-@dataclass(frozen=True)
-class GroupWanted:
+class GroupWanted(Event):
     """The user is waiting, so form the group now if any rank in reach needs that."""
 
 
-@dataclass(frozen=True)
-class FormingEnded:
+class FormingEnded(Event):
     failure: str = ""
 
 
-@dataclass(frozen=True)
-class CellBegan:
+class CellBegan(Event):
     cell: Cell
 
 
-@dataclass(frozen=True)
-class CellEnded:
+class CellEnded(Event):
     rank: int
     cell: int
 
 
-@dataclass(frozen=True)
-class VariablesArrived:
+class VariablesArrived(Event):
     """Outside a cell, as by a push."""
 
     rank: int
 
 
-@dataclass(frozen=True)
-class Tick:
+class Tick(Event):
     """A second has passed, with the laptop awake."""
 
 
-Event = (
-    Applied
-    | WentQuiet
-    | Returned
-    | MemberMoved
-    | MemberLeft
-    | KernelDied
-    | RestartAsked
-    | GrowthAsked
-    | RemovalAsked
-    | RemovalDone
-    | GroupWanted
-    | FormingEnded
-    | CellBegan
-    | CellEnded
-    | VariablesArrived
-    | Tick
-)
-
-# Actions.
+class Action(Struct, frozen=True):
+    """What the server and its listeners must do, or know."""
 
 
-@dataclass(frozen=True)
-class Admit:
+class Admit(Action):
     member: Member
 
 
-@dataclass(frozen=True)
-class Readmit:
+class Readmit(Action):
     member: Member
 
 
-@dataclass(frozen=True)
-class KeepWaiting:
+class KeepWaiting(Action):
     member: Member
 
 
-@dataclass(frozen=True)
-class TurnAway:
+class TurnAway(Action):
     member: Member
     reason: str
 
 
-@dataclass(frozen=True)
-class HangUp:
+class HangUp(Action):
     member: MemberId
     how: str
 
 
-@dataclass(frozen=True)
-class RankEnded:
+class RankEnded(Action):
     """A rank's kernel has ended, and its variables with it."""
 
     rank: int
@@ -172,27 +135,19 @@ class RankEnded:
     is_news: bool  # It was neither asked for, nor a kernel that failed to join.
 
 
-@dataclass(frozen=True)
-class Resized:
+class Resized(Action):
     """The cluster has grown or shrunk. No rank is running a cell, and removed ones have ended."""
 
     numbers: Mapping[int, int]  # By its old number, the new one of each rank that stays.
     size: int
 
 
-@dataclass(frozen=True)
-class FormGroup:
+class FormGroup(Action):
     """Start these ranks' kernels if need be, and join them. Answer with `FormingEnded`."""
 
     ranks: tuple[int, ...]
     fresh: frozenset[int]
 
 
-@dataclass(frozen=True)
-class Notify:
+class Notify(Action):
     text: str  # For the user.
-
-
-Action = (
-    Admit | Readmit | KeepWaiting | TurnAway | HangUp | RankEnded | Resized | FormGroup | Notify
-)
