@@ -14,6 +14,7 @@ from nbdist.cluster.session import Install, Session
 from nbdist.cluster.settings import Settings
 from nbdist.cluster.status import RankStatus, collect
 from nbdist.errors import NbdistError
+from nbdist.features.advice import on_cluster as advice
 from nbdist.features.checkpoints import on_cluster as checkpoints
 from nbdist.features.files import on_cluster as files
 from nbdist.features.map import on_cluster as maps
@@ -62,7 +63,7 @@ class Cluster:
         compress: bool = False,
     ) -> None:
         settings = Settings.checked(
-            n, remote, gpus, device, address, port, backend, env, plain, compress
+            n, remote, gpus, device, address, port, backend, env, plain, compress=compress
         )
         self._start(settings, Screen(), timeout, lambda host: None)
 
@@ -70,7 +71,7 @@ class Cluster:
         self, settings: Settings, screen: Screen, timeout: float | None, install_more: Install
     ) -> None:
         def install(host: ClusterHost) -> None:
-            for feature in (checkpoints, metrics, relay, values_feature):
+            for feature in (advice, checkpoints, metrics, relay, values_feature):
                 feature.install(host)
             self._files = files.install(host)
             self._maps = maps.install(host)

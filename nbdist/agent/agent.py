@@ -196,7 +196,7 @@ class Agent:
         for slot in start.slots:
             if slot not in self._kernels:
                 token = secrets.token_hex(16)
-                launch = Launch(self._endpoint, token, slot, procs, self._offer.device, cards[slot])
+                launch = Launch(self._endpoint, token, slot, self._offer.device, cards[slot])
                 self._kernels[slot] = RankProcess(
                     self.loop, launch, env, self._on_text, self._on_death
                 )

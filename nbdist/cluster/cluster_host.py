@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from nbdist.cluster.attendance import Attendance, Member
-from nbdist.cluster.diagnosis import SLOW_SECONDS, describe_gone, why_not_idle
+from nbdist.cluster.diagnosis import SLOW_SECONDS, Advice, describe_gone, why_not_idle
 from nbdist.cluster.following import Follower
 from nbdist.cluster.formation import Formation
 from nbdist.cluster.messenger import Messenger
@@ -38,7 +38,7 @@ class ClusterHost:
     ) -> None:
         self.settings, self.screen, self.messenger = settings, screen, messenger
         self.folder = Path.cwd()  # The local ranks', wherever the notebook goes with %cd.
-        self._server, self._formation, self._runs = server, formation, runs
+        self._server, self._formation = server, formation
         # These three call back on the I/O thread, which must never be kept waiting.
         self.on = server.board.on  # A message from a rank or an agent.
         self.listen = server.listen  # One of the roster's actions.
@@ -48,6 +48,7 @@ class ClusterHost:
         self.run_on, self.run_for = runs.run_on, runs.run_for
         self.runs = runs
         self.notices = runs.notices  # Said before the user's next command.
+        self.advice = Advice()
         # These are given a cell's ranks, on the caller's thread. Stop skips those after it.
         self.before_cell: list[Callable[[Sequence[int]], object]] = []
         self.after_cell: list[Callable[[Sequence[int]], object]] = []
@@ -68,10 +69,6 @@ class ClusterHost:
     @property
     def transport(self) -> Transport | None:
         return form.transport if (form := self._formation.form) else None
-
-    @property
-    def latest_run(self) -> Run | None:
-        return self._runs.latest
 
     def delay(self, member: Member) -> float | None:
         link = self._server.links.get(member.id)
@@ -142,10 +139,10 @@ class ClusterHost:
         attend: Callable[[Run], bool] = lambda run: False,
     ) -> Run:
         """Run code or a job as a cell, to its end. `silent` shows none of its output."""
-        run = self._runs.prepare(self.screen.cell_number(), self.select_for_cell(ranks), capture)
+        run = self.runs.prepare(self.screen.cell_number(), self.select_for_cell(ranks), capture)
         run.attend = attend
         with self.ending(run):
-            Follower(self._server, self._runs, self.screen, run, silent).follow(work, timeout)
+            self.follower(run, silent).follow(work, timeout)
         return run
 
     def select_for_cell(self, spec: RankSpec) -> list[int]:
@@ -169,12 +166,15 @@ class ClusterHost:
 
     def follow(self, run: Run) -> None:
         """Show a run that has begun, from its start to its end, and raise its error."""
-        Follower(self._server, self._runs, self.screen, run).follow()
+        self.follower(run).follow()
+
+    def follower(self, run: Run, silent: bool = False) -> Follower:
+        return Follower(self._server, self.runs, self.screen, self.advice, run, silent)
 
     def say_notices(self) -> None:
         while self.notices:
             self.screen.say(self.notices.popleft())
-        for run in self._runs.awaiting_wait():
+        for run in self.runs.awaiting_wait():
             if run.done and run.execution.failed and not run.announced:
                 run.announced = True
                 self.screen.say(f"Background cell {run.cell.number} failed: %dist_wait shows how.")

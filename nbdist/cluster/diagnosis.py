@@ -9,26 +9,22 @@ from nbdist.cluster.execution import Execution
 from nbdist.errors import RemoteError
 from nbdist.output.merge import group_equal, label
 from nbdist.protocol.frames import Host
-from nbdist.protocol.messages import CellEnd, CellFault, Died
+from nbdist.protocol.messages import CellFault, Died
 from nbdist.protocol.reports import Recovery, Wait
 from nbdist.ranks import format_ranks, name_ranks, name_with_hosts
 
 SLOW_SECONDS = 3
 _FULL_TRACEBACKS = 3
 _LAST_LINES = 12
-# How torch, Trainer, Accelerate, Lightning and peft say that a checkpoint is not there.
-_NO_CHECKPOINT = re.compile(
-    r"FileNotFoundError|No such file or directory|(directory|folder).* does not exist"
-    r"|valid checkpoint|no file named|Can't find '|metadata is None"
-)
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
-@dataclass(frozen=True)
-class ErrorContext:
-    hosts: Mapping[int, Host]
-    has_variable: Callable[[str], bool] = lambda name: False
-    path_of_module: Callable[[str], str] = lambda name: ""
+@dataclass
+class Advice:
+    """Remedies that are not the core's to know. Each gives a sentence or two, or ""."""
+
+    for_fault: Callable[[list[int], CellFault], str] = lambda ranks, fault: ""
+    for_left_behind: Callable[[Collection[int], Collection[int]], str] = lambda finished, lost: ""
 
 
 def _who(ranks: Iterable[int], hosts: Mapping[int, Host]) -> str:
@@ -80,7 +76,7 @@ def progress_note(
     lines = []
     running, ends = execution.running, dict(execution.ends)
     faults = {
-        rank: _headline(end.fault) for rank, end in ends.items() if end.fault and is_cause(end)
+        rank: _headline(end.fault) for rank, end in ends.items() if end.fault and end.is_cause
     }
     faults |= {rank: death.how for rank, death in dict(execution.deaths).items()}
     for ranks, headline in group_equal(faults):
@@ -100,28 +96,31 @@ def progress_note(
 
 
 def failure(
-    execution: Execution, context: ErrorContext, recoveries: Mapping[int, Recovery]
+    execution: Execution,
+    hosts: Mapping[int, Host],
+    advice: Advice,
+    recoveries: Mapping[int, Recovery],
 ) -> RemoteError:
     """For a cell that ended by itself, badly."""
-    lines, culprits = _causes(execution, context)
+    lines, culprits = _causes(execution, hosts, advice)
     if execution.running:
-        lines.insert(0, describe_gone(execution.running, context.hosts))
+        lines.insert(0, describe_gone(execution.running, hosts))
     released = {
         rank: end.group.released
         for rank, end in execution.ends.items()
-        if end.fault and end.group.released and not is_cause(end)
+        if end.fault and end.group.released and not end.is_cause
     }
     if lines:
         lines += [f"{label(ranks)} {text}" for ranks, text in group_equal(released)]
     else:  # Nobody raised: some rank just never came, and the waiting ranks know which.
         faults = {rank: end.fault for rank, end in execution.ends.items() if end.fault}
-        lines = _tracebacks(faults, context)
-    lines += _aftermath(execution, context.hosts, recoveries)
+        lines = _tracebacks(faults, hosts, advice)
+    lines += _aftermath(execution, hosts, recoveries)
     return _error(lines, culprits | execution.running or released.keys())
 
 
-def went_on_without(execution: Execution, hosts: Mapping[int, Host]) -> str:
-    """For a cell whose only trouble is ranks that `nbdist.together` left behind; else ""."""
+def went_on_without(execution: Execution, hosts: Mapping[int, Host], advice: Advice) -> str:
+    """For a cell whose only trouble is ranks that the others left behind; else ""."""
     lost, ends = execution.running.union(execution.deaths), execution.ends.values()
     if not (lost and ends) or any(
         end.fault or end.group.error or not lost.issubset(end.group.left_behind) for end in ends
@@ -130,22 +129,18 @@ def went_on_without(execution: Execution, hosts: Mapping[int, Host]) -> str:
     lines = [describe_death([r], death, hosts) for r, death in sorted(execution.deaths.items())]
     if execution.running:
         lines.append(describe_gone(execution.running, hosts))
-    lines.append(
-        f"The cell finished on {name_ranks(execution.ends)}, with the trained model. To train "
-        f"with {name_ranks(lost)} again, make the data, the model and the optimizer there alone "
-        f"(--ranks {format_ranks(lost)}): the next pass of nbdist.together fills them."
-    )
-    return "\n".join(lines)
+    return "\n".join([*lines, advice.for_left_behind(execution.ends, lost)])
 
 
 def interruption(
     execution: Execution,
-    context: ErrorContext,
+    hosts: Mapping[int, Host],
+    advice: Advice,
     unreachable: Collection[int],
     recoveries: Mapping[int, Recovery],
 ) -> list[str]:
     """For a cell that Stop or a time limit ended, or tried to."""
-    lines, _ = _causes(execution, context)
+    lines, _ = _causes(execution, hosts, advice)
     places = {
         rank: end.fault.message
         for rank, end in execution.ends.items()
@@ -154,17 +149,16 @@ def interruption(
     lines += [f"{label(ranks)} stopped at {place}" for ranks, place in group_equal(places)]
     if away := execution.running.intersection(unreachable):
         lines.append(
-            f"{_who(away, context.hosts)}: out of reach. "
-            "The cell stops there when the link is back."
+            f"{_who(away, hosts)}: out of reach. The cell stops there when the link is back."
         )
     if stuck := execution.running - away:
         lines.append(
-            f"{_who(stuck, context.hosts)} will not stop: perhaps in a native "
+            f"{_who(stuck, hosts)} will not stop: perhaps in a native "
             "call, or catching KeyboardInterrupt. %dist_wait waits for it, and "
             f"`%dist_restart --ranks {format_ranks(stuck)}` restarts it alone, "
             "without its variables."
         )
-    return lines + _aftermath(execution, context.hosts, recoveries)
+    return lines + _aftermath(execution, hosts, recoveries)
 
 
 def timed_out(seconds: float, lines: list[str], ranks: Iterable[int]) -> RemoteError:
@@ -180,21 +174,15 @@ def _error(lines: list[str], ranks: Iterable[int]) -> RemoteError:
     return RemoteError(without_colour(text), sorted(ranks), f"RemoteError: {text}")
 
 
-def is_cause(end: CellEnd) -> bool:
-    if end.fault is None or end.outcome == "stopped":
-        return False
-    # DDP and torch's C++ hand our exception on as a RuntimeError.
-    wrapped = end.fault.name == "RuntimeError" and "CollectiveAbandoned" in end.fault.message
-    return not (end.group.released and (wrapped or end.fault.name == "CollectiveAbandoned"))
-
-
-def _causes(execution: Execution, context: ErrorContext) -> tuple[list[str], set[int]]:
-    hosts, ends = context.hosts, execution.ends
+def _causes(
+    execution: Execution, hosts: Mapping[int, Host], advice: Advice
+) -> tuple[list[str], set[int]]:
+    ends = execution.ends
     lines = [
         describe_death([rank], death, hosts) for rank, death in sorted(execution.deaths.items())
     ]
-    faults = {rank: end.fault for rank, end in ends.items() if end.fault and is_cause(end)}
-    lines += _tracebacks(faults, context)
+    faults = {rank: end.fault for rank, end in ends.items() if end.fault and end.is_cause}
+    lines += _tracebacks(faults, hosts, advice)
     unseen = {
         rank: end.group.error for rank, end in ends.items() if end.group.error and not end.fault
     }
@@ -208,18 +196,20 @@ def _causes(execution: Execution, context: ErrorContext) -> tuple[list[str], set
     return lines, {*execution.deaths, *faults, *unseen}
 
 
-def _tracebacks(faults: Mapping[int, CellFault], context: ErrorContext) -> list[str]:
+def _tracebacks(
+    faults: Mapping[int, CellFault], hosts: Mapping[int, Host], advice: Advice
+) -> list[str]:
     lines = []
     alike = group_equal({rank: (fault.name, fault.message) for rank, fault in faults.items()})
     for position, (ranks, _) in enumerate(alike):
-        fault, who = faults[ranks[0]], _who(ranks, context.hosts)
+        fault, who = faults[ranks[0]], _who(ranks, hosts)
         if position >= _FULL_TRACEBACKS:
             lines.append(f"{who} raised {_headline(fault)}")
         elif fault.traceback.startswith(f"{fault.name}: "):
             lines.append(f"{who} raised {fault.traceback}")
         else:
             lines += [f"{who} raised {_headline(fault)}", fault.traceback.strip("\n")]
-        if position < _FULL_TRACEBACKS and (hint := _hint(ranks, fault, context)):
+        if position < _FULL_TRACEBACKS and (hint := advice.for_fault(ranks, fault)):
             lines.append(hint)
     return lines
 
@@ -227,51 +217,6 @@ def _tracebacks(faults: Mapping[int, CellFault], context: ErrorContext) -> list[
 def _headline(fault: CellFault) -> str:
     first = fault.message.strip().partition("\n")[0][:200]
     return f"{fault.name}: {first}" if first else fault.name
-
-
-def _hint(ranks: list[int], fault: CellFault, context: ErrorContext) -> str:
-    rank = ranks[0]
-    if (host := context.hosts.get(rank)) is None:  # Removed since, and shown again.
-        return ""
-    if _lacks_a_file(fault, context.hosts.values()):
-        return (
-            f"Rank {rank} works in {host.folder} on {host.name}, and machines do not share files "
-            f"unless told to: `%dist_share {_folder_of(fault.missing)}` keeps a folder the same on "
-            "all of them, at each barrier and cell. Once only, %dist_download fetches a file from "
-            "the rank that has it, and %dist_upload sends it on."
-        )
-    if not fault.missing:
-        return ""
-    if fault.name == "NameError":
-        others_may_have_it = len(ranks) < len(context.hosts)
-        return _remedy_for_name(fault.missing, others_may_have_it, context)
-    if fault.name == "ModuleNotFoundError":
-        if path := context.path_of_module(fault.missing.partition(".")[0]):
-            return f"{path} lies beside the notebook, not on {host.name}: `%dist_upload {path}`."
-        return f"To install a package on {host.name}: `%distributed --ranks {rank} %pip install …`."
-    return ""
-
-
-def _remedy_for_name(name: str, others_may_have_it: bool, context: ErrorContext) -> str:
-    push, resync = f"`%dist_push {name}`", f"If another rank has {name}, `%dist_resync {name}`"
-    if not context.has_variable(name):
-        return f"{resync} copies it." if others_may_have_it else ""
-    if others_may_have_it:
-        return f"{resync} copies it; {push} sends the notebook's."
-    return f"{name} exists only in the notebook: {push} sends it."
-
-
-def _lacks_a_file(fault: CellFault, hosts: Iterable[Host]) -> bool:
-    if fault.name == "FileNotFoundError" and fault.missing:
-        return True
-    apart = len({(host.name, host.address, host.folder) for host in hosts}) > 1
-    return apart and bool(_NO_CHECKPOINT.search(f"{fault.name}: {fault.message}"))
-
-
-def _folder_of(missing: str) -> str:
-    """The one to share, where the path tells it and it can be typed bare."""
-    found = re.match(r"(?:\.[/\\])?(\w[\w.-]*)[/\\]", missing)
-    return found[1] if found else "FOLDER"
 
 
 def _aftermath(

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import wait
-from pathlib import Path
 from queue import Empty
 
 from nbdist.cluster import diagnosis
@@ -24,9 +23,16 @@ _RECOVERY_SECONDS = 5
 
 class Follower:
     def __init__(
-        self, server: Server, runs: Runs, screen: Screen, run: Run, silent: bool = False
+        self,
+        server: Server,
+        runs: Runs,
+        screen: Screen,
+        advice: diagnosis.Advice,
+        run: Run,
+        silent: bool = False,
     ) -> None:
         self._server, self._runs, self._screen, self._run = server, runs, screen, run
+        self._advice = advice
         self._viewer = _NoViewer(run.output) if silent else screen.viewer(run.output)
 
     def follow(self, work: Work | None = None, timeout: float | None = None) -> None:
@@ -48,14 +54,15 @@ class Follower:
             raise run.refusal
         if run.execution.failed or not run.done:
             recoveries = self._recoveries(time.monotonic() + _RECOVERY_SECONDS)
-            if news := diagnosis.went_on_without(run.execution, self._server.attendance.hosts):
+            hosts = self._server.attendance.hosts
+            if news := diagnosis.went_on_without(run.execution, hosts, self._advice):
                 self._screen.say(news)
                 return
             if run.stopping and run.done and not run.execution.deaths:
-                lines = diagnosis.interruption(run.execution, self._context(), (), recoveries)
+                lines = diagnosis.interruption(run.execution, hosts, self._advice, (), recoveries)
                 self._screen.say("\n".join([f"Cell {run.cell.number} has now stopped.", *lines]))
                 return
-            raise diagnosis.failure(run.execution, self._context(), recoveries)
+            raise diagnosis.failure(run.execution, hosts, self._advice, recoveries)
 
     def stop(self) -> list[str]:
         """Stop the run, and say where that left the ranks."""
@@ -66,8 +73,8 @@ class Follower:
             self._wait(deadline)
             recoveries = self._recoveries(deadline + 0.2)
         self._let_go()
-        unreachable = self._unreachable()
-        return diagnosis.interruption(run.execution, self._context(), unreachable, recoveries)
+        hosts, unreachable = self._server.attendance.hosts, self._unreachable()
+        return diagnosis.interruption(run.execution, hosts, self._advice, unreachable, recoveries)
 
     def _wait(self, deadline: float) -> bool:
         """False if the deadline came first."""
@@ -129,11 +136,6 @@ class Follower:
             self._runs.report_recovery_later(self._run)
         return self._run.recovered()
 
-    def _context(self) -> diagnosis.ErrorContext:
-        return diagnosis.ErrorContext(
-            self._server.attendance.hosts, self._screen.has_variable, _path_of_module
-        )
-
 
 class _NoViewer(Viewer):
     """For nbdist's own jobs, which may run from a widget, where no cell could show output."""
@@ -160,7 +162,3 @@ def _interrupted_at(deadline: float) -> Iterator[None]:
             raise
     finally:
         alarm.cancel()
-
-
-def _path_of_module(name: str) -> str:
-    return next((path for path in (f"{name}.py", name) if name and Path(path).exists()), "")

@@ -161,7 +161,7 @@ class Formation:
             name, address = hosts[rank].name, addresses[rank]
             seat = m.Seat(rank, attendance.size, name, address, device, settings.env, reset)
             seat.machine, seat.machines = numbers[rank], len(machines)
-            seat.compress = settings.compress
+            seat.switches = settings.switches
             neighbours = attendance.member_of(rank).ranks
             seat.local_rank, seat.local_size = neighbours.index(rank), len(neighbours)
             answers |= self._messenger.call([rank], seat)

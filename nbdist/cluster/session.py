@@ -13,7 +13,6 @@ from nbdist.cluster import resizing, status
 from nbdist.cluster.attendance import Attendance, Member
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.diagnosis import without_colour
-from nbdist.cluster.following import Follower
 from nbdist.cluster.formation import Formation
 from nbdist.cluster.local_agent import LocalAgent
 from nbdist.cluster.messenger import Messenger
@@ -40,7 +39,7 @@ _SHUTDOWN_SECONDS = 5
 
 class Session:
     def __init__(self, settings: Settings, screen: Screen) -> None:
-        self._settings, self._screen = settings, screen
+        self._screen = screen
         self._server = server = Server(settings)
         self._messenger = Messenger(server)
         self._formation = Formation(server, self._messenger, settings)
@@ -106,19 +105,19 @@ class Session:
     def resize(self, wanted: Settings, timeout: float | None) -> None:
         """Drop ranks that are gone, and wait for new ones, until the numbers are as wanted."""
         self._server.check_open()
-        wanted = resizing.reconciled(self._settings, wanted, self._is_listening)
+        wanted = resizing.reconciled(self.host.settings, wanted, self._is_listening)
         before = self._server.attendance
         dropped = resizing.ranks_to_drop(before, wanted.local, wanted.remote)
         if dropped:
             self._take_out(dropped)
             self._screen.say(resizing.describe_removal(before, dropped))
-        if wanted.size > self._settings.size:
+        if wanted.size > self.host.settings.size:
             self._grow(wanted, timeout)
         else:
             self.fill(timeout)
 
     def _grow(self, wanted: Settings, timeout: float | None) -> None:
-        server, before = self._server, self._settings
+        server, before = self._server, self.host.settings
         resizing.check_can_resize(server.attendance)
         growth = GrowthAsked(wanted.local - before.local, wanted.remote - before.remote)
         try:
@@ -126,7 +125,7 @@ class Session:
                 if wanted.remote and not self._is_listening:
                     server.open_to_other_machines(wanted)
                     self._is_listening = True
-                self._settings = self.host.settings = wanted
+                self.host.settings = wanted
                 self._formation.gpus = wanted.gpus
                 server.do(lambda: server.tell(growth))
                 if wanted.local and not self._local:
@@ -182,8 +181,9 @@ class Session:
     def _note_size(self) -> None:
         attendance = self._server.attendance
         local = len(attendance.local_ranks)
-        self._settings = replace(self._settings, local=local, remote=attendance.size - local)
-        self.host.settings = self._settings
+        self.host.settings = replace(
+            self.host.settings, local=local, remote=attendance.size - local
+        )
         if self._local and not local:
             self._local.end()
             self._local = None
@@ -251,13 +251,13 @@ class Session:
         server.stop_inviting()
 
     def _awaits_workers(self) -> bool:
-        return sum(len(it.ranks) for it in self._present_workers()) < self._settings.remote
+        return sum(len(it.ranks) for it in self._present_workers()) < self.host.settings.remote
 
     def _present_workers(self) -> list[Member]:
         return [it for it in self._server.attendance.machines if it.present and not it.local]
 
     def _instructions(self, code: str) -> str:
-        settings = self._settings
+        settings = self.host.settings
         best, *others = [settings.address] if settings.address else lan_addresses() or ["127.0.0.1"]
         arguments = f"{best}:{settings.port} --code {code}"
         is_announced = discovery.is_on() and not best.startswith("127.")
@@ -272,7 +272,7 @@ class Session:
         return "\n".join(lines)
 
     def _who_has_joined(self) -> str:
-        if not (wanted := self._settings.remote):
+        if not (wanted := self.host.settings.remote):
             return "The ranks did not start."
         here = [(it.host, len(it.ranks)) for it in self._present_workers()]
         here += [(it.host, it.procs) for it in self._server.attendance.applicants]
@@ -330,7 +330,7 @@ class Session:
             self._screen.say("Nothing is running.")
         for run in runs:
             with self.host.ending(run):
-                self._follower(run).follow()
+                self.host.follow(run)
         return runs[-1] if runs else None
 
     def interrupt(self) -> None:
@@ -342,10 +342,7 @@ class Session:
         for run in runs[1:]:
             self._runs.stop(run)
         for run in runs:
-            lines = self._follower(run).stop()
+            lines = self.host.follower(run).stop()
             if not run.done:
                 raise RemoteError(without_colour("\n".join(lines)), sorted(run.execution.running))
             self._screen.say("\n".join([f"Stopped cell {run.cell.number}.", *lines]))
-
-    def _follower(self, run: Run) -> Follower:
-        return Follower(self._server, self._runs, self._screen, run)

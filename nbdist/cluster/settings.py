@@ -20,7 +20,7 @@ class Settings:
     backend: str
     env: dict[str, str]
     plain: bool
-    compress: bool = False
+    switches: frozenset[str] = frozenset()  # Features' flags that are on.
 
     @property
     def size(self) -> int:
@@ -44,7 +44,7 @@ class Settings:
         backend: str = "auto",
         env: Mapping[str, str] | None = None,
         plain: bool = False,
-        compress: bool = False,
+        **switches: bool,
     ) -> "Settings":
         local = n if n is not None else len(gpus) if gpus else 0 if remote else 2
         _check_numbers(local, remote)
@@ -79,7 +79,7 @@ class Settings:
             backend,
             variables,
             plain or backend == "nccl",
-            compress,
+            frozenset(name for name, on in switches.items() if on),
         )
 
 

@@ -27,7 +27,6 @@ class Launch(Struct):
     endpoint: str  # The agent's loopback socket.
     token: str  # A secret, and the rank's name on that socket.
     slot: int
-    procs: int
     device: str
     gpu: int | None
     crash_file: str = ""  # Where a crash leaves its Python stack.

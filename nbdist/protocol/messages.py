@@ -122,7 +122,7 @@ class Seat(Request[Seated], tag="group.seat"):
     machines: int = 1
     local_rank: int = 0
     local_size: int = 1
-    compress: bool = False
+    switches: frozenset[str] = frozenset()  # Features' flags that are on.
 
 
 class Connect(Request[list[int]], tag="group.connect"):
@@ -218,6 +218,15 @@ class CellEnd(Message, tag="cell.end"):
     lingering: bool = False  # It left threads or tasks that may print later.
     broken_cuda: bool = False
     result: bytes = b""  # What its job returned, encoded.
+
+    @property
+    def is_cause(self) -> bool:
+        """Whether the rank failed by itself, and not through Stop or another rank's fault."""
+        if (fault := self.fault) is None or self.outcome == "stopped":
+            return False
+        # DDP and torch's C++ hand our exception on as a RuntimeError.
+        wrapped = fault.name == "RuntimeError" and "CollectiveAbandoned" in fault.message
+        return not (self.group.released and (wrapped or fault.name == "CollectiveAbandoned"))
 
 
 class StoreCall(Request[list[bytes] | None], tag="group.store"):

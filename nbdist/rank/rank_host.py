@@ -70,6 +70,6 @@ class RankHost:
         return self._seating.device
 
     @property
-    def compress(self) -> bool:
-        """Whether the cluster was started with --compress."""
-        return self._seating.compress
+    def switches(self) -> frozenset[str]:
+        """The features' flags that the cluster was started with."""
+        return self._seating.switches

@@ -45,7 +45,7 @@ class Seating:
         self._world: World | None = None
         self._place: tuple[int, int, torch.device] | None = None
         self._formed: m.Form | None = None
-        self.compress = False
+        self.switches = frozenset[str]()
         self._gloo_problem = gloo_problem()
         # Not the main thread: a survivor must meet a new rank even while it runs a cell.
         aside = ThreadPoolExecutor(1, "nbdist-seating").submit
@@ -80,7 +80,7 @@ class Seating:
         if self._world and not is_ours(seat.address):  # The notebook has yet to hear of a move.
             seat.address = self._world.peer.address
         os.environ.update(seat.env)
-        self.compress = seat.compress
+        self.switches = seat.switches
         wanted = seat.device if self._launch.device == "auto" else self._launch.device
         gpu = self._launch.gpu
         if "CUDA_VISIBLE_DEVICES" in seat.env:  # The agent counted cards that this rank cannot see.

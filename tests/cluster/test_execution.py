@@ -21,7 +21,7 @@ def running(count):
 
 def explain(execution, checksums=None):
     recoveries = {rank: Recovery(sums) for rank, sums in (checksums or {}).items()}
-    return diagnosis.failure(execution, diagnosis.ErrorContext(HOSTS), recoveries)
+    return diagnosis.failure(execution, HOSTS, diagnosis.Advice(), recoveries)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -3,14 +3,13 @@
 from typing import Any
 
 from nbdist.features.completion.messages import Complete, Inspect, Suggestion
-from nbdist.rank.kernel import RankKernel
 from nbdist.rank.rank_host import RankHost
 
 
 def install(host: RankHost) -> None:
-    errands, kernel = host.errands, host.kernel
+    errands = host.errands
     errands.serve(Complete, "a completion", lambda asked: _complete(host, asked))
-    errands.serve(Inspect, "an inspection", lambda asked: _inspect(kernel, asked))
+    errands.serve(Inspect, "an inspection", lambda asked: _inspect(host, asked))
 
 
 def _complete(host: RankHost, asked: Complete) -> list[Suggestion]:
@@ -36,6 +35,6 @@ def _suggest(completer: Any, asked: Complete, use_jedi: bool) -> list[Suggestion
     return found
 
 
-def _inspect(kernel: RankKernel, asked: Inspect) -> dict[str, str]:
-    data = kernel.do_inspect(asked.code, asked.cursor, asked.detail)["data"]
+def _inspect(host: RankHost, asked: Inspect) -> dict[str, str]:
+    data = host.kernel.do_inspect(asked.code, asked.cursor, asked.detail)["data"]
     return {kind: text for kind, text in data.items() if isinstance(text, str)}

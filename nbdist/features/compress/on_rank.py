@@ -24,7 +24,7 @@ def install(host: RankHost) -> None:
         reducer = getattr(model, "reducer", None)
         if reducer is None or reducer in is_hooked:
             return
-        state = Leftovers(model.process_group, lambda: host.compress)
+        state = Leftovers(model.process_group, lambda: "compress" in host.switches)
         try:
             with relying_on_torch(_PURPOSE):
                 dist._register_comm_hook(reducer, state, four_bit_hook)
@@ -36,7 +36,11 @@ def install(host: RankHost) -> None:
 
     def pre_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs = plain_pre_forward(model, *args, **kwargs)  # This may renew the reducer.
-        if not torch.compiler.is_compiling() and host.compress and torch.is_grad_enabled():
+        if (
+            not torch.compiler.is_compiling()
+            and "compress" in host.switches
+            and torch.is_grad_enabled()
+        ):
             offer_hook(model)
         return inputs
 

@@ -4,7 +4,6 @@ import sys
 from dataclasses import dataclass, field
 
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.diagnosis import is_cause
 from nbdist.errors import RemoteError, Stopped
 from nbdist.features.debugger.messages import POST_MORTEM, ClaimDebugger
 from nbdist.frontend.notebook_host import NotebookHost
@@ -18,7 +17,7 @@ def install(host: NotebookHost) -> None:
     def debugger(force: bool = False) -> None:
         """`%debug` after a failed cell opens on the rank that failed, not on nbdist's frames."""
         error, cluster = getattr(sys, "last_value", None), host.cluster
-        run = cluster.latest_run if cluster else None
+        run = cluster.runs.latest if cluster else None
         if force and cluster and run and isinstance(error, RemoteError | Stopped):
             cluster.run("%debug", min(getattr(error, "ranks", ()) or run.cell.ranks))
         else:
@@ -66,6 +65,6 @@ class _Claims:
         """The rank that raised the last error. Those that waited for it have tracebacks too."""
         for run in reversed(self._cluster.runs.kept()):
             if run.execution.failed:
-                raised = [rank for rank, end in run.execution.ends.items() if is_cause(end)]
+                raised = [rank for rank, end in run.execution.ends.items() if end.is_cause]
                 return min((it for it in cell.ranks if run.number_then(it) in raised), default=None)
         return None

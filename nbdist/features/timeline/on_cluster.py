@@ -41,7 +41,7 @@ def draw_apart(host: ClusterHost, source: str) -> Bundle:
 
 def show_timeline(host: ClusterHost, save: str | Path | None) -> None:
     _check_guarded(host, "%dist_timeline")
-    if (run := host.latest_run) is None:
+    if (run := host.runs.latest) is None:
         raise NbdistError("No cell has run on the ranks yet: run a %%distributed cell first.")
     title = f"Cell {run.cell.number}{'' if run.done else ', so far'}"
     (timelines, note), hosts = _timelines(host, run), host.attendance.host_names

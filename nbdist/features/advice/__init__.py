@@ -1,0 +1,1 @@
+"""Which magic to try after a cell has failed."""

@@ -1,0 +1,17 @@
+"""Gives the remedies what the notebook knows: its machines, its variables and its files."""
+
+from pathlib import Path
+
+from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.features.advice import remedies
+
+
+def install(host: ClusterHost) -> None:
+    host.advice.for_left_behind = remedies.for_left_behind
+    host.advice.for_fault = lambda ranks, fault: remedies.for_fault(
+        ranks, fault, host.attendance.hosts, host.screen.has_variable, _path_of_module
+    )
+
+
+def _path_of_module(name: str) -> str:
+    return next((path for path in (f"{name}.py", name) if name and Path(path).exists()), "")
