@@ -14,86 +14,86 @@ class Event(Struct, frozen=True):
     """Something that has happened, or that the user has asked for."""
 
 
-class Applied(Event):
+class Applied(Event, frozen=True):
     """An agent that is not a member said Hello. It repeats that each tick until it is seated."""
 
     member: Member
     invited: bool  # `%dist_init` is waiting for machines.
 
 
-class WentQuiet(Event):
+class WentQuiet(Event, frozen=True):
     member: MemberId
     ticks: int
 
 
-class Returned(Event):
+class Returned(Event, frozen=True):
     member: MemberId
 
 
-class MemberMoved(Event):
+class MemberMoved(Event, frozen=True):
     """A member's address has changed, or the one by which it reaches the notebook."""
 
     member: MemberId
     host: Host
 
 
-class MemberLeft(Event):
+class MemberLeft(Event, frozen=True):
     """An agent has ended, and its ranks with it."""
 
     member: MemberId
     how: str
 
 
-class KernelDied(Event):
+class KernelDied(Event, frozen=True):
     rank: int
     death: Died
 
 
-class RestartAsked(Event):
+class RestartAsked(Event, frozen=True):
     ranks: tuple[int, ...]
 
 
-class GrowthAsked(Event):
+class GrowthAsked(Event, frozen=True):
     """Add so many ranks, all at once, when their machines have come. Zeros call that off."""
 
     local: int = 0
     remote: int = 0
 
 
-class RemovalAsked(Event):
+class RemovalAsked(Event, frozen=True):
     """End these ranks. `RemovalDone` follows at once, so listeners get their old numbers."""
 
     ranks: tuple[int, ...]
 
 
-class RemovalDone(Event):
+class RemovalDone(Event, frozen=True):
     """Take their seats away, and number the other ranks again."""
 
 
-class GroupWanted(Event):
+class GroupWanted(Event, frozen=True):
     """The user is waiting, so form the group now if any rank in reach needs that."""
 
 
-class FormingEnded(Event):
+class FormingEnded(Event, frozen=True):
     failure: str = ""
 
 
-class CellBegan(Event):
+class CellBegan(Event, frozen=True):
     cell: Cell
 
 
-class CellEnded(Event):
+class CellEnded(Event, frozen=True):
     rank: int
     cell: int
 
 
-class VariablesArrived(Event):
+class VariablesArrived(Event, frozen=True):
     """Outside a cell, as by a push."""
 
     rank: int
 
 
-class Tick(Event):
+class Tick(Event, frozen=True):
     """A second has passed, with the laptop awake."""
 
 
@@ -101,29 +101,29 @@ class Action(Struct, frozen=True):
     """What the server and its listeners must do, or know."""
 
 
-class Admit(Action):
+class Admit(Action, frozen=True):
     member: Member
 
 
-class Readmit(Action):
+class Readmit(Action, frozen=True):
     member: Member
 
 
-class KeepWaiting(Action):
+class KeepWaiting(Action, frozen=True):
     member: Member
 
 
-class TurnAway(Action):
+class TurnAway(Action, frozen=True):
     member: Member
     reason: str
 
 
-class HangUp(Action):
+class HangUp(Action, frozen=True):
     member: MemberId
     how: str
 
 
-class RankEnded(Action):
+class RankEnded(Action, frozen=True):
     """A rank's kernel has ended, and its variables with it."""
 
     rank: int
@@ -135,19 +135,19 @@ class RankEnded(Action):
     is_news: bool  # It was neither asked for, nor a kernel that failed to join.
 
 
-class Resized(Action):
+class Resized(Action, frozen=True):
     """The cluster has grown or shrunk. No rank is running a cell, and removed ones have ended."""
 
     numbers: Mapping[int, int]  # By its old number, the new one of each rank that stays.
     size: int
 
 
-class FormGroup(Action):
+class FormGroup(Action, frozen=True):
     """Start these ranks' kernels if need be, and join them. Answer with `FormingEnded`."""
 
     ranks: tuple[int, ...]
     fresh: frozenset[int]
 
 
-class Notify(Action):
+class Notify(Action, frozen=True):
     text: str  # For the user.

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from nbdist.agent import first_contact
+from nbdist.agent import finding_notebook
 from nbdist.doctor import way_to_notebook
 from nbdist.doctor.findings import Status
 from nbdist.net.pairing import new_code
@@ -22,7 +22,7 @@ def close_each(listener, ended):
 @pytest.fixture(params=["silent", "closing"])
 def firewalled(request, port, monkeypatch):
     monkeypatch.setattr(way_to_notebook, "_PATIENCE_SECONDS", 0.15)
-    monkeypatch.setattr(first_contact, "_ATTEMPT_SECONDS", 0.15)
+    monkeypatch.setattr(finding_notebook, "_ATTEMPT_SECONDS", 0.15)
     ended = threading.Event()
     with ExitStack() as stack:
         for each in (port, port + 1):
@@ -48,4 +48,4 @@ def test_the_worker_names_the_firewall_rather_than_the_code(firewalled):
         raise InterruptedError(news)
 
     with pytest.raises(InterruptedError, match=r"(?s)firewall.*socketfilterfw --unblockapp"):
-        first_contact.find_notebook(("127.0.0.1", firewalled), new_code(), "pc", say)
+        finding_notebook.find_notebook(("127.0.0.1", firewalled), new_code(), "pc", say)
