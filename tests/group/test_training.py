@@ -61,7 +61,8 @@ def test_torch_compile_traces_collectives_but_not_the_guard(rank_pool):
         traced = {code().co_filename for code in input_codes.seen if code()}
         parts = ("process_group.py", "call_queue.py", "work.py", "models/")
         ours = [name for name in traced if any(f"nbdist/group/{at}" in name for at in parts)]
-        result = [total.item(), training.difference() < 1e-4, "<ipython-input-7-test>" in traced, ours]
+        cell_was_traced = "<ipython-input-7-test>" in traced
+        result = [total.item(), training.difference() < 1e-4, cell_was_traced, ours]
     """)
     )
 

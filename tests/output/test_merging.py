@@ -4,8 +4,8 @@ import re
 import pytest
 
 from nbdist.output import logs
+from nbdist.output.alignment import align
 from nbdist.output.cell_output import CellOutput
-from nbdist.output.merge import align
 from nbdist.output.tables import table
 from nbdist.ranks import parse_ranks
 
