@@ -71,7 +71,7 @@ class Cluster:
         self, settings: Settings, screen: Screen, timeout: float | None, install_more: Install
     ) -> None:
         def install(host: ClusterHost) -> None:
-            for feature in (advice, checkpoints, metrics, relay, values_feature):
+            for feature in (advice, checkpoints, metrics, relay):
                 feature.install(host)
             self._files = files.install(host)
             self._maps = maps.install(host)

@@ -143,6 +143,7 @@ class Agent:
 
     def on_welcome(self) -> None:
         self._has_served = True
+        self.host.transfers.reset()
         self._starting.clear()
         for kernel in self._kernels.values():
             kernel.end_number = min(kernel.end_number, self._uplink.delivery.sent)

@@ -8,6 +8,7 @@ from queue import SimpleQueue
 from nbdist.net.loop import Task
 from nbdist.net.switchboard import Switchboard
 from nbdist.protocol.encoding import Packet
+from nbdist.transfer.table import Transfers
 
 
 class AgentHost:
@@ -15,6 +16,7 @@ class AgentHost:
 
     def __init__(self, board: Switchboard) -> None:
         self.on, self.serve = board.on, board.serve  # The notebook's messages, on the I/O thread.
+        self.transfers = Transfers(board)
         self.folder = Path.cwd()
         self.rank_environment: dict[str, str] = {}  # Added to that of each new rank.
         self._listeners: list[Callable[[int, Packet], None]] = []

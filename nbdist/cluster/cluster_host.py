@@ -20,6 +20,7 @@ from nbdist.output.screen import Screen
 from nbdist.protocol.messages import Seated
 from nbdist.protocol.reports import Transport
 from nbdist.ranks import RankSpec, format_ranks, name_with_hosts, parse_ranks
+from nbdist.transfer.table import Transfers
 
 _POLL_SECONDS = 0.01
 _RETURN_SECONDS = 6  # Long enough for a worker to dial again after the laptop wakes.
@@ -43,6 +44,7 @@ class ClusterHost:
         self.on = server.board.on  # A message from a rank or an agent.
         self.listen = server.listen  # One of the roster's actions.
         self.later = server.loop.after
+        self.transfers = Transfers(server.board)  # Those that ranks read and write.
         self.on_close = closing.callback
         self.check_open = server.check_open
         self.run_on, self.run_for = runs.run_on, runs.run_for

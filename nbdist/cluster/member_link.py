@@ -59,11 +59,11 @@ class MemberLink:
 
     def _withdraw_code(self, cell_id: int) -> None:
         """Stop cannot overtake its cell. So a cell that has not left shrinks to one that stops."""
-        for parcel in self.delivery.waiting[MAIN_LANE]:
-            packet = unpack(parcel.payload)
+        for queued in self.delivery.waiting[MAIN_LANE]:
+            packet = unpack(queued.payload)
             if packet.tag == tag_of(Execute) and (cell := packet.read(Execute).cell).id == cell_id:
                 stopped = Execute(cell, "raise KeyboardInterrupt")
-                self.delivery.substitute(parcel, pack(stopped, packet.slots))
+                self.delivery.substitute(queued, pack(stopped, packet.slots))
 
     def on_pong(self, pong: Pong) -> None:
         trip = time.perf_counter() - pong.sent

@@ -16,6 +16,7 @@ from nbdist.net.loop import Task
 from nbdist.net.switchboard import is_settled
 from nbdist.protocol.encoding import Message, Request, pack, reply_type
 from nbdist.protocol.messages import StopErrand
+from nbdist.transfer.channel import RequestChannel
 
 R = TypeVar("R")
 
@@ -56,6 +57,13 @@ class Messenger:
         self._server.send({member.id: payload})
         return answer
 
+    def to_ranks(self, ranks: Collection[int]) -> RequestChannel:
+        """All of them get each request, and the first one's answer stands for all."""
+        return _RankChannel(self, ranks)
+
+    def to_agent(self, member: Member) -> RequestChannel:
+        return _AgentChannel(self, member)
+
     def give_up(self, answers: Collection[Future[Any]]) -> None:
         """Cancel these. Unlike with `cancel` alone, a large request may then never arrive."""
         for answer in answers:
@@ -88,7 +96,7 @@ class Messenger:
         try:
             with self.passing_stop_to(answers, first_call):  # An errand may be holding them up.
                 return {
-                    rank: self._result(rank, before.member_of(rank), answer, deadline, pulse)
+                    rank: self.wait(rank, before.member_of(rank), answer, deadline, pulse)
                     for rank, answer in answers.items()
                 }
         finally:
@@ -96,16 +104,9 @@ class Messenger:
                 answer.cancel()
 
     def ask_agent(self, member: Member, request: Request[R]) -> R:
-        rank = member.ranks[0]
-        answer = self.call_agent(member, request)
-        try:
-            return self._result(rank, member, answer, math.inf, lambda: None)
-        finally:
-            answer.cancel()
+        return self.to_agent(member).ask(request)
 
-    def _result(
-        self, rank: int, member: Member, answer: Future[R], deadline: float, pulse: Task
-    ) -> R:
+    def wait(self, rank: int, member: Member, answer: Future[R], deadline: float, pulse: Task) -> R:
         who = f"rank {rank} ({member.host.name})"
         while not is_settled(answer):
             self._server.check_open()
@@ -121,6 +122,40 @@ class Messenger:
             return answer.result()
         except NbdistError as error:
             raise NbdistError(f"{who}: {error}") from None
+
+
+class _RankChannel(RequestChannel):
+    def __init__(self, messenger: Messenger, ranks: Collection[int]) -> None:
+        self._messenger, self._ranks = messenger, ranks
+
+    def send(self, message: Message) -> None:
+        self._messenger.send(self._ranks, message)
+
+    def call(self, request: Request[R]) -> dict[int, Future[R]]:
+        return self._messenger.call(self._ranks, request)
+
+    def wait(self, pending: dict[int, Future[R]], pulse: Task) -> R:
+        return next(iter(self._messenger.gather(pending, pulse=pulse).values()))
+
+    def cancel(self, calls: Collection[dict[int, Future[Any]]]) -> None:
+        self._messenger.give_up([answer for call in calls for answer in call.values()])
+
+
+class _AgentChannel(RequestChannel):
+    def __init__(self, messenger: Messenger, member: Member) -> None:
+        self._messenger, self._member = messenger, member
+
+    def send(self, message: Message) -> None:
+        self._messenger.send_agent(self._member, message)
+
+    def call(self, request: Request[R]) -> Future[R]:
+        return self._messenger.call_agent(self._member, request)
+
+    def wait(self, pending: Future[R], pulse: Task) -> R:
+        return self._messenger.wait(self._member.ranks[0], self._member, pending, math.inf, pulse)
+
+    def cancel(self, calls: Collection[Future[Any]]) -> None:
+        self._messenger.give_up(calls)
 
 
 def _packed(seats: Iterable[RankSeat], message: Message, call: int) -> dict[MemberId, bytes]:

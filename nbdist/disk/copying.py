@@ -1,4 +1,4 @@
-"""Reading files in chunks, and writing them so that only a whole, verified one takes the name."""
+"""Hashing files, and writing them so that only a whole, verified one takes its name."""
 
 import contextlib
 import functools
@@ -13,7 +13,6 @@ from typing import BinaryIO
 
 from nbdist.disk.paths import inside, portable
 from nbdist.errors import NbdistError
-from nbdist.machine.whole_files import replace
 from nbdist.protocol.chunks import CHUNK_BYTES, Entry
 
 PARTIAL_SUFFIX = ".nbdist-part"
@@ -36,22 +35,18 @@ def explained(action: str, path: object) -> Iterator[None]:
         ) from None
 
 
-def offsets(size: int) -> range:
-    """Where each chunk starts. An empty file has one too."""
-    return range(0, max(size, 1), CHUNK_BYTES)
-
-
-def chunk_at(file: BinaryIO, offset: int, size: int) -> memoryview:
+def chunks_of(file: BinaryIO, size: int, pulse: Pulse) -> Iterator[bytes]:
     """Nothing beyond `size` is read, so that a log that is still growing can be copied."""
-    file.seek(offset)
-    return memoryview(file.read(min(CHUNK_BYTES, size - offset)))
+    file.seek(0)
+    for offset in range(0, max(size, 1), CHUNK_BYTES):
+        pulse()
+        yield file.read(min(CHUNK_BYTES, size - offset))
 
 
 def hash_stream(file: BinaryIO, size: int, pulse: Pulse = lambda: None) -> bytes:
     digest = hashlib.sha256()
-    for offset in offsets(size):
-        pulse()
-        digest.update(chunk_at(file, offset, size))
+    for chunk in chunks_of(file, size, pulse):
+        digest.update(chunk)
     return digest.digest()
 
 
@@ -82,79 +77,47 @@ def is_current(folder: Path, entry: Entry, pulse: Pulse) -> bool:
     return describe_file(folder, path, pulse).digest == entry.digest
 
 
-def read_chunk(folder: Path, entry: Entry, offset: int) -> memoryview:
-    # Opened each time: on Windows, an open file could not be replaced by the code that writes it.
-    with explained("read", entry.path), open(inside(folder, entry.path), "rb") as file:
-        return chunk_at(file, offset, entry.size)
+class Draft:
+    """A file on its way in, under a temporary name. It is hashed as it is written."""
 
-
-class Inbox:
-    """Takes files' chunks in order, one file after another."""
-
-    def __init__(self, folder: Path, always_flush: bool = False) -> None:
-        self._folder, self._always_flush = folder, always_flush
-        self._file: BinaryIO | None = None
+    def __init__(self, place: Path) -> None:
+        self.place, self.size, self.digest = place, 0, hashlib.sha256()
+        self._file = place.open("xb")
         self._syncing: Future[None] | None = None
+        self._synced = 0
 
-    def write(self, entry: Entry, offset: int, data: memoryview) -> None:
-        try:
-            with explained("write", entry.path):
-                if offset == 0:
-                    self._begin(entry)
-                if self._file is None:
-                    raise NbdistError(f"The transfer of {entry.path} was cut short: run it again.")
-                self._file.write(data)
-                self._digest.update(data)
-                if offset + CHUNK_BYTES >= entry.size:
-                    self._finish(entry, self._file)
-                elif offset and offset % _SYNC_BYTES == 0:  # Or the link would idle at the end.
-                    self._await_sync()
-                    self._syncing = _syncer.submit(os.fsync, self._file.fileno())
-        except BaseException:
-            self.close()
-            raise
+    def add(self, data: bytes | memoryview) -> None:
+        self._file.write(data)
+        self.digest.update(data)
+        self.size += len(data)
+        is_syncing = self._syncing and not self._syncing.done()
+        if self.size - self._synced >= _SYNC_BYTES and not is_syncing:
+            self._await_sync()  # Syncing along the way keeps the link from idling at the end.
+            self._synced, self._syncing = self.size, _syncer.submit(os.fsync, self._file.fileno())
 
-    def close(self) -> None:
-        """Discard the file that is half here, if there is one."""
-        if self._file:
-            file, self._file = self._file, None
-            with contextlib.suppress(OSError), file:
-                self._await_sync()
-            with contextlib.suppress(OSError):
-                self._partial.unlink()
+    def seal(self, digest: bytes, flush: bool) -> bool:
+        """Close it. False unless it has this digest, and is still the file at its place."""
+        is_ours = os.path.samestat(os.fstat(self._file.fileno()), self.place.stat())
+        self._await_sync()
+        if flush:
+            self._file.flush()
+            os.fsync(self._file.fileno())
+        self._file.close()
+        return is_ours and self.digest.digest() == digest
+
+    def make_executable(self) -> None:
+        mode = self.place.stat().st_mode
+        self.place.chmod(mode | (mode & 0o444) >> 2)
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._await_sync()
+        with contextlib.suppress(OSError):
+            self._file.close()
+        with contextlib.suppress(OSError):
+            self.place.unlink()
 
     def _await_sync(self) -> None:
         syncing, self._syncing = self._syncing, None
         if syncing:
             syncing.result()
-
-    def _begin(self, entry: Entry) -> None:
-        self.close()
-        self._target = inside(self._folder, portable(entry.path))
-        if self._target.is_dir():
-            raise NbdistError(f"{entry.path} is a folder in {self._folder}: rename one of the two.")
-        self._target.parent.mkdir(parents=True, exist_ok=True)
-        # Always the same name, so the next attempt clears up after a process that was killed.
-        tag = hashlib.sha256(os.fsencode(self._target.name)).hexdigest()[:12]
-        self._partial = self._target.with_name(f".{tag}{PARTIAL_SUFFIX}")
-        self._partial.unlink(missing_ok=True)
-        self._file = self._partial.open("xb")
-        self._digest = hashlib.sha256()
-
-    def _finish(self, entry: Entry, file: BinaryIO) -> None:
-        facts = os.fstat(file.fileno())
-        still_ours = os.path.samestat(facts, self._partial.stat())
-        if self._digest.digest() != entry.digest or not still_ours:
-            raise NbdistError(
-                f"{entry.path} changed while it was being copied, so the old copy was kept: "
-                "try again once it is written."
-            )
-        if self._always_flush or entry.size > CHUNK_BYTES:  # Too slow for each of many small files.
-            file.flush()
-            self._await_sync()
-            os.fsync(file.fileno())
-        file.close()
-        if entry.executable:
-            self._partial.chmod(facts.st_mode | (facts.st_mode & 0o444) >> 2)
-        replace(self._partial, self._target)
-        self._file = None

@@ -29,7 +29,7 @@ class Outgoing(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Parcel:
+class QueuedPayload:
     """A payload, until all of it has been acknowledged."""
 
     number: int
@@ -40,7 +40,7 @@ class Parcel:
 
 class _Piece(NamedTuple):
     offset: int  # In the stream.
-    parcel: Parcel
+    queued: QueuedPayload
     data: memoryview
     first: bool
     last: bool
@@ -86,8 +86,8 @@ class Delivery:
         self.acknowledged = 0  # The number of the last payload in the main lane that has arrived.
         self.backlog_bytes = 0
         self.main_bytes_waiting = 0
-        self.waiting: dict[str, deque[Parcel]] = {}  # By lane, until their last piece has left.
-        self._parcels: dict[int, Parcel] = {}
+        self.waiting: dict[str, deque[QueuedPayload]] = {}  # By lane, until they have all left.
+        self._unacknowledged: dict[int, QueuedPayload] = {}
         self._flying: deque[_Piece] = deque()
         self._to_repeat: deque[_Piece] = deque()
         self._left = self._arrived = 0  # Offsets in our stream.
@@ -100,7 +100,7 @@ class Delivery:
 
     @property
     def backlog(self) -> list[bytes]:
-        return [parcel.payload for parcel in self._parcels.values()]
+        return [queued.payload for queued in self._unacknowledged.values()]
 
     @property
     def is_behind(self) -> bool:
@@ -115,15 +115,15 @@ class Delivery:
     def send(self, payload: bytes, lane: str = MAIN_LANE) -> None:
         """It leaves through `due`."""
         self.sent += 1
-        parcel = self._parcels[self.sent] = Parcel(self.sent, payload, lane)
-        self.waiting.setdefault(lane, deque()).append(parcel)
-        self._count(parcel, 1)
+        queued = self._unacknowledged[self.sent] = QueuedPayload(self.sent, payload, lane)
+        self.waiting.setdefault(lane, deque()).append(queued)
+        self._count(queued, 1)
 
-    def substitute(self, parcel: Parcel, payload: bytes) -> None:
+    def substitute(self, queued: QueuedPayload, payload: bytes) -> None:
         """Deliver `payload` in place of one that is still waiting, wholly or in part."""
-        self._count(parcel, -1)
-        parcel.payload, parcel.cut = payload, 0
-        self._count(parcel, 1)
+        self._count(queued, -1)
+        queued.payload, queued.cut = payload, 0
+        self._count(queued, 1)
 
     def due(self, now: float) -> list[Outgoing]:
         """The frames that there is room for. Ask after each `send` and `receive`."""
@@ -137,7 +137,7 @@ class Delivery:
             piece = self._repeat(now) if self._to_repeat else self._cut(now)
             self._flying.append(piece)
             self._left = piece.end
-            header = Data(piece.offset, self._received, piece.parcel.lane, piece.first, piece.last)
+            header = Data(piece.offset, self._received, piece.queued.lane, piece.first, piece.last)
             frames.append(Outgoing(header, piece.data))
         return frames
 
@@ -165,25 +165,25 @@ class Delivery:
 
     # Sending.
 
-    def _count(self, parcel: Parcel, sign: int) -> None:
-        self.backlog_bytes += sign * len(parcel.payload)
-        if parcel.lane == MAIN_LANE:
-            self.main_bytes_waiting += sign * (len(parcel.payload) - parcel.cut)
+    def _count(self, queued: QueuedPayload, sign: int) -> None:
+        self.backlog_bytes += sign * len(queued.payload)
+        if queued.lane == MAIN_LANE:
+            self.main_bytes_waiting += sign * (len(queued.payload) - queued.cut)
 
     def _cut(self, now: float) -> _Piece:
         lane = MAIN_LANE if MAIN_LANE in self.waiting else next(iter(self.waiting))
         queue = self.waiting.pop(lane)
-        parcel = queue[0]
-        start = parcel.cut
-        data = memoryview(parcel.payload)[start : start + self._pace.piece]
-        parcel.cut += len(data)
+        queued = queue[0]
+        start = queued.cut
+        data = memoryview(queued.payload)[start : start + self._pace.piece]
+        queued.cut += len(data)
         if lane == MAIN_LANE:
             self.main_bytes_waiting -= len(data)
-        if last := parcel.cut == len(parcel.payload):
+        if last := queued.cut == len(queued.payload):
             queue.popleft()
         if queue:
             self.waiting[lane] = queue  # At the back, so that the other lanes take turns.
-        return _Piece(self._left, parcel, data, start == 0, last, now)
+        return _Piece(self._left, queued, data, start == 0, last, now)
 
     def _repeat(self, now: float) -> _Piece:
         piece = self._to_repeat.popleft()
@@ -212,9 +212,9 @@ class Delivery:
         while pieces and pieces[0].end <= self._arrived:
             piece = pieces.popleft()
             if piece.last:
-                self.backlog_bytes -= len(self._parcels.pop(piece.parcel.number).payload)
-                if piece.parcel.lane == MAIN_LANE:
-                    self.acknowledged = piece.parcel.number
+                self.backlog_bytes -= len(self._unacknowledged.pop(piece.queued.number).payload)
+                if piece.queued.lane == MAIN_LANE:
+                    self.acknowledged = piece.queued.number
         if pieces and pieces[0].offset < self._arrived:
             pieces[0] = pieces[0].after(self._arrived)
         return piece
@@ -251,36 +251,3 @@ class Delivery:
             return []
         self._asked_again = True
         return [self._sync(missing=True)]
-
-
-class Ledger:
-    """The count of the whole frames that each side of a mesh connection has sent and heard."""
-
-    def __init__(self) -> None:
-        self.sent = self.received = self.backlog_bytes = 0
-        self.owed = 0  # Bytes received and not yet acknowledged.
-        self._backlog: deque[bytes] = deque()
-
-    @property
-    def acknowledged(self) -> int:
-        return self.sent - len(self._backlog)
-
-    @property
-    def backlog(self) -> list[bytes]:
-        return list(self._backlog)
-
-    def keep(self, data: bytes) -> None:
-        self.sent += 1
-        self._backlog.append(data)
-        self.backlog_bytes += len(data)
-
-    def accept(self, number: int, acknowledged: int, size: int) -> bool:
-        """Whether this frame is the next in order. Number 0 only acknowledges."""
-        while self._backlog and self.sent - len(self._backlog) < acknowledged:
-            self.backlog_bytes -= len(self._backlog.popleft())
-        if number:
-            self.owed += size
-        if number != self.received + 1:
-            return False
-        self.received = number
-        return True

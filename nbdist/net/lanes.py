@@ -11,8 +11,8 @@ from nbdist.protocol.encoding import REPLY, pack_as, unpack
 
 _SMALL_BYTES = 1024
 _BULK_BYTES = 256 * 1024
-# These rely on each other's order: a widget comes before its display, a plot before its cell's end.
-_ORDERED_FAMILIES = {"agent", "cell", "group", "metrics", "output", "rank", "widgets"}
+# These rely on each other's order: all that a cell shows comes before its end.
+_ORDERED_FAMILIES = {"agent", "cell", "group", "output", "rank"}
 
 
 def lane_of(payload: bytes, busy_lanes: Collection[str]) -> str:
@@ -28,7 +28,7 @@ def lane_of(payload: bytes, busy_lanes: Collection[str]) -> str:
 def withdraw(delivery: Delivery, calls: Collection[int]) -> None:
     """Spare the link the bulk of these calls, asked or answered, as nobody waits for it."""
     nothing = pack_as(REPLY, None, (), 0)  # An answer to no call is ignored.
-    for lane, parcels in delivery.waiting.items():
-        for parcel in parcels if lane != MAIN_LANE else ():
-            if unpack(parcel.payload).call in calls:
-                delivery.substitute(parcel, nothing)
+    for lane, queue in delivery.waiting.items():
+        for queued in queue if lane != MAIN_LANE else ():
+            if unpack(queued.payload).call in calls:
+                delivery.substitute(queued, nothing)

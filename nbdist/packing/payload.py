@@ -1,6 +1,5 @@
 """A Python value as a run of bytes, read and written in place so that it is never held twice."""
 
-import bisect
 import contextlib
 import io
 import itertools
@@ -21,7 +20,7 @@ from nbdist.disk import shards
 from nbdist.errors import NbdistError, describe
 from nbdist.packing.layout import Layout
 from nbdist.packing.portable import reduce_portably
-from nbdist.protocol.chunks import CHUNK_BYTES
+from nbdist.transfer.ends import Segments, Sink, Source
 from nbdist.wording import name_size
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -40,17 +39,14 @@ class _Bytes:
 
     def __init__(self, layout: Layout, parts: list[memoryview]) -> None:
         self.layout, self._parts = layout, parts
-        self._starts = [0, *itertools.accumulate(map(len, parts))]
+        self._segments = Segments(map(len, parts))
 
     def _pieces(self, offset: int, size: int) -> Iterator[memoryview]:
-        index = bisect.bisect_right(self._starts, offset) - 1
-        while size and index < len(self._parts):
-            piece = self._parts[index][offset - self._starts[index] :][:size]
-            yield piece
-            index, offset, size = index + 1, offset + len(piece), size - len(piece)
+        for index, start, length in self._segments.within(offset, size):
+            yield self._parts[index][start : start + length]
 
 
-class Packed(_Bytes):
+class Packed(_Bytes, Source):
     """Variables, ready to leave. Packed together, they keep what they share."""
 
     def __init__(self, variables: Mapping[str, Any], same_disk: bool = False) -> None:
@@ -72,12 +68,12 @@ class Packed(_Bytes):
         layout = Layout(len(pickled), len(table), *sizes, pickler.code, PYTHON)
         super().__init__(layout, [pickled, memoryview(table), *buffers, *storages])
 
-    def read(self, offset: int) -> memoryview:
-        pieces = list(self._pieces(offset, CHUNK_BYTES))
+    def read(self, offset: int, size: int) -> memoryview:
+        pieces = list(self._pieces(offset, size))
         return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
 
 
-class Arriving(_Bytes):
+class Arriving(_Bytes, Sink):
     """The memory that the arriving arrays and tensors will own."""
 
     def __init__(self, layout: Layout, copies: int = 1) -> None:

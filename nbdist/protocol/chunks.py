@@ -1,4 +1,4 @@
-"""Large data travels in chunks. The notebook asks for each, so it alone sets how many fly."""
+"""The size of a chunk of bulk data, and how files are described ahead of theirs."""
 
 from msgspec import Struct
 

@@ -6,22 +6,25 @@ from typing import TypeVar
 
 import zmq
 
-from nbdist.net.loop import Loop, waiting_messages
+from nbdist.net.loop import Loop, Task, waiting_messages
 from nbdist.net.sockets import new_socket
-from nbdist.net.switchboard import Caller, Switchboard
+from nbdist.net.switchboard import Caller, Switchboard, result_of
 from nbdist.protocol.encoding import Message, Request, pack, reply_type, unpack
 from nbdist.protocol.launch import Launch
 from nbdist.protocol.messages import NewNotebook
+from nbdist.transfer.channel import RequestChannel
+from nbdist.transfer.table import Transfers
 
 R = TypeVar("R")
 
 
-class AgentLink:
+class AgentLink(RequestChannel):
     """Any thread may send. Handlers run on the listener's thread, even during a cell."""
 
     def __init__(self, launch: Launch) -> None:
         self.loop = Loop()
         self.board = Switchboard()
+        self.transfers = Transfers(self.board)
         self._slots = (launch.slot,)
         self._lock = threading.RLock()
         self.thread: threading.Thread | None = None
@@ -33,7 +36,11 @@ class AgentLink:
             socket.connect(launch.endpoint)
         self._inbound.send(b"")
         self.loop.watch(self._inbound, self._read)
-        self.board.on(NewNotebook, lambda *_: self.board.abandon(None, "The notebook restarted."))
+        self.board.on(NewNotebook, self._forget_notebook)
+
+    def _forget_notebook(self, *_: object) -> None:
+        self.board.abandon(None, "The notebook restarted.")
+        self.transfers.reset()
 
     def listen(self) -> None:
         # Made only now: ipykernel 6.29 never runs a thread that was made before the kernel.
@@ -50,6 +57,9 @@ class AgentLink:
         answer = self.board.expect(call, None, reply_type(type(request)))
         self._send(payload)
         return answer
+
+    def wait(self, pending: Future[R], pulse: Task) -> R:
+        return result_of(pending, pulse)
 
     def _send(self, payload: bytes) -> None:
         # One frame, so that Stop cannot fall between the parts of a message.

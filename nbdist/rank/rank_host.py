@@ -18,6 +18,7 @@ from nbdist.rank.main_thread import MainThread
 from nbdist.rank.origins import Origins
 from nbdist.rank.output_hooks import OutputHooks
 from nbdist.rank.seating import Seating
+from nbdist.transfer.channel import RequestChannel
 
 
 class RankHost:
@@ -44,6 +45,8 @@ class RankHost:
         )  # Called between cells, once the group has formed.
         # For any thread.
         self.send, self.call, self.on_main = link.send, link.call, main.post
+        self.to_notebook: RequestChannel = link
+        self.transfers = link.transfers
         self.origin, self.enter_origin = origins.current, origins.enter  # Where output belongs.
         # These call back on the listener's thread, which must never be kept waiting.
         self.on, self.serve = link.board.on, link.board.serve

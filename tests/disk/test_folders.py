@@ -9,9 +9,10 @@ import torch
 import nbdist
 from nbdist import NbdistError
 from nbdist.disk import listing, paths
-from nbdist.disk.copying import Inbox, is_current
+from nbdist.disk.copying import is_current
 from nbdist.features.checkpoints.outbox import Outbox
 from nbdist.protocol.chunks import CHUNK_BYTES, Entry
+from nbdist.transfer.files import FileSink
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot make these")
 
@@ -72,7 +73,7 @@ def test_links_lead_nothing_out_of_the_folder_nor_round_in_circles(tmp_path):
     with pytest.raises(NbdistError, match="outside the working folder"):
         listed(work, ".")
     with pytest.raises(NbdistError, match="outside the working folder"):
-        Inbox(work).write(entry_of("link/secret", b"new"), 0, memoryview(b"new"))
+        FileSink(work, [entry_of("link/secret", b"new")]).write(0, memoryview(b"new"))
     assert (tmp_path / "elsewhere/secret").read_bytes() == b"x"
 
 
@@ -106,16 +107,18 @@ def test_too_many_files_are_refused(tmp_path, monkeypatch):
 def test_a_cut_or_damaged_transfer_leaves_the_old_file_and_nothing_else(tmp_path):
     make(tmp_path, "ckpt.pt")
     chunk = memoryview(bytes(CHUNK_BYTES))
-    entry, inbox = entry_of("ckpt.pt", bytes(CHUNK_BYTES) + b"end"), Inbox(tmp_path)
+    entry = entry_of("ckpt.pt", bytes(CHUNK_BYTES) + b"end")
 
-    inbox.write(entry, 0, chunk)
+    sink = FileSink(tmp_path, [entry])
+    sink.write(0, chunk)
     assert (tmp_path / "ckpt.pt").read_bytes() == b"x"
     with pytest.raises(NbdistError, match="changed while it was being copied"):
-        inbox.write(entry, CHUNK_BYTES, memoryview(b"bad"))
+        sink.write(CHUNK_BYTES, memoryview(b"bad"))
     assert [(it.name, it.read_bytes()) for it in tmp_path.iterdir()] == [("ckpt.pt", b"x")]
 
-    inbox.write(entry, 0, chunk)
-    inbox.write(entry, CHUNK_BYTES, memoryview(b"end"))
+    sink = FileSink(tmp_path, [entry])
+    sink.write(0, chunk)
+    sink.write(CHUNK_BYTES, memoryview(b"end"))
     assert is_current(tmp_path, entry, lambda: None)
 
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from nbdist.packing.payload import Arriving, Packed
-from nbdist.protocol.chunks import CHUNK_BYTES
+from nbdist.transfer.copying import copy
 
 LOAD = """
 import datasets, pathlib, shutil
@@ -41,8 +41,7 @@ def on_disk(tmp_path):
 def carried_without(folder, value):
     packed = Packed({"value": value})
     arriving = Arriving(packed.layout)
-    for offset in range(0, packed.layout.size, CHUNK_BYTES):
-        arriving.write(offset, packed.read(offset))
+    copy(0, packed, arriving, packed.layout.size)
     shutil.rmtree(folder, ignore_errors=True)
     return arriving.unpack()["value"]
 

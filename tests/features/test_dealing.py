@@ -4,14 +4,14 @@ import random
 
 import pytest
 
-from nbdist.features.map.dealing import Dealer
+from nbdist.features.map.dealing import ItemDealer
 
 ROUND_TRIP = 0.005
 
 
 def simulate(count, paces):
     """The time that the items take, and how many hands were dealt."""
-    dealer, now, hands = Dealer(count, paces), 0.0, 0
+    dealer, now, hands = ItemDealer(count, paces), 0.0, 0
     ends = {}
     while not dealer.is_complete:
         for rank in paces.keys() - ends.keys():
@@ -34,7 +34,7 @@ def test_small_items_are_grouped():
 
 
 def test_a_slow_rank_leaves_the_last_item_unless_the_other_is_overdue():
-    dealer = Dealer(4, [0, 1])
+    dealer = ItemDealer(4, [0, 1])
     for rank, seconds in enumerate([1, 10]):
         dealer.hand_in(rank, dealer.deal(rank, 0, ()), seconds)
     assert dealer.deal(0, 10, ()) == [2]
@@ -46,7 +46,7 @@ def test_a_slow_rank_leaves_the_last_item_unless_the_other_is_overdue():
 def test_every_item_is_finished_whoever_comes_and_goes(seed):
     chance = random.Random(seed)
     count, ranks = chance.randrange(1, 60), set(range(4))
-    dealer, working, absent, done = Dealer(count, ranks), {}, set(), []
+    dealer, working, absent, done = ItemDealer(count, ranks), {}, set(), []
     ever_absent = set()
     for now in range(20_000):
         rank, event = chance.choice(sorted(ranks)), chance.random()

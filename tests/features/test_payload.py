@@ -9,7 +9,7 @@ import torch
 
 from nbdist import NbdistError
 from nbdist.packing.payload import Arriving, Packed
-from nbdist.protocol.chunks import CHUNK_BYTES
+from nbdist.transfer.copying import copy
 
 DTYPES = ["bool", "uint8", "int64", "uint16", "float16", "bfloat16", "float8_e4m3fn", "complex64"]
 GRID = torch.arange(24.0).reshape(2, 3, 4)
@@ -18,8 +18,7 @@ GRID = torch.arange(24.0).reshape(2, 3, 4)
 def carried(value):
     packed = Packed({"value": value})
     arriving = Arriving(packed.layout)
-    for offset in range(0, packed.layout.size, CHUNK_BYTES):
-        arriving.write(offset, packed.read(offset))
+    copy(0, packed, arriving, packed.layout.size)
     return arriving.unpack()["value"]
 
 
@@ -91,7 +90,7 @@ def test_a_path_arrives_as_the_other_system_s_own_kind():
     sent = pathlib.Path("data", "x.csv")
 
     assert carried(sent) == sent
-    assert type(sent).__name__.encode() not in bytes(Packed({"path": sent}).read(0))
+    assert type(sent).__name__.encode() not in bytes(Packed({"path": sent}).read(0, 2**20))
 
 
 def test_what_cannot_be_copied_is_found_inside_the_value():

@@ -4,12 +4,12 @@ from collections import defaultdict, deque
 import pytest
 
 from nbdist.cluster.member_link import MemberLink
-from nbdist.features.values.messages import DropValue, UnpackValue, WriteValue
 from nbdist.net.delivery import MAIN_LANE, Delivery
 from nbdist.protocol.encoding import REPLY, pack, pack_as, unpack
 from nbdist.protocol.frames import Data
 from nbdist.protocol.messages import Execute, Interrupt
 from nbdist.protocol.reports import Cell
+from nbdist.transfer.messages import WriteChunk
 
 MIB = 2**20
 
@@ -164,12 +164,13 @@ def test_a_link_that_has_rested_is_not_taken_to_be_as_fast_as_it_was():
 
 def test_a_message_overtakes_bulk_but_never_its_own_family():
     wire = Wire(10)
-    write = pack(WriteValue(1, 0, memoryview(bytes(100_000))), (0,), 1)
+    write = pack(WriteChunk(1, 0, memoryview(bytes(100_000))), (0,), 1)
+    last = pack(WriteChunk(1, 100_000, memoryview(b"end")), (0,), 2)
 
-    wire.send(write, pack(UnpackValue(1), (0,), 2), pack(DropValue(1), (0,)), STOP)
-    wire.run_until(lambda: len(wire.tags) == 4)
+    wire.send(write, last, STOP)
+    wire.run_until(lambda: len(wire.tags) == 3)
 
-    assert wire.tags == ["cell.interrupt", "values.write", "values.unpack", "values.drop"]
+    assert wire.receiver.got == [STOP, write, last]
 
 
 def test_a_large_cell_has_a_note_while_it_travels_and_stop_withdraws_it():

@@ -4,8 +4,10 @@ import itertools
 import os
 
 from nbdist.features.share import messages as m
-from nbdist.features.share.carrying import Carriage, Desk
 from nbdist.features.share.folder_copy import Copy
+from nbdist.features.share.replica import Replica
+from nbdist.features.share.syncing import OneWaySync
+from nbdist.transfer.channel import BlockingChannel
 
 
 class Machine:
@@ -18,7 +20,7 @@ class Machine:
     def open(self, trusted):
         if self.desk:
             self.desk.close()
-        self.desk = Desk(Copy(self.site), lambda: None, guarded=self._laptop)
+        self.desk = Replica(Copy(self.site), lambda: None, guarded=self._laptop)
         self.desk.copy.open(lambda: None, laptop=self._laptop, trusted=trusted)
 
     def restart(self, trusted=True):
@@ -35,15 +37,17 @@ class Machine:
 
     def fetch(self, other, amid_writes=False, source=None):
         state = other.desk(m.Scan("", amid_writes))
-        carriage = Carriage("", source or other.desk, self.desk, 2**16, notes=state.notes)
-        self._heard[state.copy] = carriage.carry(self._heard.get(state.copy, 0))
-        return carriage
+        sync = OneWaySync(
+            "", *map(BlockingChannel, (source or other.desk, self.desk)), 2**16, notes=state.notes
+        )
+        self._heard[state.copy] = sync.run(self._heard.get(state.copy, 0))
+        return sync
 
 
 def settle(*machines):
     """Returns what the user would be told."""
-    trips = list(itertools.permutations(machines, 2)) * 3
-    return [note for one, other in trips for note in one.fetch(other).notes]
+    pairs = list(itertools.permutations(machines, 2)) * 3
+    return [note for one, other in pairs for note in one.fetch(other).notes]
 
 
 _names = itertools.count()

@@ -16,17 +16,16 @@ class Checkpoint(Struct):
 
 
 class OpenCheckpoint(Request[Checkpoint | None], tag="checkpoints.open"):
-    """The newest of that name."""
+    """Opens the newest of that name as a source."""
 
+    transfer: int
     name: str
 
 
-class ReadCheckpoint(Request[memoryview], tag="checkpoints.read"):
-    offset: int
+class RemoveCheckpoint(Request[None], tag="checkpoints.remove"):
+    """It has been delivered, so the older ones of its name go too."""
 
-
-class CloseCheckpoint(Request[None], tag="checkpoints.close"):
-    delivered: bool
+    transfer: int
 
 
 class Saved(Message, tag="checkpoints.saved"):

@@ -1,15 +1,14 @@
-"""Handing the checkpoints in the outbox to the notebook, a chunk at a time."""
+"""Handing the checkpoints in the outbox to the notebook."""
 
 import os
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
 
 from nbdist.agent.agent_host import AgentHost
 from nbdist.disk import copying
-from nbdist.errors import NbdistError
 from nbdist.features.checkpoints import messages as m
 from nbdist.features.checkpoints.outbox import Outbox
 from nbdist.protocol.chunks import Entry
+from nbdist.transfer.ends import Source
 
 
 def install(host: AgentHost, outbox: Outbox) -> None:
@@ -17,30 +16,39 @@ def install(host: AgentHost, outbox: Outbox) -> None:
     _Checkpoints(host, outbox)
 
 
-class _Sending(NamedTuple):
-    stream: BinaryIO  # Held open, so that it gets through however fast newer ones are saved.
-    size: int
-    file: Path
-    older: list[Path]
+class _CheckpointSource(Source):
+    def __init__(self, outbox: Outbox, file: Path, older: list[Path]) -> None:
+        self._outbox, self._file, self._older = outbox, file, older
+        # Held open, so that it gets through however fast newer ones are saved.
+        self.stream = file.open("rb")
+
+    def read(self, offset: int, size: int) -> memoryview:
+        self.stream.seek(offset)
+        return memoryview(self.stream.read(size))
+
+    def close(self) -> None:
+        self.stream.close()
+        self._outbox.remove_if_replaced(self._file)
+
+    def remove(self) -> None:
+        self.stream.close()
+        for file in [*self._older, self._file]:
+            self._outbox.remove(file)
 
 
 class _Checkpoints:
     def __init__(self, host: AgentHost, outbox: Outbox) -> None:
-        self._outbox = outbox
-        self._sending: _Sending | None = None
-        aside = host.own_thread("checkpoints")
-        host.serve(m.ListCheckpoints, self._list, aside)
-        host.serve(m.OpenCheckpoint, self._open, aside)
-        host.serve(m.ReadCheckpoint, self._read, aside)
-        host.serve(m.CloseCheckpoint, lambda it: self._close(it.delivered), aside)
+        self._outbox, self._transfers = outbox, host.transfers
+        self._aside = host.own_thread("checkpoints")
+        host.serve(m.ListCheckpoints, self._list, self._aside)
+        host.serve(m.OpenCheckpoint, self._open, self._aside)
+        host.serve(m.RemoveCheckpoint, self._remove, self._aside)
 
     def _list(self, _: m.ListCheckpoints) -> list[str]:
-        self._close(delivered=False)
         self._outbox.sweep()
         return list(dict.fromkeys(ticket.name for ticket in self._outbox.waiting().values()))
 
     def _open(self, request: m.OpenCheckpoint) -> m.Checkpoint | None:
-        self._close(delivered=False)
         while True:
             waiting = self._outbox.waiting()
             named = [file for file, ticket in waiting.items() if ticket.name == request.name]
@@ -49,24 +57,14 @@ class _Checkpoints:
             *older, file = named
             with copying.explained("read", file):
                 try:
-                    stream = file.open("rb")
+                    source = _CheckpointSource(self._outbox, file, older)
                 except FileNotFoundError:  # A rank has just replaced it.
                     self._outbox.remove(file)
                     continue
-                size = os.fstat(stream.fileno()).st_size
-                self._sending = _Sending(stream, size, file, older)
-                entry = Entry(request.name, size, copying.hash_stream(stream, size))
+                self._transfers.open(request.transfer, source, self._aside)
+                size = os.fstat(source.stream.fileno()).st_size
+                entry = Entry(request.name, size, copying.hash_stream(source.stream, size))
             return m.Checkpoint(entry, waiting[file].saved)
 
-    def _read(self, request: m.ReadCheckpoint) -> memoryview:
-        if self._sending is None:
-            raise NbdistError("No checkpoint is open.")
-        return copying.chunk_at(self._sending.stream, request.offset, self._sending.size)
-
-    def _close(self, delivered: bool) -> None:
-        if self._sending:
-            (stream, _, file, older), self._sending = self._sending, None
-            stream.close()
-            for each in [*older, file] if delivered else []:
-                self._outbox.remove(each)
-            self._outbox.remove_if_replaced(file)
+    def _remove(self, request: m.RemoveCheckpoint) -> None:
+        self._transfers.get(request.transfer, _CheckpointSource).remove()

@@ -5,7 +5,6 @@ import os
 import threading
 import time
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path, PurePosixPath
 
 from msgspec.structs import replace
@@ -13,12 +12,13 @@ from msgspec.structs import replace
 from nbdist.cluster.attendance import Member, MemberId
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.roster_events import Admit, Readmit
-from nbdist.cluster.transfer_pacing import Window
-from nbdist.disk import copying, paths
+from nbdist.disk import paths
 from nbdist.errors import describe
 from nbdist.features.checkpoints import messages as m
 from nbdist.net.switchboard import Caller
-from nbdist.protocol.chunks import CHUNK_BYTES, Entry
+from nbdist.protocol.chunks import Entry
+from nbdist.transfer.copying import copy, new_transfer
+from nbdist.transfer.files import FileSink
 from nbdist.wording import progress_line
 
 
@@ -112,7 +112,8 @@ class _Collector:
         known, outbox.problems = outbox.problems, {}
         for name in names:
             try:
-                self._collect(member, name)
+                with new_transfer(self._messenger.to_agent(member)) as transfer:
+                    self._collect(member, transfer, name)
             except Exception as error:
                 if not self._is_here(member):
                     return False
@@ -127,21 +128,21 @@ class _Collector:
     def _report(self, problem: str) -> None:
         self._host.notices.append(problem)
 
-    def _collect(self, member: Member, name: str) -> None:
+    def _collect(self, member: Member, transfer: int, name: str) -> None:
         name, as_held = paths.checkpoint_name(name), name
-        checkpoint = self._messenger.ask_agent(member, m.OpenCheckpoint(as_held))
+        checkpoint = self._messenger.ask_agent(member, m.OpenCheckpoint(transfer, as_held))
         if checkpoint is None:
             return
         saved = min(checkpoint.saved - self._host.clock_offset(member), time.time())
         if path := self._path_for(member, name, saved):
-            self._fetch(member, replace(checkpoint.entry, path=path, executable=False))
+            self._fetch(member, transfer, replace(checkpoint.entry, path=path, executable=False))
             with contextlib.suppress(OSError):
                 os.utime(self._folder / path, (saved, saved))
             if path == name:
                 self._senders[name] = member.id
             else:
                 self._report(f"{member.host.name} held an older {name}: it is here as {path}.")
-        self._messenger.ask_agent(member, m.CloseCheckpoint(delivered=True))
+        self._messenger.ask_agent(member, m.RemoveCheckpoint(transfer))
 
     def _path_for(self, member: Member, name: str, saved: float) -> str | None:
         """Where a checkpoint goes. Nowhere, if another machine has just sent a newer one."""
@@ -155,7 +156,7 @@ class _Collector:
         stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(saved))
         return str(path.with_stem(f"{path.stem}-{stamp}"))
 
-    def _fetch(self, member: Member, entry: Entry) -> None:
+    def _fetch(self, member: Member, transfer: int, entry: Entry) -> None:
         done = 0
 
         def advance(size: int) -> None:
@@ -163,9 +164,6 @@ class _Collector:
             done += size
             self._progress = progress_line(f"Sending {entry.path}", done, entry.size)
 
-        inbox = copying.Inbox(self._folder, always_flush=True)  # The worker's copy goes next.
-        with contextlib.closing(inbox), Window(self._messenger, advance) as window:
-            for offset in copying.offsets(entry.size):
-                chunk = self._messenger.call_agent(member, m.ReadCheckpoint(offset))
-                size = min(CHUNK_BYTES, entry.size - offset)
-                window.add({member.ranks[0]: chunk}, size, partial(inbox.write, entry, offset))
+        # Flushed whatever its size, as the worker's copy goes next.
+        with contextlib.closing(FileSink(self._folder, [entry], always_flush=True)) as sink:
+            copy(transfer, self._messenger.to_agent(member), sink, entry.size, advance)

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 
-from nbdist.features.files.messages import ModulesInUse, Source
+from nbdist.features.files.messages import ModulesInUse, ModuleSource
 
 
-def source_at(file: Path) -> Source:
+def source_at(file: Path) -> ModuleSource:
     text = file.read_bytes().replace(b"\r\n", b"\n")  # Git on Windows changes line ends.
-    return Source(hashlib.sha256(text).digest(), file.stat().st_mtime)
+    return ModuleSource(hashlib.sha256(text).digest(), file.stat().st_mtime)
 
 
 class Imported:
@@ -22,7 +22,7 @@ class Imported:
         self._folder, self._send = folder, send
         self._lock, self._seen = threading.Lock(), set(sys.modules)
         self._own: dict[str, tuple[object, str]] = {}  # By name: its spec, and its file's path.
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, ModuleSource] = {}
 
     def report(self) -> None:
         """After each cell and reload. A reload gives a module a new spec."""

@@ -18,28 +18,18 @@ class CompareFiles(Request[list[Entry]], tag="files.compare"):
     entries: list[Entry]
 
 
-class WriteFile(Request[None], tag="files.write"):
-    """A file's chunks come in order, and its last puts it in place."""
+class ExpectFiles(Request[None], tag="files.expect"):
+    """Opens a sink for these files."""
 
     transfer: int
-    entry: Entry
-    offset: int
-    data: memoryview
+    entries: list[Entry]
 
 
-class ReadFile(Request[memoryview], tag="files.read"):
-    entry: Entry
-    offset: int
-
-
-class DropFiles(Message, tag="files.drop"):
-    """Ends every transfer up to this one."""
+class OfferFiles(Request[None], tag="files.offer"):
+    """Opens a source of these files."""
 
     transfer: int
-
-
-class ResetFiles(Message, tag="files.reset"):
-    """A new notebook counts its transfers afresh."""
+    entries: list[Entry]
 
 
 class ReloadModules(Request[list[str]], tag="files.reload"):
@@ -52,7 +42,7 @@ class ReportModules(Message, tag="files.report"):
     """A new notebook asks for `ModulesInUse`."""
 
 
-class Source(Struct, array_like=True, frozen=True):
+class ModuleSource(Struct, array_like=True, frozen=True):
     digest: bytes  # Whatever its line ends.
     modified: float
 
@@ -60,4 +50,4 @@ class Source(Struct, array_like=True, frozen=True):
 class ModulesInUse(Message, tag="files.in_use"):
     """From a rank, whenever they change: what it has imported from its working folder, by path."""
 
-    sources: dict[str, Source]
+    sources: dict[str, ModuleSource]

@@ -28,7 +28,7 @@ class OldModules:
             str, Path
         ] = {}  # By path on the ranks. Others are in the first folder.
         self._host = host
-        self._in_use: dict[Seat, dict[str, m.Source]] = {}
+        self._in_use: dict[Seat, dict[str, m.ModuleSource]] = {}
         self._reloads: dict[Seat, Future[Any]] = {}  # Each seat's latest.
         self._said_of_this_cell: set[Finding] = set()
         self._said_once: set[Finding] = set()
@@ -95,5 +95,5 @@ class OldModules:
 
 
 @functools.lru_cache(maxsize=1024)
-def _source(file: Path, *stamp: int) -> m.Source:
+def _source(file: Path, *stamp: int) -> m.ModuleSource:
     return source_at(file)

@@ -1,49 +1,43 @@
 """Uploading files to the machines, and downloading them."""
 
 import contextlib
-import itertools
 import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.roster_events import Admit
-from nbdist.cluster.transfer_pacing import Progress, Window
 from nbdist.cluster.working_folders import by_working_folder, works_in
 from nbdist.disk import copying, paths
 from nbdist.errors import NbdistError
 from nbdist.features.files import messages as m
 from nbdist.features.files.old_modules import OldModules
-from nbdist.features.files.parcel import Parcel, pack_parcel
+from nbdist.features.files.upload import Upload, plan_upload
 from nbdist.output.merge import group_equal
-from nbdist.protocol.chunks import CHUNK_BYTES, Entry, Listing
-from nbdist.protocol.encoding import Request
+from nbdist.protocol.chunks import Entry, Listing
 from nbdist.ranks import RankSpec, name_ranks, name_with_hosts
+from nbdist.transfer.channel import RequestChannel
+from nbdist.transfer.copying import copy, new_transfer
+from nbdist.transfer.files import FileSink
+from nbdist.transfer.progress import ProgressPanel
 from nbdist.wording import name_size
 
 _BATCH = 1000
 _IF_STOPPED = "Each file is whole, either old or new; running it again sends only the rest."
 
 
-R = TypeVar("R")
-
-
 def install(host: ClusterHost) -> "Files":
-    # An earlier notebook may have ended in mid-transfer.
-    host.listen(Admit, lambda it: host.messenger.send_agent(it.member, m.ResetFiles()))
     return Files(host)
 
 
 class Files:
     def __init__(self, host: ClusterHost) -> None:
         self._host, self._messenger = host, host.messenger
-        self._transfers = itertools.count(1)
         self._old_modules = OldModules(host)
         self._copies: set[tuple[str, bytes]] = set()  # What uploads put in the first folder.
 
@@ -55,39 +49,41 @@ class Files:
                 "--as names one path or pattern, as in `%dist_upload ~/photos --as data`."
             )
         ranks = self._host.select(None, idle=False)
-        progress = Progress(self._host.screen, "Uploading", _IF_STOPPED)
+        progress = ProgressPanel(self._host.screen, "Uploading", _IF_STOPPED)
         machines = self._machines(ranks)
-        with progress, self._transfer(list(machines)) as transfer:
-            parcel = pack_parcel(typed, name, progress.advance)
-            wanted = {rank: self._wanted(rank, transfer, parcel) for rank in machines}
+        with progress, new_transfer(*map(self._agent_of, machines)) as transfer:
+            upload = plan_upload(typed, name, progress.advance)
+            wanted = {rank: self._wanted(rank, transfer, upload) for rank in machines}
             for rank in wanted:
                 if works_in(self._host.attendance.member_of(rank), self._host.folder):
-                    self._spare_originals(parcel, wanted[rank], progress)
-            progress.total = sum(entry.size for each in wanted.values() for entry in each)
+                    self._spare_originals(upload, wanted[rank], progress)
+            progress.total = sum(map(_size, wanted.values()))
             for rank, entries in wanted.items():
-                self._send(rank, transfer, parcel, entries, progress)
+                self._send(rank, transfer, upload, entries, progress)
             news = {
-                each: _summary("Uploaded", wanted[rank], parcel.entries)
+                each: _summary("Uploaded", wanted[rank], upload.entries)
                 for rank, there in machines.items()
                 for each in there
             }
             lines = [f"[{name_ranks(who)}] {text}" for who, text in group_equal(news)]
             progress.if_stopped = "The files arrived, but old code may be in use: upload again."
             sources = {
-                paths.portable(it.path): parcel.place_of(it)
-                for it in parcel.entries
+                paths.portable(it.path): upload.place_of(it)
+                for it in upload.entries
                 if it.path.endswith(".py")
             }
             lines += self.reload(ranks, sources)
-        progress.finish("\n".join(lines + _left_out(parcel.ignored)))
+        progress.finish("\n".join(lines + _left_out(upload.ignored)))
 
     def download(self, typed: str | Path, spec: RankSpec, to: str | Path) -> None:
         machines = self._machines(self._host.select(spec, idle=False))
         path, target = os.fspath(typed), Path(os.fspath(to).replace("\\", "/"))
-        progress = Progress(self._host.screen, f"Downloading {path}", _IF_STOPPED)
-        with progress, self._transfer(list(machines)) as transfer:
+        progress = ProgressPanel(self._host.screen, f"Downloading {path}", _IF_STOPPED)
+        with progress, new_transfer(*map(self._agent_of, machines)) as transfer:
             request = m.ListFiles(transfer, path)
-            listings = self._messenger.gather({r: self._ask(r, request) for r in machines})
+            listings = self._messenger.gather(
+                {rank: self._agent_of(rank).call(request) for rank in machines}
+            )
             plans, lines = [], []
             for rank, listing in listings.items():
                 self._check_listing(rank, path, listing)
@@ -99,34 +95,23 @@ class Files:
                     if not copying.is_current(folder, it, progress.advance)
                 ]
                 plans.append((rank, folder, wanted))
-                progress.total += sum(entry.size for entry in wanted)
+                progress.total += _size(wanted)
                 place = f" into {shown}" if shown != Path() else ""
                 summary = _summary("Downloaded", wanted, listing.entries, place)
                 lines += [f"[{name_ranks(machines[rank])}] {summary}", *_left_out(listing.ignored)]
             for rank, folder, wanted in plans:
-                self._fetch(rank, folder, wanted, progress)
+                self._fetch(rank, transfer, folder, wanted, progress)
         progress.finish("\n".join(lines))
 
     def _machines(self, ranks: list[int]) -> dict[int, list[int]]:
         return by_working_folder(self._host.attendance, ranks)
 
-    def _ask(self, rank: int, request: Request[R]) -> Future[R]:
-        return self._messenger.call_agent(self._host.attendance.member_of(rank), request)
+    def _agent_of(self, rank: int) -> RequestChannel:
+        return self._messenger.to_agent(self._host.attendance.member_of(rank))
 
-    @contextlib.contextmanager
-    def _transfer(self, ranks: list[int]) -> Iterator[int]:
-        transfer = next(self._transfers)
-        try:
-            yield transfer
-        finally:
-            for rank in ranks:
-                self._messenger.send_agent(
-                    self._host.attendance.member_of(rank), m.DropFiles(transfer)
-                )
-
-    def _wanted(self, rank: int, transfer: int, parcel: Parcel) -> list[Entry]:
-        member, entries = self._host.attendance.member_of(rank), parcel.entries
-        if member.local and Path(member.host.folder) == parcel.folder and not parcel.originals:
+    def _wanted(self, rank: int, transfer: int, upload: Upload) -> list[Entry]:
+        member, entries = self._host.attendance.member_of(rank), upload.entries
+        if member.local and Path(member.host.folder) == upload.folder and not upload.originals:
             return []
         wanted = []
         for start in range(0, len(entries), _BATCH):
@@ -136,7 +121,9 @@ class Files:
             wanted += [entry for entry in batch if entry in differing]
         return wanted
 
-    def _spare_originals(self, parcel: Parcel, entries: list[Entry], progress: Progress) -> None:
+    def _spare_originals(
+        self, upload: Upload, entries: list[Entry], progress: ProgressPanel
+    ) -> None:
         """After `%cd` or with `--as`, an upload may replace only what earlier ones made."""
         first = self._host.folder
         for entry in entries:
@@ -145,30 +132,32 @@ class Files:
                 digest = copying.describe_file(first, path, progress.advance).digest
                 if (path, digest) not in self._copies:
                     raise NbdistError(
-                        f"{parcel.place_of(entry)} would overwrite {first / path} on this machine, "
+                        f"{upload.place_of(entry)} would overwrite {first / path} on this machine, "
                         f"so nothing was uploaded. The ranks here work in {first}: rename one of "
                         "the two files, or %cd back there and give the path from that folder."
                     )
         self._copies.update((paths.portable(entry.path), entry.digest) for entry in entries)
 
     def _send(
-        self, rank: int, transfer: int, parcel: Parcel, entries: list[Entry], progress: Progress
+        self,
+        rank: int,
+        transfer: int,
+        upload: Upload,
+        entries: list[Entry],
+        progress: ProgressPanel,
     ) -> None:
-        with Window(self._messenger, progress.advance) as window:
-            for entry in entries:
-                for offset in copying.offsets(entry.size):
-                    data = parcel.read(entry, offset)
-                    chunk = m.WriteFile(transfer, entry, offset, data)
-                    window.add({rank: self._ask(rank, chunk)}, len(data))
+        if entries:
+            agent = self._agent_of(rank)
+            agent.ask(m.ExpectFiles(transfer, entries), progress.advance)
+            copy(transfer, upload.source_of(entries), agent, _size(entries), progress.advance)
 
-    def _fetch(self, rank: int, folder: Path, entries: list[Entry], progress: Progress) -> None:
-        inbox = copying.Inbox(folder)
-        with contextlib.closing(inbox), Window(self._messenger, progress.advance) as window:
-            for entry in entries:
-                for offset in copying.offsets(entry.size):
-                    chunk = self._ask(rank, m.ReadFile(entry, offset))
-                    size = min(CHUNK_BYTES, entry.size - offset)
-                    window.add({rank: chunk}, size, partial(inbox.write, entry, offset))
+    def _fetch(
+        self, rank: int, transfer: int, folder: Path, entries: list[Entry], progress: ProgressPanel
+    ) -> None:
+        agent = self._agent_of(rank)
+        agent.ask(m.OfferFiles(transfer, entries), progress.advance)
+        with contextlib.closing(FileSink(folder, entries)) as sink:
+            copy(transfer, agent, sink, _size(entries), progress.advance)
 
     def _check_listing(self, rank: int, typed: str, listing: Listing) -> None:
         """A machine may send only what was asked for."""
@@ -209,12 +198,16 @@ class Files:
             self._host.notices.append(f"{who}: {error}")
 
 
+def _size(entries: list[Entry]) -> int:
+    return sum(entry.size for entry in entries)
+
+
 def _summary(verb: str, sent: list[Entry], listed: list[Entry], place: str = "") -> str:
     if not listed:
         return "There were no files to copy."
     if not sent:
         return f"Already up to date: {_name_files(listed)}."
-    size, same = name_size(sum(entry.size for entry in sent)), len(listed) - len(sent)
+    size, same = name_size(_size(sent)), len(listed) - len(sent)
     return f"{verb} {_name_files(sent)} ({size}){place}{f'; {same:,} unchanged' if same else ''}."
 
 

@@ -17,7 +17,7 @@ class _Hand:
     since: float
 
 
-class Dealer:
+class ItemDealer:
     """Every item that is not finished is either waiting, or in one rank's hand."""
 
     def __init__(self, count: int, ranks: Iterable[int]) -> None:

@@ -1,4 +1,4 @@
-"""The ranks ask for items, and hand in results. A large value travels in parts."""
+"""The ranks ask for items, and hand in results. A large value travels as a transfer."""
 
 from msgspec import Struct
 
@@ -8,12 +8,13 @@ from nbdist.protocol.encoding import Job, Request
 FUNCTION = -1  # Travels as the item of this number, when it is the notebook's.
 
 
-class Parcel(Struct, array_like=True):
+class PackedItem(Struct, array_like=True):
     """An item, or its result."""
 
     item: int
     layout: Layout
-    data: bytes  # Empty if it travels in parts.
+    data: bytes  # Empty if it is large.
+    transfer: int  # Then the notebook has it open under this id.
 
 
 class HasName(Request[bool], tag="map.has_name"):
@@ -23,28 +24,21 @@ class HasName(Request[bool], tag="map.has_name"):
 class MapItems(Job[None], tag="map.run"):
     map: int
     name: str  # The function's on the ranks, unless it comes along.
-    function: Parcel | None
+    function: PackedItem | None
 
 
-class Turn(Request[list[Parcel]], tag="map.turn"):
+class Turn(Request[list[PackedItem]], tag="map.turn"):
     """Hands in results, and gives up the rank's other items. Answered with more, or with none."""
 
     map: int
-    results: list[Parcel]
+    results: list[PackedItem]
     seconds: float
     is_last: bool = False
     failed: int | None = None  # The item that raised.
 
 
-class ReadItem(Request[memoryview], tag="map.read_item"):
-    map: int
-    item: int
-    offset: int
+class ExpectResult(Request[None], tag="map.expect_result"):
+    """Opens a sink for a large result, which the rank's next turn hands in."""
 
-
-class WriteResult(Request[None], tag="map.write_result"):
     map: int
-    item: int
-    layout: Layout
-    offset: int
-    data: memoryview
+    result: PackedItem

@@ -9,14 +9,14 @@ from typing import Any
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.roster_events import RankEnded
 from nbdist.cluster.runs import Run, Solo
-from nbdist.cluster.transfer_pacing import Progress
 from nbdist.errors import NbdistError, RemoteError, Stopped
 from nbdist.features.map import messages as m
-from nbdist.features.map.ledger import Ledger
-from nbdist.features.map.parcels import parcel_of
+from nbdist.features.map.items import pack_item
+from nbdist.features.map.state import MapState
 from nbdist.net.switchboard import Caller
 from nbdist.packing.payload import Packed
 from nbdist.ranks import RankSpec, name_ranks, name_with_hosts
+from nbdist.transfer.progress import ProgressPanel
 from nbdist.wording import counted, first_few, format_duration
 
 Function = str | Callable[[Any], Any]
@@ -33,22 +33,22 @@ def install(host: ClusterHost) -> "Maps":
 class Maps:
     def __init__(self, host: ClusterHost) -> None:
         self._host = host
-        self._ledgers: dict[int, Ledger] = {}
-        for form in (m.Turn, m.ReadItem, m.WriteResult):
+        self._states: dict[int, MapState] = {}
+        for form in (m.Turn, m.ExpectResult):
             host.on(form, self._deliver)
         host.listen(RankEnded, self._tell_of_loss)
 
-    def _deliver(self, letter: Any, caller: Caller) -> None:
-        if ledger := self._ledgers.get(letter.map):
-            ledger.post(letter, caller)
-        elif isinstance(letter, m.Turn):
+    def _deliver(self, request: Any, caller: Caller) -> None:
+        if state := self._states.get(request.map):
+            state.post(request, caller)
+        elif isinstance(request, m.Turn):
             caller.reply([])
         else:
             caller.fail("The map has ended.")
 
     def _tell_of_loss(self, loss: RankEnded) -> None:
-        for ledger in list(self._ledgers.values()):
-            ledger.post_loss(loss)
+        for state in list(self._states.values()):
+            state.post_loss(loss)
 
     def map(self, function: Function, items: Iterable[Any], spec: RankSpec) -> list[Any]:
         ranks = self._host.select(spec)
@@ -57,16 +57,17 @@ class Maps:
             raise NbdistError(f"The items are a {type(items).__name__}: give a list of them.")
         if not (listed := list(items)):
             return []
-        ledger = self._ledgers[job.map] = Ledger(self._host, listed, ranks)
-        ledger.function = packed
-        progress = Progress(self._host.screen, f"Mapping {job.name}", "")
+        state = self._states[job.map] = MapState(self._host, listed, ranks)
+        if packed and job.function and not job.function.data:
+            state.open_transfer(None, job.function.transfer, packed)
+        progress = ProgressPanel(self._host.screen, f"Mapping {job.name}", "")
         progress.total, progress.name_total = len(listed), lambda count: counted(count, "item")
         started, shown = time.monotonic(), 0
 
         def attend(run: Run) -> bool:
             nonlocal shown
-            needs_no_more = ledger.attend(run)
-            before, shown = shown, len(ledger.dealer.finished)
+            needs_no_more = state.attend(run)
+            before, shown = shown, len(state.dealer.finished)
             progress.advance(shown - before)
             return needs_no_more
 
@@ -76,19 +77,19 @@ class Maps:
         except (RemoteError, Stopped) as error:
             trouble = error
         finally:
-            del self._ledgers[job.map]
-            ledger.close()
-        progress.finish(self._summary(ledger, time.monotonic() - started))
-        if isinstance(trouble, Stopped) or not ledger.dealer.is_complete:
-            raise _error(trouble, ledger, listed) from None
-        return ledger.results
+            del self._states[job.map]
+            state.close()
+        progress.finish(self._summary(state, time.monotonic() - started))
+        if isinstance(trouble, Stopped) or not state.dealer.is_complete:
+            raise _error(trouble, state, listed) from None
+        return state.results
 
     def _job_for(self, function: Function, ranks: list[int]) -> tuple[m.MapItems, Packed | None]:
         number = secrets.randbits(60)
         if callable(function):
             name = getattr(function, "__name__", type(function).__name__)
             packed = Packed({name: function})
-            return m.MapItems(number, name, parcel_of(m.FUNCTION, packed)), packed
+            return m.MapItems(number, name, pack_item(m.FUNCTION, packed)), packed
         if not isinstance(function, str) or not all(map(str.isidentifier, function.split("."))):
             raise NbdistError(
                 f"{reprlib.repr(function)} is neither a function nor the name of one."
@@ -101,21 +102,21 @@ class Maps:
             )
         return m.MapItems(number, function, None), None
 
-    def _summary(self, ledger: Ledger, seconds: float) -> str:
-        shares = ", ".join(f"rank {rank} took {count:,}" for rank, count in ledger.counts.items())
-        done = counted(len(ledger.dealer.finished), "item")
+    def _summary(self, state: MapState, seconds: float) -> str:
+        shares = ", ".join(f"rank {rank} took {count:,}" for rank, count in state.counts.items())
+        done = counted(len(state.dealer.finished), "item")
         text = f"{done} in {format_duration(seconds)}: {shares}."
-        if ledger.dealer.left_behind and ledger.dealer.is_complete:
-            who = name_with_hosts(ledger.dealer.left_behind, self._host.attendance.host_names)
+        if state.dealer.left_behind and state.dealer.is_complete:
+            who = name_with_hosts(state.dealer.left_behind, self._host.attendance.host_names)
             text += f"\n{who} left, and the others took over."
         return text
 
 
 def _error(
-    trouble: RemoteError | Stopped | None, ledger: Ledger, items: Sequence[Any]
+    trouble: RemoteError | Stopped | None, state: MapState, items: Sequence[Any]
 ) -> BaseException:
     """It names the items at fault, and has the finished results as `results`."""
-    finished = ledger.dealer.finished
+    finished = state.dealer.finished
     missing = [str(item) for item in range(len(items)) if item not in finished]
     kept = f"Kept: {counted(len(finished), 'result')}." if finished else "No item was finished."
     if finished and missing:
@@ -124,7 +125,7 @@ def _error(
     if isinstance(trouble, Stopped):
         error = Stopped(f"{trouble}\n{kept}")
     else:
-        causes = [f"{_name(suspects, items)} {how}" for suspects, how in ledger.failures]
+        causes = [f"{_name(suspects, items)} {how}" for suspects, how in state.failures]
         head = "\n".join([*causes, kept])
         error = NbdistError(head)
         if trouble:
@@ -132,7 +133,7 @@ def _error(
             error = RemoteError(
                 f"{head}\n{trouble}", trouble.ranks, f"RemoteError: {head}\n{drawn}"
             )
-    error.results = ledger.results if finished else None
+    error.results = state.results if finished else None
     return error
 
 

@@ -40,7 +40,7 @@ class Curve(Struct):
     broke_at: float | None = None  # The step of the first value that was not finite.
 
 
-class Logged(Request[None], tag="metrics.logged"):
+class Logged(Request[None], tag="output.logged"):
     """These curves replace the earlier ones. The answer lets the rank send the next."""
 
     cell: int

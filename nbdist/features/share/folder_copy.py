@@ -252,21 +252,21 @@ class Copy:
                     return want.held.size
         return 0
 
-    def read(self, span: m.Span) -> bytes | None:
+    def read(self, version: Version, offset: int, size: int) -> bytes | None:
         try:
-            with self._open(span.version) as file:
-                file.seek(span.offset)
-                data = file.read(span.length)
+            with self._open(version) as file:
+                file.seek(offset)
+                data = file.read(size)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
         except OSError as error:
-            if not os.path.isfile(self.folder / span.version.path):  # Windows is deleting it.
+            if not os.path.isfile(self.folder / version.path):  # Windows is deleting it.
                 return None
             raise NbdistError(
-                f"Cannot read {self.shown(span.version.path)} ({error.strerror}): "
+                f"Cannot read {self.shown(version.path)} ({error.strerror}): "
                 "check its permissions, and that no program holds it open."
             ) from None
-        return data if len(data) == span.length else None
+        return data if len(data) == size else None
 
     def _open(self, version: Version) -> BinaryIO:
         """Only what the share itself has listed, whatever is asked for."""

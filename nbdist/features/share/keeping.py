@@ -4,21 +4,19 @@ import os
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from nbdist.cluster.attendance import Member, MemberId
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.working_folders import works_in
 from nbdist.errors import NbdistError, describe
 from nbdist.features.share import messages as m
-from nbdist.features.share.carrying import Carriage, Desk, Side
 from nbdist.features.share.folder_copy import Copy
 from nbdist.features.share.ledger import ledger_file
-from nbdist.protocol.chunks import CHUNK_BYTES
-from nbdist.protocol.encoding import Request
+from nbdist.features.share.replica import Replica
+from nbdist.features.share.syncing import OneWaySync
 from nbdist.ranks import name_with_hosts
+from nbdist.transfer.channel import BlockingChannel, RequestChannel
 from nbdist.wording import first_few
 
 _PASSES = 4  # Each spreads what the receivers themselves changed in the one before.
@@ -28,11 +26,11 @@ Modules = Mapping[str, tuple[Path, bytes | None]]
 
 
 @dataclass
-class _Stop:
+class _Participant:
     """A copy, for the length of a round."""
 
     who: str
-    side: Side
+    channel: RequestChannel
     state: m.State
     member: Member | None = None  # None for the laptop's.
 
@@ -63,7 +61,7 @@ class Share:
         self.ended = False
         self.without: tuple[str, ...] = ()  # The next round takes it up.
         self._host, self._messenger = host, host.messenger
-        self._desk: Desk | None = None
+        self._replica: Replica | None = None
         self._sites: dict[MemberId, m.Site] = {}
         self._states: dict[MemberId, m.State] = {}
         self._heard: dict[tuple[str, str], int] = {}  # Serials, by source and target.
@@ -71,30 +69,30 @@ class Share:
         self._listed = -1
 
     def site_of(self, member: Member) -> m.Site | None:
-        if self._desk and self._is_laptops(member):
-            return self._desk.copy.site
+        if self._replica and self._is_laptops(member):
+            return self._replica.copy.site
         return self._sites.get(member.id)
 
     def close(self) -> None:
-        if self._desk:
-            self._desk.close()
+        if self._replica:
+            self._replica.close()
 
-    def visit(self, trip: Round) -> None:
+    def visit(self, visit: Round) -> None:
         try:
-            laptop, machines = self._scan(trip)
+            laptop, machines = self._scan(visit)
             for _ in range(_PASSES):
-                trip.has_news = False
-                self._pass(trip, laptop, machines)
-                if not trip.has_news:
+                visit.has_news = False
+                self._pass(visit, laptop, machines)
+                if not visit.has_news:
                     break
-                for stop in machines:
-                    stop.state.serial = sys.maxsize  # Unknown, until its next scan.
+                for participant in machines:
+                    participant.state.serial = sys.maxsize  # Unknown, until its next scan.
             self._take_stock()
         except (NbdistError, OSError) as error:
-            trip.failures[None] = describe(error)
+            visit.failures[None] = describe(error)
         finally:
-            if self._desk:
-                self._desk.receiver.close()
+            if self._replica:
+                self._replica.receiver.close()
 
     def _is_laptops(self, member: Member) -> bool:
         first = self._host.folder
@@ -104,15 +102,15 @@ class Share:
         if self.ended or self._host.closed:
             raise NbdistError("The share has ended.")
 
-    def _open(self) -> Desk:
-        if self._desk is None or self._desk.copy.site.without != self.without:
+    def _open(self) -> Replica:
+        if self._replica is None or self._replica.copy.site.without != self.without:
             self.close()
             site = m.Site(self.name, str(self.folder), str(ledger_file(self.folder)), self.without)
-            self._desk, desk = None, Desk(Copy(site), self._pulse, guarded=True)
-            desk.copy.open(self._pulse, laptop=True, trusted=True)
-            desk.receiver.sweep()
-            self._desk = desk
-        return self._desk
+            self._replica, replica = None, Replica(Copy(site), self._pulse, guarded=True)
+            replica.copy.open(self._pulse, laptop=True, trusted=True)
+            replica.receiver.sweep()
+            self._replica = replica
+        return self._replica
 
     def _open_on(self, member: Member, laptop: Copy) -> bool:
         """Whether it had to."""
@@ -124,25 +122,27 @@ class Share:
         self._sites[member.id] = self._messenger.ask_agent(member, request)
         return True
 
-    def _scan(self, trip: Round) -> tuple[_Stop, list[_Stop]]:
-        desk, scans, stops = self._open(), {}, []
-        members = [it for it in trip.machines if not self._is_laptops(it)]
+    def _scan(self, visit: Round) -> tuple[_Participant, list[_Participant]]:
+        replica, scans, participants = self._open(), {}, []
+        members = [it for it in visit.machines if not self._is_laptops(it)]
         for member in members:
             try:
-                opened = self._open_on(member, desk.copy)
+                opened = self._open_on(member, replica.copy)
             except NbdistError as error:
-                trip.failures[member.id] = str(error)
+                visit.failures[member.id] = str(error)
                 continue
-            if opened or member.id in trip.scanned or member.id not in self._states:
-                request = m.Scan(self.name, amid_writes=member.id not in trip.updated)
+            if opened or member.id in visit.scanned or member.id not in self._states:
+                request = m.Scan(self.name, amid_writes=member.id not in visit.updated)
                 scans[member.id] = self._messenger.call_agent(member, request)
-        own = [it.id for it in trip.machines if self._is_laptops(it)]
-        if None in trip.scanned or any(it in trip.scanned and it in trip.updated for it in own):
-            state = desk(m.Scan(self.name, amid_writes=any(it not in trip.updated for it in own)))
+        own = [it.id for it in visit.machines if self._is_laptops(it)]
+        if None in visit.scanned or any(it in visit.scanned and it in visit.updated for it in own):
+            state = replica(
+                m.Scan(self.name, amid_writes=any(it not in visit.updated for it in own))
+            )
         else:  # Whatever arrives is checked against the disk all the same.
-            state = m.State(desk.copy.ledger.copy, desk.copy.ledger.serial, self.files, [])
-        laptop = _Stop("the laptop", desk, state)
-        trip.notes += laptop.state.notes
+            state = m.State(replica.copy.ledger.copy, replica.copy.ledger.serial, self.files, [])
+        laptop = _Participant("the laptop", BlockingChannel(replica), state)
+        visit.notes += laptop.state.notes
         for member in members:
             try:
                 if scan := scans.get(member.id):
@@ -150,56 +150,59 @@ class Share:
                         {member.ranks[0]: scan}
                     ).values()
             except NbdistError as error:
-                trip.failures[member.id] = str(error)
-            if member.id not in trip.failures:
+                visit.failures[member.id] = str(error)
+            if member.id not in visit.failures:
                 who = name_with_hosts(member.ranks, dict.fromkeys(member.ranks, member.host.name))
                 state = self._states[member.id]
-                trip.notes += [f"{who}: {note}" for note in state.notes]
+                visit.notes += [f"{who}: {note}" for note in state.notes]
                 state.notes = []
-                stops.append(_Stop(who, partial(self._ask, member), state, member))
-        return laptop, stops
+                participants.append(
+                    _Participant(who, self._messenger.to_agent(member), state, member)
+                )
+        return laptop, participants
 
-    def _ask(self, member: Member, request: Request[Any]) -> Any:
-        self._pulse()
-        return self._messenger.ask_agent(member, request)
-
-    def _pass(self, trip: Round, laptop: _Stop, machines: list[_Stop]) -> None:
+    def _pass(self, visit: Round, laptop: _Participant, machines: list[_Participant]) -> None:
         for machine in machines:
-            trip.fetched += self._carry(trip, machine, laptop)
+            visit.fetched += self._sync(visit, machine, laptop)
         laptop.state.serial = self._open().copy.ledger.serial
         for machine in machines:
-            if machine.member and machine.member.id in trip.updated:
-                trip.sent += self._carry(trip, laptop, machine)
+            if machine.member and machine.member.id in visit.updated:
+                visit.sent += self._sync(visit, laptop, machine)
                 # What the laptop may not or cannot hold goes straight from one machine to another.
-                is_lacking = self._withheld or trip.laptop_lags
+                is_lacking = self._withheld or visit.laptop_lags
                 if is_lacking and not works_in(machine.member, self._host.folder):
                     for other in machines:
-                        self._carry(trip, other, machine)
+                        self._sync(visit, other, machine)
 
-    def _carry(self, trip: Round, source: _Stop, target: _Stop) -> int:
+    def _sync(self, visit: Round, source: _Participant, target: _Participant) -> int:
         pair = source.state.copy, target.state.copy
         members = [it.member.id for it in (target, source) if it.member]
         since = self._heard.get(pair, 0)
-        if source is target or since >= source.state.serial or trip.failures.keys() & members:
+        if source is target or since >= source.state.serial or visit.failures.keys() & members:
             return 0
-        carriage = Carriage(self.name, source.side, target.side, CHUNK_BYTES, trip.on_progress)
+
+        def on_progress(done: int, total: int) -> None:
+            self._pulse()
+            visit.on_progress(done, total)
+
+        sync = OneWaySync(self.name, source.channel, target.channel, on_progress=on_progress)
         try:
-            self._heard[pair] = carriage.carry(since)
+            self._heard[pair] = sync.run(since)
         except NbdistError as error:
-            trip.failures[members[0]] = str(error)
-        trip.has_news |= carriage.has_news
-        trip.laptop_lags |= target.member is None and bool(carriage.problems or carriage.waits)
-        trip.notes += [f"On {target.who}: {note}" for note in carriage.notes]
-        trip.problems += [f"On {target.who}: {it}" for it in list(carriage.problems.values())[:3]]
-        files = [it for it in carriage.refused if it not in self._withheld and it[-1] != "/"]
-        self._withheld.update(carriage.refused)
+            visit.failures[members[0]] = str(error)
+        visit.has_news |= sync.has_news
+        visit.laptop_lags |= target.member is None and bool(sync.problems or sync.waits)
+        visit.notes += [f"On {target.who}: {note}" for note in sync.notes]
+        visit.problems += [f"On {target.who}: {it}" for it in list(sync.problems.values())[:3]]
+        files = [it for it in sync.refused if it not in self._withheld and it[-1] != "/"]
+        self._withheld.update(sync.refused)
         if files:
             shown = first_few(list(map(self._open().copy.shown, files)))
-            trip.notes.append(
+            visit.notes.append(
                 f"{source.who} changed {shown}, but a share changes no module, notebook or hidden "
                 "file on the laptop. %dist_download fetches one."
             )
-        return carriage.changed
+        return sync.changed
 
     def _take_stock(self) -> None:
         copy = self._open().copy

@@ -34,10 +34,14 @@ class Want(Struct, array_like=True):
 
 
 class Span(Struct, array_like=True):
+    """The part of a file that travels."""
+
     version: Version
     start: int  # The receiver has what comes before.
-    offset: int
-    length: int
+
+    @property
+    def size(self) -> int:
+        return self.version.size - self.start
 
 
 class Receipt(Struct):
@@ -92,19 +96,27 @@ class MatchBeginnings(Request[list[int]], tag="share.match"):
     wants: list[Want]
 
 
-class Read(Request[list[bytes | None]], tag="share.read"):
-    """None stands for a file that has shrunk or gone."""
+class OfferSpans(Request[None], tag="share.offer"):
+    """Opens a source."""
 
     share: str
+    transfer: int
     spans: list[Span]
 
 
-class Write(Request[Receipt], tag="share.write"):
-    """A file's spans come in order, and its last puts it in place."""
+class ExpectSpans(Request[None], tag="share.expect"):
+    """Opens a sink, which puts each file in place as soon as it is whole."""
 
     share: str
+    transfer: int
     spans: list[Span]
-    data: list[bytes | None]
+
+
+class GetReceipt(Request[Receipt], tag="share.receipt"):
+    """What came of the files that the sink has taken."""
+
+    share: str
+    transfer: int
 
 
 class Shares(Message, tag="share.shares"):
@@ -116,4 +128,5 @@ class Shares(Message, tag="share.shares"):
     cell: str  # The same for all ranks of the cell, and for no other cell.
 
 
-CopyRequest = Scan | ListChanges | ReadClock | Consider | MatchBeginnings | Read | Write
+SourceRequest = ListChanges | ReadClock | MatchBeginnings | OfferSpans
+CopyRequest = SourceRequest | Scan | Consider | ExpectSpans | GetReceipt

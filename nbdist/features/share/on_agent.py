@@ -8,17 +8,19 @@ from nbdist.agent.agent_host import AgentHost
 from nbdist.disk.paths import placed_name
 from nbdist.errors import NbdistError
 from nbdist.features.share import messages as m
-from nbdist.features.share.carrying import Desk
 from nbdist.features.share.folder_copy import Copy
 from nbdist.features.share.ledger import ledger_file
+from nbdist.features.share.replica import Replica
+from nbdist.transfer.table import Executor
 
 
 def install(host: AgentHost) -> None:
-    desks, aside = _Desks(host.folder), host.own_thread("share")
-    host.serve(m.Open, desks.open, aside)
-    host.serve(m.Close, lambda it: desks.close(it.share), aside)
+    aside = host.own_thread("share")
+    replicas = _Replicas(host, aside)
+    host.serve(m.Open, replicas.open, aside)
+    host.serve(m.Close, lambda it: replicas.close(it.share), aside)
     for form in get_args(m.CopyRequest):
-        host.serve(form, desks.answer, aside)
+        host.serve(form, replicas.answer, aside)
 
 
 def check_fit_to_share(folder: Path) -> None:
@@ -32,10 +34,10 @@ def check_fit_to_share(folder: Path) -> None:
         )
 
 
-class _Desks:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._desks: dict[str, Desk] = {}
+class _Replicas:
+    def __init__(self, host: AgentHost, aside: Executor) -> None:
+        self._folder, self._transfers, self._aside = host.folder, host.transfers, aside
+        self._replicas: dict[str, Replica] = {}
 
     def open(self, request: m.Open) -> m.Site:
         # A link here may lead to a larger drive, as only this machine's owner can have made it.
@@ -47,22 +49,24 @@ class _Desks:
                 f"The ranks on the laptop would keep their copy in {folder}, which holds other "
                 "files of yours: choose another name with --as."
             )
-        earlier = self._desks.get(request.share)
+        earlier = self._replicas.get(request.share)
         trusted = (
             request.resumed and earlier is not None and earlier.copy.site.ledger == str(ledger)
         )
         self.close(request.share)
         site = m.Site(request.share, str(folder), str(ledger), request.without)
-        desk = self._desks[request.share] = Desk(Copy(site), lambda: None, guarded=False)
-        desk.copy.open(lambda: None, laptop=False, trusted=trusted)
-        desk.receiver.sweep()
+        replica = self._replicas[request.share] = Replica(
+            Copy(site), lambda: None, guarded=False, transfers=self._transfers, executor=self._aside
+        )
+        replica.copy.open(lambda: None, laptop=False, trusted=trusted)
+        replica.receiver.sweep()
         return site
 
     def close(self, share: str) -> None:
-        if desk := self._desks.pop(share, None):
-            desk.close()
+        if replica := self._replicas.pop(share, None):
+            replica.close()
 
     def answer(self, request: m.CopyRequest) -> object:
-        if request.share not in self._desks:
+        if request.share not in self._replicas:
             raise NbdistError(f"{request.share} is not shared here: run %dist_share again.")
-        return self._desks[request.share](request)
+        return self._replicas[request.share](request)

@@ -11,7 +11,6 @@ from queue import Empty, SimpleQueue
 from nbdist.cluster.attendance import Member, MemberId
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.roster_events import Admit
-from nbdist.cluster.transfer_pacing import Progress
 from nbdist.cluster.working_folders import by_working_folder, works_in
 from nbdist.disk import paths
 from nbdist.errors import NbdistError, Stopped, describe
@@ -19,6 +18,7 @@ from nbdist.features.share import messages as m
 from nbdist.features.share.keeping import Modules, Round, Share
 from nbdist.features.share.remembering import RememberedShares
 from nbdist.net.switchboard import result_of
+from nbdist.transfer.progress import ProgressPanel
 from nbdist.wording import counted
 
 _BUSY_SECONDS = 1
@@ -256,7 +256,7 @@ class Sharing:
             progress.advance(done - shown)
             shown = done
 
-        with Progress(self._host.screen, "Sharing files", if_stopped) as progress:
+        with ProgressPanel(self._host.screen, "Sharing files", if_stopped) as progress:
             self._tasks.put(task)
             rounds = result_of(answer, show)
         progress.finish_if_shown("")
@@ -264,10 +264,10 @@ class Sharing:
 
     def _report(self, rounds: Mapping[str, Round], needed: Collection[MemberId] = ()) -> None:
         self._host.say_notices()
-        for name, trip in rounds.items():
-            for line in dict.fromkeys(trip.problems):
+        for name, visit in rounds.items():
+            for line in dict.fromkeys(visit.problems):
                 self._host.screen.say(line)
-            for member, failure in trip.failures.items():
+            for member, failure in visit.failures.items():
                 text = f"The shared folder {name} is not in step. {failure}"
                 if needed and (member is None or member in needed):
                     raise NbdistError(f"{text} Nothing ran: `%dist_share {name} --stop` ends it.")
@@ -351,7 +351,7 @@ class Sharing:
         """Fetches only: a running cell's files and modules are left as they are."""
         try:
             rounds = self._visit({it.id for it in self._host.attendance.machines}, (), update=False)
-            problems = {line for trip in rounds.values() for line in trip.problems}
+            problems = {line for visit in rounds.values() for line in visit.problems}
         except Exception as error:
             problems = {f"The shared folders could not be fetched: {describe(error)}"}
         self._host.notices.extend(problems - self._said)
@@ -372,10 +372,10 @@ class Sharing:
                 updated.add(speaker.id)
         for name, share in self._shares.items():
             self._progress = 0, 0
-            trip = rounds[name] = Round(machines, with_news, updated, self._note_progress)
-            share.visit(trip)
-            self._host.notices.extend(trip.notes)
-        if update and not any(trip.failures for trip in rounds.values()):
+            visit = rounds[name] = Round(machines, with_news, updated, self._note_progress)
+            share.visit(visit)
+            self._host.notices.extend(visit.notes)
+        if update and not any(visit.failures for visit in rounds.values()):
             with self._lock:
                 self._written -= {it.id for members in folders for it in members} - busy
         return rounds

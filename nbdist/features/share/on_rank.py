@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from nbdist.features.share import messages as m
 from nbdist.features.share.auditing import Auditor
-from nbdist.features.share.carrying import Desk
 from nbdist.features.share.folder_copy import Copy
-from nbdist.features.share.meeting import Heard, Meeting
+from nbdist.features.share.group_sync import GroupSync, Heard
+from nbdist.features.share.replica import Replica
 from nbdist.rank.rank_host import RankHost
 
 
@@ -23,7 +23,7 @@ def install(host: RankHost) -> None:
     shares = _Shares(host)
     host.on(m.Shares, lambda it, _: shares.adopt(it))
 
-    def meet_after(name: str, group_at: int, callers: str = "") -> None:
+    def sync_after(name: str, group_at: int, callers: str = "") -> None:
         original: Callable[..., Any] = getattr(dist, name)
 
         @functools.wraps(original)
@@ -31,19 +31,19 @@ def install(host: RankHost) -> None:
             result = original(*arguments, **options)
             if shares.active and sys._getframe(1).f_globals.get("__name__", "").startswith(callers):
                 if result and not callers:
-                    result.wait()  # Ranks may wait in any order, so the meeting cannot be put off.
+                    result.wait()  # Ranks may wait in any order, so the sync cannot be put off.
                 positional = arguments[group_at] if len(arguments) > group_at else None
-                shares.meet(options.get("group", positional))
+                shares.sync(options.get("group", positional))
             return result
 
         for module in (dist, dist.distributed_c10d):
             host.patches.set(module, name, call)
 
     # Here rather than in the guarded group, so that torch's own groups keep the promise too.
-    meet_after("barrier", 0)
-    meet_after("monitored_barrier", 0)
+    sync_after("barrier", 0)
+    sync_after("monitored_barrier", 0)
     # A distributed checkpoint ends in no barrier: its coordinator writes, and then broadcasts.
-    meet_after("broadcast_object_list", 2, callers="torch.distributed.checkpoint")
+    sync_after("broadcast_object_list", 2, callers="torch.distributed.checkpoint")
     if sys.platform == "win32":
         for name in "rename", "replace", "rmdir":
             host.patches.set(os, name, shares.undisturbed(getattr(os, name)))
@@ -88,7 +88,7 @@ class _Shares:
 
         return call
 
-    def meet(self, group: dist.ProcessGroup | None) -> None:
+    def sync(self, group: dist.ProcessGroup | None) -> None:
         if dist.get_world_size(group) < 2:  # Or this rank is not in the group.
             return
         ranks, me = dist.get_process_group_ranks(group or dist.group.WORLD), dist.get_rank()
@@ -96,6 +96,8 @@ class _Shares:
         if len(speakers) > 1:
             device = self._host.device if dist.get_backend(group) == "nccl" else torch.device("cpu")
             copies = self._copies.values() if me in speakers.values() else ()
-            desks = [(Desk(copy, lambda: None, self._on_laptop), heard) for copy, heard in copies]
+            replicas = [
+                (Replica(copy, lambda: None, self._on_laptop), heard) for copy, heard in copies
+            ]
             with self._auditor.paused():
-                Meeting(group, device, desks, f"rank {me} ({socket.gethostname()})").hold()
+                GroupSync(group, device, replicas, f"rank {me} ({socket.gethostname()})").run()

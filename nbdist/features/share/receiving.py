@@ -1,16 +1,15 @@
 """Doing to a copy's files what the rule says, so that each is whole and none is lost."""
 
 import contextlib
-import hashlib
 import itertools
 import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from nbdist.disk.copying import PARTIAL_SUFFIX, Pulse, chunk_at, offsets
+from nbdist.disk.copying import PARTIAL_SUFFIX, Draft, Pulse, chunks_of
 from nbdist.disk.leaving_out import is_clutter, is_environment
 from nbdist.disk.paths import portable
 from nbdist.errors import NbdistError
@@ -29,37 +28,22 @@ _WORTH_COPYING_BYTES = 2**16  # From a file here with the same content, as after
 _ABANDONED_SECONDS = 3600
 
 
-class _Draft:
+class _VersionDraft(Draft):
     """A file, or the new end of one, on its way in."""
 
     def __init__(self, folder: Path, version: Version, start: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if shutil.disk_usage(folder).free < version.size - start:
             raise OSError(0, "The disk is full")
-        self.version, self.start, self.end = version, start, start
         # Not beside its target: libraries take a checkpoint's folder for the checkpoint.
-        self.place = folder / f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}"
-        self.file, self.digest = self.place.open("xb"), hashlib.sha256()
+        super().__init__(folder / f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
+        self.version, self.start = version, start
         self.beginning = b""  # The digest of what comes before `start`.
 
-    def add(self, data: bytes | memoryview) -> None:
-        self.file.write(data)
-        self.digest.update(data)
-        self.end += len(data)
-
-    def seal(self) -> bool:
+    def is_sound(self) -> bool:
         """False if the sender's file changed meanwhile. Its next scan tells of that."""
-        if self.end - self.start > _WORTH_COPYING_BYTES:  # Too slow for each of many small files.
-            self.file.flush()
-            os.fsync(self.file.fileno())
-        self.file.close()
-        return self.digest.digest() == self.version.digest
-
-    def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            self.file.close()
-        with contextlib.suppress(OSError):
-            self.place.unlink()
+        # Flushing is too slow for each of many small files.
+        return self.seal(self.version.digest or b"", flush=self.size > _WORTH_COPYING_BYTES)
 
 
 class Receiver:
@@ -68,9 +52,13 @@ class Receiver:
     def __init__(self, copy: Copy, pulse: Pulse, guarded: bool) -> None:
         self._copy, self._ledger, self._folder = copy, copy.ledger, copy.folder
         self._pulse, self._guarded = pulse, guarded
-        self._draft: _Draft | None = None
+        self._draft: _VersionDraft | None = None
         self._receipt = m.Receipt()
         self._deleter = Deleter(copy, pulse, guarded, self._receipt)
+
+    @property
+    def is_amid_file(self) -> bool:
+        return self._draft is not None
 
     def close(self) -> None:
         if self._draft:
@@ -85,7 +73,7 @@ class Receiver:
                     place.unlink()
 
     def consider(self, versions: list[Version]) -> m.Receipt:
-        with self._turn():
+        with self._turn(m.Receipt()):
             twins = {
                 it.version.digest: it
                 for it in self._ledger.holdings.values()
@@ -99,16 +87,16 @@ class Receiver:
                 self._deleter.remove_left_over_folders()
         return self._receipt
 
-    def write(self, spans: list[m.Span], pieces: list[bytes | None]) -> m.Receipt:
-        with self._turn():
-            for span, data in zip(spans, pieces, strict=True):
+    def write(self, pieces: Iterable[tuple[m.Span, int, memoryview]], receipt: m.Receipt) -> None:
+        """Each piece comes with its offset in its span."""
+        with self._turn(receipt):
+            for span, offset, data in pieces:
                 with self._attempt(span.version):
-                    self._write(span, data)
-        return self._receipt
+                    self._write(span, offset, data)
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        copy, self._receipt = self._copy, m.Receipt()
+    def _turn(self, receipt: m.Receipt) -> Iterator[None]:
+        copy, self._receipt = self._copy, receipt
         self._deleter = Deleter(copy, self._pulse, self._guarded, self._receipt)
         with copy.turn(self._pulse):
             copy.check_drive()
@@ -150,43 +138,41 @@ class Receiver:
             self._deleter.check_closed(held.path)
         if twin and not shorter:
             self.close()
-            draft = self._draft = _Draft(self._folder, version, 0)
+            draft = self._draft = _VersionDraft(self._folder, version, 0)
             with contextlib.suppress(FileNotFoundError):
                 for data in self._chunks(twin.path, version.size):
                     draft.add(data)
-            arrived = draft.seal() and self._settle(version, draft)
+            arrived = draft.is_sound() and self._settle(version, draft)
             self.close()
             if arrived:
                 return
         start = held.version if held and shorter and held.version.size else None
         self._receipt.wants.append(m.Want(version, start))
 
-    def _chunks(self, path: str, size: int) -> Iterator[memoryview]:
+    def _chunks(self, path: str, size: int) -> Iterator[bytes]:
         with self._copy.open_files.read(self._folder / path) as file:
-            for offset in offsets(size):
-                self._pulse()
-                yield chunk_at(file, offset, size)
+            yield from chunks_of(file, size, self._pulse)
 
-    def _write(self, span: m.Span, data: bytes | None) -> None:
+    def _write(self, span: m.Span, offset: int, data: memoryview) -> None:
         version = span.version
-        if span.offset == span.start:
+        if offset == 0:
             self.close()
-            self._draft = _Draft(self._folder, version, span.start)
+            self._draft = _VersionDraft(self._folder, version, span.start)
             if span.start and (held := self._ledger.holdings.get(key_of(version.path))):
                 for chunk in self._chunks(held.path, span.start):
                     self._draft.digest.update(chunk)
                 self._draft.beginning = self._draft.digest.digest()
         draft = self._draft
-        if data is None or draft is None or (draft.version, draft.end) != (version, span.offset):
+        if draft is None or (draft.version, draft.size) != (version, offset):
             self.close()
             return
         draft.add(data)
-        if draft.end >= version.size:
-            if draft.seal() and not self._settle(version, draft):
+        if draft.size == span.size:
+            if draft.is_sound() and not self._settle(version, draft):
                 raise OSError(0, "It changed here meanwhile")
             self.close()
 
-    def _settle(self, theirs: Version, draft: _Draft | None = None) -> bool:
+    def _settle(self, theirs: Version, draft: _VersionDraft | None = None) -> bool:
         """False if that takes data which `draft` does not have."""
         held = self._ledger.holdings.get(key_of(theirs.path))
         if not rule_on(held.version if held else None, theirs) or not self._has_place_for(theirs):
@@ -276,7 +262,7 @@ class Receiver:
                 Holding(it.version, to + it.path.removeprefix(folder), it.stamp, it.own)
             )
 
-    def _install(self, held: Holding | None, ruling: Ruling, draft: _Draft) -> bool:
+    def _install(self, held: Holding | None, ruling: Ruling, draft: _VersionDraft) -> bool:
         version, old = ruling.version, held if held and held.stamp else None
         if draft.start and (old is None or old.version.digest != draft.beginning):
             return False
@@ -300,7 +286,9 @@ class Receiver:
         is_plain = old.path == path and not place.is_symlink() and not companions_of(place)
         return is_plain and place.stat().st_nlink == 1
 
-    def _replace(self, old: Holding | None, ruling: Ruling, draft: _Draft, target: Path) -> None:
+    def _replace(
+        self, old: Holding | None, ruling: Ruling, draft: _VersionDraft, target: Path
+    ) -> None:
         version = ruling.version
         if old:
             self._deleter.check_closed(old.path)
@@ -310,8 +298,7 @@ class Receiver:
             with open(draft.place, "ab") as file:
                 file.write(end)
         if version.executable and not self._guarded:
-            mode = draft.place.stat().st_mode
-            draft.place.chmod(mode | (mode & 0o444) >> 2)
+            draft.make_executable()
         os.utime(draft.place, ns=(version.modified, version.modified))
         if old and ruling.keep_both and not draft.start:
             self._set_aside(old)
@@ -339,7 +326,7 @@ class Receiver:
         )
 
 
-def _extend(target: Path, draft: _Draft) -> None:
+def _extend(target: Path, draft: _VersionDraft) -> None:
     """In place, since TensorBoard and `tail -f` keep reading the file that they opened."""
     before = target.stat()
     try:

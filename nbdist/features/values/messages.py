@@ -1,19 +1,13 @@
 """From the notebook to a rank."""
 
 from nbdist.packing.layout import Layout
-from nbdist.protocol.encoding import Message, Request
+from nbdist.protocol.encoding import Request
 
 
 class ExpectValue(Request[None], tag="values.expect"):
     transfer: int
     layout: Layout
     copies: int  # How many of this machine's ranks receive as much.
-
-
-class WriteValue(Request[None], tag="values.write"):
-    transfer: int
-    offset: int
-    data: memoryview
 
 
 class UnpackValue(Request[None], tag="values.unpack"):
@@ -29,12 +23,3 @@ class AssignValue(Request[None], tag="values.assign"):
 class PackValue(Request[Layout], tag="values.pack"):
     transfer: int
     name: str
-
-
-class ReadValue(Request[memoryview], tag="values.read"):
-    transfer: int
-    offset: int
-
-
-class DropValue(Message, tag="values.drop"):
-    transfer: int | None  # None drops all that an earlier notebook left.

@@ -2,29 +2,19 @@
 
 import contextlib
 import keyword
-import secrets
 from collections.abc import Iterator, Mapping
-from functools import partial
+from concurrent.futures import Future
 from typing import Any
 
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.messenger import Messenger
-from nbdist.cluster.roster_events import Admit
-from nbdist.cluster.transfer_pacing import Progress, Window
 from nbdist.errors import NbdistError
 from nbdist.features.values import messages as m
 from nbdist.packing.payload import Arriving, Packed, check_room
-from nbdist.protocol.chunks import CHUNK_BYTES
 from nbdist.ranks import RankSpec, name_ranks
+from nbdist.transfer.copying import copy, new_transfer
+from nbdist.transfer.progress import ProgressPanel
 from nbdist.wording import name_size
-
-
-def install(host: ClusterHost) -> None:
-    def drop_leftovers(admitted: Admit) -> None:
-        if admitted.member.hello.held:  # An earlier notebook may have ended in mid-transfer.
-            host.messenger.send(admitted.member.ranks, m.DropValue(None))
-
-    host.listen(Admit, drop_leftovers)
 
 
 def push(host: ClusterHost, values: Mapping[str, Any], spec: RankSpec, scatter: bool) -> None:
@@ -34,7 +24,7 @@ def push(host: ClusterHost, values: Mapping[str, Any], spec: RankSpec, scatter: 
         if not _is_name(name):
             raise NbdistError(f"{name!r} cannot be a variable's name: use one like `batch`.")
     messenger, ranks, names = host.messenger, host.select(spec), ", ".join(values)
-    progress = Progress(host.screen, f"Pushing {names}", "The ranks keep what they had.")
+    progress = ProgressPanel(host.screen, f"Pushing {names}", "The ranks keep what they had.")
     same_disk = set(ranks).issubset(host.attendance.local_ranks)
     with progress, _transfer(messenger, ranks) as transfer:
         if scatter:
@@ -45,10 +35,17 @@ def push(host: ClusterHost, values: Mapping[str, Any], spec: RankSpec, scatter: 
         else:
             shares = [(ranks, Packed(values, same_disk))]
         progress.total = sum(packed.layout.size for _, packed in shares)
-        with Window(messenger, progress.advance) as window:
-            for receivers, packed in shares:
-                _send(host, window, transfer, receivers, packed)
-            window.add(messenger.call(ranks, m.UnpackValue(transfer)))
+        expected: dict[int, Future[None]] = {}
+        for receivers, packed in shares:
+            for member in host.attendance.machines:
+                if there := [rank for rank in member.ranks if rank in receivers]:
+                    request = m.ExpectValue(transfer, packed.layout, len(there))
+                    expected |= messenger.call(there, request)
+        messenger.gather(expected)
+        for receivers, packed in shares:
+            sink = messenger.to_ranks(receivers)
+            copy(transfer, packed, sink, packed.layout.size, progress.advance)
+        messenger.gather(messenger.call(ranks, m.UnpackValue(transfer)), pulse=progress.advance)
         progress.if_stopped = f"{names} had already arrived."
         messenger.gather(messenger.call(ranks, m.AssignValue(transfer)))
     verb = "Scattered" if scatter else "Pushed"
@@ -63,7 +60,7 @@ def pull(host: ClusterHost, name: str, spec: RankSpec) -> Any:
         )
     messenger, ranks = host.messenger, host.select(spec)
     what = f"{name} from {name_ranks(ranks)}"
-    progress = Progress(host.screen, f"Pulling {what}", "The notebook keeps what it had.")
+    progress = ProgressPanel(host.screen, f"Pulling {what}", "The notebook keeps what it had.")
     with progress, _transfer(messenger, ranks) as transfer:
         layouts = messenger.gather(messenger.call(ranks, m.PackValue(transfer, name)))
         progress.total = sum(layout.size for layout in layouts.values())
@@ -74,11 +71,7 @@ def pull(host: ClusterHost, name: str, spec: RankSpec) -> Any:
             source = f"{name} from rank {rank} ({host.attendance.host_names[rank]})"
             with _in_notebook(source):
                 arriving = Arriving(layout)
-            with Window(messenger, progress.advance) as window:
-                for offset in range(0, total := layout.size, CHUNK_BYTES):
-                    chunk = messenger.call([rank], m.ReadValue(transfer, offset))
-                    size = min(CHUNK_BYTES, total - offset)
-                    window.add(chunk, size, partial(arriving.write, offset))
+            copy(transfer, messenger.to_ranks([rank]), arriving, layout.size, progress.advance)
             with _in_notebook(source):
                 values.append(arriving.unpack()[name])
     form = ", as a list" if len(ranks) > 1 else ""
@@ -86,26 +79,10 @@ def pull(host: ClusterHost, name: str, spec: RankSpec) -> Any:
     return values if len(ranks) > 1 else values[0]
 
 
-def _send(
-    host: ClusterHost, window: Window, transfer: int, ranks: list[int], packed: Packed
-) -> None:
-    messenger = host.messenger
-    for member in host.attendance.machines:
-        if there := [rank for rank in member.ranks if rank in ranks]:
-            window.add(messenger.call(there, m.ExpectValue(transfer, packed.layout, len(there))))
-    for offset in range(0, packed.layout.size, CHUNK_BYTES):
-        data = packed.read(offset)
-        window.add(messenger.call(ranks, m.WriteValue(transfer, offset, data)), len(data))
-
-
 @contextlib.contextmanager
 def _transfer(messenger: Messenger, ranks: list[int]) -> Iterator[int]:
-    transfer = secrets.randbits(60)
-    try:
-        with messenger.passing_stop_to(ranks):
-            yield transfer
-    finally:
-        messenger.send(ranks, m.DropValue(transfer))
+    with new_transfer(messenger.to_ranks(ranks)) as transfer, messenger.passing_stop_to(ranks):
+        yield transfer
 
 
 @contextlib.contextmanager

@@ -3,54 +3,51 @@
 Chunks move on the listener's thread. Only the main thread touches variables.
 """
 
-from typing import Any, TypeVar
+from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.errors import NbdistError
 from nbdist.features.values import messages as m
+from nbdist.net.switchboard import Caller
 from nbdist.packing.layout import Layout
 from nbdist.packing.payload import Arriving, Packed
 from nbdist.protocol.messages import HoldsVariables
-from nbdist.rank.main_thread import Step
 from nbdist.rank.rank_host import RankHost
-
-T = TypeVar("T")
 
 
 def install(host: RankHost) -> None:
     _Values(host)
 
 
+class _Push(Arriving):
+    variables: dict[str, Any]  # Once they are unpacked.
+
+
 class _Values:
     def __init__(self, host: RankHost) -> None:
-        self._host, self._namespace = host, host.namespace
-        self._transfers: dict[int, Arriving | Packed | dict[str, Any]] = {}
+        self._host, self._namespace, self._transfers = host, host.namespace, host.transfers
         host.serve(m.ExpectValue, self._expect)
-        host.serve(m.WriteValue, self._write)
         host.errands.serve(m.UnpackValue, "the unpickling of a push", self._unpack)
-        host.serve(m.AssignValue, self._assign, host.on_main)
+        host.on(m.AssignValue, self._assign)
         host.errands.serve(m.PackValue, "the pickling of a pull", self._pack)
-        host.serve(m.ReadValue, lambda it: self._at(it.transfer, Packed).read(it.offset))
-        host.on(m.DropValue, lambda it, _: host.on_main(self._dropper(it.transfer)))
-
-    def _at(self, transfer: int, stage: type[T]) -> T:
-        if not isinstance(found := self._transfers.get(transfer), stage):
-            raise NbdistError("it was restarted during the transfer: run that again.")
-        return found
 
     def _expect(self, request: m.ExpectValue) -> None:
-        self._transfers[request.transfer] = Arriving(request.layout, request.copies)
-
-    def _write(self, chunk: m.WriteValue) -> None:
-        self._at(chunk.transfer, Arriving).write(chunk.offset, chunk.data)
+        self._transfers.open(request.transfer, _Push(request.layout, request.copies))
 
     def _unpack(self, request: m.UnpackValue) -> None:
-        self._transfers[request.transfer] = self._at(request.transfer, Arriving).unpack()
+        push = self._transfers.get(request.transfer, _Push)
+        push.variables = push.unpack()
 
-    def _assign(self, request: m.AssignValue) -> None:
-        self._namespace.update(self._at(request.transfer, dict))
-        self._host.send(HoldsVariables())
+    def _assign(self, request: m.AssignValue, caller: Caller) -> None:
+        # Taken now, as Stop may drop the transfer before the main thread is free.
+        variables = self._transfers.get(request.transfer, _Push).variables
+
+        def assign() -> None:
+            self._namespace.update(variables)
+            self._host.send(HoldsVariables())
+
+        self._host.on_main(lambda: caller.answer(assign))
 
     def _pack(self, request: m.PackValue) -> Layout:
         name, *attributes = request.name.split(".")
@@ -64,15 +61,5 @@ class _Values:
             value = getattr(value, attribute)
         if isinstance(value, DistributedDataParallel):  # The wrapper cannot leave its group.
             value = value.module
-        packed = self._transfers[request.transfer] = Packed({request.name: value})
+        self._transfers.open(request.transfer, packed := Packed({request.name: value}))
         return packed.layout
-
-    def _dropper(self, transfer: int | None) -> Step:
-        # Chosen now, but done in turn: the main thread may still be working on the transfer.
-        ended = list(self._transfers) if transfer is None else [transfer]
-
-        def drop() -> None:
-            for each in ended:
-                self._transfers.pop(each, None)
-
-        return drop

@@ -5,7 +5,7 @@ from typing import Literal
 from nbdist.protocol.encoding import Request
 
 
-class CommMessage(Request[None], tag="widgets.comm"):
+class CommMessage(Request[None], tag="output.comm"):
     """One of Jupyter's comm messages, in either direction. Answered once it is handled."""
 
     kind: Literal["comm_open", "comm_msg", "comm_close"]

@@ -18,6 +18,7 @@ from nbdist.errors import NbdistError
 from nbdist.features.share import messages as m
 from nbdist.features.share.on_agent import check_fit_to_share
 from nbdist.features.share.rule import Version
+from nbdist.transfer.messages import ReadChunk, WriteChunk
 from tests.support.shares import Machine, settle
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="links, and names by case")
@@ -91,7 +92,7 @@ def test_a_file_that_changes_on_its_way_leaves_the_old_one_and_follows(machines)
 
     def meddling(request):
         answer = pc.desk(request)
-        if isinstance(request, m.Read):
+        if isinstance(request, ReadChunk):
             pc.write("a", b"2" * 100_000)
         return answer
 
@@ -99,6 +100,35 @@ def test_a_file_that_changes_on_its_way_leaves_the_old_one_and_follows(machines)
     assert laptop.files() == {"a": b"old"}
     laptop.fetch(pc)
     assert laptop.files() == pc.files()
+
+
+def test_a_file_that_vanishes_costs_no_bytes_and_spoils_no_other(machines):
+    laptop, pc, _ = machines
+    for name, size in {"a": 10, "small": 10, "b": 10, "large": 2**20, "empty": 0}.items():
+        pc.write(name, os.urandom(size))
+
+    def meddling(request):
+        if isinstance(request, m.OfferSpans):
+            (pc.folder / "small").unlink()
+            (pc.folder / "large").unlink()
+        return pc.desk(request)
+
+    assert laptop.fetch(pc, source=meddling).sent_bytes == 30
+    assert laptop.files() == pc.files()
+
+
+def test_the_rest_of_a_file_that_has_no_room_is_not_sent(machines, monkeypatch):
+    laptop, pc, _ = machines
+    pc.write("large", os.urandom(2**20))
+    pc.write("small", b"fits")
+    usage = shutil.disk_usage(pc.folder)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+
+    sync = laptop.fetch(pc)
+
+    assert "The disk is full" in sync.problems["large"]
+    assert sync.sent_bytes == 2 * 2**16 + 4  # One chunk for each of two attempts.
+    assert laptop.files() == {"small": b"fits"}
 
 
 def test_a_late_file_does_not_make_its_folder_the_newest(machines):
@@ -222,7 +252,7 @@ def test_a_new_end_is_not_joined_to_a_beginning_that_changed_meanwhile(machines)
     pc.write("log", whole := b"old" + b"+" * 100_000)
 
     def meddling(request):
-        if isinstance(request, m.Read) and request.spans[0].offset > 3:
+        if isinstance(request, ReadChunk) and request.offset:
             (laptop.folder / "log").write_bytes(b"own")
             os.utime(laptop.folder / "log", (1, 1))
         return pc.desk(request)
@@ -293,16 +323,18 @@ def test_the_laptop_writes_nothing_where_a_rank_may_not(machines, tmp_path, path
     version = Version(path, {"x": 1}, hashlib.sha256(b"!").digest(), 1)
 
     assert not laptop.desk(m.Consider("", [version])).wants
-    laptop.desk(m.Write("", [m.Span(version, 0, 0, 1)], [b"!"]))
+    laptop.desk(m.ExpectSpans("", 1, [m.Span(version, 0)]))
+    laptop.desk(WriteChunk(1, 0, memoryview(b"!")))
 
     assert not (laptop.folder / path).exists()
 
 
 def test_a_copy_gives_out_only_its_own_files(machines):
     _, pc, _ = machines
-    span = m.Span(Version("../pc.sqlite", {}, b"?", 1), 0, 0, 1)
+    span = m.Span(Version("../pc.sqlite", {}, b"?", 1), 0)
+    pc.desk(m.OfferSpans("", 1, [span]))
 
-    assert pc.desk(m.Read("", [span])) == [None]
+    assert pc.desk(ReadChunk(1, 0, 1)) == b""
 
 
 def test_a_ledger_of_a_later_release_is_refused(machines):

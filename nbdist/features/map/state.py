@@ -10,35 +10,34 @@ from nbdist.cluster.roster_events import RankEnded
 from nbdist.cluster.runs import Run
 from nbdist.errors import NbdistError
 from nbdist.features.map import messages as m
-from nbdist.features.map.dealing import Dealer
-from nbdist.features.map.parcels import open_parcel, parcel_of
+from nbdist.features.map.dealing import ItemDealer
+from nbdist.features.map.items import pack_item, unpack_item
 from nbdist.net.switchboard import Caller
 from nbdist.packing.payload import Arriving, Packed
 from nbdist.protocol.chunks import CHUNK_BYTES
 from nbdist.protocol.messages import Interrupt
+from nbdist.transfer.ends import End
 
-Letter = m.Turn | m.ReadItem | m.WriteResult
+MapRequest = m.Turn | m.ExpectResult
 
 
-class Ledger:
+class MapState:
     """All but `post` is for the thread that follows the run, where the user's code may run."""
 
     def __init__(self, host: ClusterHost, items: Sequence[Any], ranks: list[int]) -> None:
-        self.dealer = Dealer(len(items), ranks)
+        self.dealer = ItemDealer(len(items), ranks)
         self.results: list[Any] = [None] * len(items)
         self.counts = dict.fromkeys(ranks, 0)
         self.failures: list[tuple[list[int], str]] = []  # The suspects, and what befell them.
-        self.function: Packed | None = None
         self._host, self._items, self._ranks = host, items, ranks
         self._inbox: deque[Callable[[], None]] = deque()
         self._run: Run | None = None
         self._free: dict[int, Caller] = {}
-        self._leaving: dict[int, Packed] = {}  # Each rank's large item.
-        self._arriving: dict[int, Arriving] = {}  # Each rank's large result.
+        self._transfers: dict[int | None, list[int]] = {}  # By rank. None has the function's.
         self._is_closed = self._has_called_off = False
 
-    def post(self, letter: Letter, caller: Caller) -> None:
-        self._ring(lambda: self._read(letter, caller))
+    def post(self, request: MapRequest, caller: Caller) -> None:
+        self._ring(lambda: self._read(request, caller))
 
     def post_loss(self, loss: RankEnded) -> None:
         if loss.rank in self._ranks:
@@ -59,8 +58,8 @@ class Ledger:
             if self._is_closed or self.dealer.is_complete:
                 self._free.pop(rank).reply([])
             elif hand := self.dealer.deal(rank, time.monotonic(), absent):
-                parcels = self._pack(rank, hand)
-                self._free.pop(rank).reply(parcels)
+                entries = self._pack(rank, hand)
+                self._free.pop(rank).reply(entries)
         if self.dealer.is_complete:
             self._call_off_doubles(run)
         return self._is_closed or self.dealer.is_complete
@@ -76,38 +75,42 @@ class Ledger:
         self.read_inbox()
         while self._free:
             self._free.popitem()[1].reply([])
+        for rank in list(self._transfers):
+            self._drop_transfers(rank)
 
-    def _read(self, letter: Letter, caller: Caller) -> None:
-        if isinstance(letter, m.Turn):
-            self._take_turn(letter, caller)
-        elif isinstance(letter, m.ReadItem):
-            packed = self.function if letter.item == m.FUNCTION else self._leaving[caller.rank]
-            caller.reply(packed and packed.read(letter.offset))
+    def open_transfer(self, rank: int | None, transfer: int, end: End) -> None:
+        """It lasts until that rank's next turn, or the map's end."""
+        self._transfers.setdefault(rank, []).append(transfer)
+        self._host.transfers.open(transfer, end)
+
+    def _drop_transfers(self, rank: int | None) -> None:
+        for transfer in self._transfers.pop(rank, []):
+            self._host.transfers.drop(transfer)
+
+    def _read(self, request: MapRequest, caller: Caller) -> None:
+        if isinstance(request, m.Turn):
+            self._take_turn(request, caller)
         else:
-            caller.answer(lambda: self._write(caller.rank, letter))
+            caller.answer(lambda: self._expect(caller.rank, request.result))
 
-    def _write(self, rank: int, part: m.WriteResult) -> None:
-        if part.offset == 0:
-            self._arriving.pop(rank, None)
-            self._arriving[rank] = Arriving(part.layout)
-        self._arriving[rank].write(part.offset, part.data)
+    def _expect(self, rank: int, result: m.PackedItem) -> None:
+        self.open_transfer(rank, result.transfer, Arriving(result.layout))
 
     def _take_turn(self, turn: m.Turn, caller: Caller) -> None:
         rank, finished = caller.rank, self.dealer.finished
-        for parcel in turn.results:
-            if parcel.item in finished:
+        for entry in turn.results:
+            if entry.item in finished:
                 continue
             try:
-                parts = None if parcel.data else self._arriving[rank]
-                self.results[parcel.item] = open_parcel(parcel, parts)
+                large = None if entry.data else self._host.transfers.get(entry.transfer, Arriving)
+                self.results[entry.item] = unpack_item(entry, large)
             except NbdistError as error:
-                self._fail([parcel.item], f"has a result that cannot reach the notebook: {error}")
+                self._fail([entry.item], f"has a result that cannot reach the notebook: {error}")
             else:
-                finished.add(parcel.item)
+                finished.add(entry.item)
                 self.counts[rank] += 1
-        self._leaving.pop(rank, None)
-        self._arriving.pop(rank, None)
-        done = [parcel.item for parcel in turn.results if parcel.item in finished]
+        self._drop_transfers(rank)
+        done = [entry.item for entry in turn.results if entry.item in finished]
         self.dealer.hand_in(rank, done, turn.seconds)
         if turn.failed is not None:
             self._fail([turn.failed], "failed.")
@@ -123,21 +126,21 @@ class Ledger:
         self.dealer.dismiss(loss.rank)
         self._free.pop(loss.rank, None)
 
-    def _pack(self, rank: int, hand: list[int]) -> list[m.Parcel]:
+    def _pack(self, rank: int, hand: list[int]) -> list[m.PackedItem]:
         """As many of them as make one message."""
-        parcels, size = [], 0
+        entries, size = [], 0
         for item in hand:
             try:
                 packed = Packed({f"items[{item}]": self._items[item]})
             except NbdistError as error:
                 self._fail([item], f"cannot be sent: {error}")
                 break
-            parcels.append(parcel := parcel_of(item, packed))
-            if not parcel.data:
-                self._leaving[rank] = packed
+            entries.append(entry := pack_item(item, packed))
+            if not entry.data:
+                self.open_transfer(rank, entry.transfer, packed)
             if (size := size + packed.layout.size) > CHUNK_BYTES:
                 break
-        return parcels
+        return entries
 
     def _fail(self, items: list[int], how: str) -> None:
         self._is_closed = True

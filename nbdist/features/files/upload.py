@@ -11,10 +11,11 @@ from nbdist.disk import copying, paths
 from nbdist.disk.listing import list_files
 from nbdist.errors import NbdistError
 from nbdist.protocol.chunks import Entry
+from nbdist.transfer.files import FileSource
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Upload:
     folder: Path
     entries: list[Entry]
     ignored: list[str]
@@ -23,14 +24,14 @@ class Parcel:
     def place_of(self, entry: Entry) -> Path:
         return self.folder / self.originals.get(entry, entry).path
 
-    def read(self, entry: Entry, offset: int) -> memoryview:
-        return copying.read_chunk(self.folder, self.originals.get(entry, entry), offset)
+    def source_of(self, entries: list[Entry]) -> FileSource:
+        return FileSource(self.folder, [self.originals.get(it, it) for it in entries])
 
 
-def pack_parcel(typed: list[str | Path], name: str | None, pulse: copying.Pulse) -> Parcel:
+def plan_upload(typed: list[str | Path], name: str | None, pulse: copying.Pulse) -> Upload:
     if name is None:
         listing = list_files(Path.cwd(), typed, pulse)
-        return Parcel(Path.cwd(), listing.entries, listing.ignored)
+        return Upload(Path.cwd(), listing.entries, listing.ignored)
     source, target = paths.typed_place(typed[0]), paths.placed_name(name)
     # The source itself, or the folder in which a pattern's wildcards begin.
     folder = next((it for it in (source, *source.parents) if it.is_dir()), source.parent)
@@ -38,14 +39,14 @@ def pack_parcel(typed: list[str | Path], name: str | None, pulse: copying.Pulse)
     if rest == "." or (glob.escape(rest) != rest and not source.exists()):
         listing = list_files(folder, [rest], pulse)
         originals = {replace(it, path=_joined(target, it.path)): it for it in listing.entries}
-        return Parcel(folder, list(originals), listing.ignored, originals)
+        return Upload(folder, list(originals), listing.ignored, originals)
     if not source.is_file():
         raise NbdistError(f"There is no file or folder {source}: check the path.")
     if target == "." or name.endswith(("/", "\\")):
         target = paths.portable(_joined(target, source.name))
     original = copying.describe_file(source.parent, source.name, pulse)
     renamed = replace(original, path=target)
-    return Parcel(source.parent, [renamed], [], {renamed: original})
+    return Upload(source.parent, [renamed], [], {renamed: original})
 
 
 def _joined(folder: str, path: str) -> str:

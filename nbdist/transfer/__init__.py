@@ -1,0 +1,1 @@
+"""Moving bulk data between two processes, over the link or over the group."""

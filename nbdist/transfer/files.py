@@ -1,0 +1,96 @@
+"""Any number of files as one stream, so that small ones share a chunk."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from nbdist.disk.copying import PARTIAL_SUFFIX, Draft, Pulse, explained
+from nbdist.disk.paths import inside, portable
+from nbdist.errors import NbdistError
+from nbdist.machine.whole_files import replace
+from nbdist.protocol.chunks import CHUNK_BYTES, Entry
+from nbdist.transfer.ends import Segments, Sink, Source
+
+
+class FileSource(Source):
+    def __init__(self, folder: Path, entries: Sequence[Entry]) -> None:
+        self._folder, self._entries = folder, entries
+        self._segments = Segments(entry.size for entry in entries)
+
+    def read(self, offset: int, size: int) -> memoryview:
+        return memoryview(b"".join(self._piece(*it) for it in self._segments.within(offset, size)))
+
+    def _piece(self, index: int, offset: int, size: int) -> bytes:
+        path = self._entries[index].path
+        # Opened each time: Windows would not let the code that writes it replace an open file.
+        with explained("read", path), open(inside(self._folder, path), "rb") as file:
+            file.seek(offset)
+            if len(data := file.read(size)) < size:
+                raise _changed(path)
+        return data
+
+
+class FileSink(Sink):
+    """Each file takes its name as soon as it is whole and verified."""
+
+    def __init__(
+        self,
+        folder: Path,
+        entries: Sequence[Entry],
+        pulse: Pulse = lambda: None,
+        always_flush: bool = False,
+    ) -> None:
+        self._folder, self._entries = folder, entries
+        self._pulse, self._always_flush = pulse, always_flush
+        self._segments = Segments(entry.size for entry in entries)
+        self._draft: Draft | None = None
+
+    def write(self, offset: int, data: memoryview) -> None:
+        try:
+            for index, at, piece in self._segments.split(offset, data):
+                self._pulse()
+                with explained("write", self._entries[index].path):
+                    self._write(self._entries[index], at, piece)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._draft:
+            self._draft.discard()
+            self._draft = None
+
+    def _write(self, entry: Entry, offset: int, piece: memoryview) -> None:
+        if offset == 0:
+            self._begin(entry)
+        if (draft := self._draft) is None:
+            raise NbdistError(f"The transfer of {entry.path} was cut short: run it again.")
+        draft.add(piece)
+        if offset + len(piece) == entry.size:
+            # Flushing is too slow for each of many small files.
+            if not draft.seal(entry.digest, self._always_flush or entry.size > CHUNK_BYTES):
+                raise _changed(entry.path)
+            if entry.executable:
+                draft.make_executable()
+            replace(draft.place, self._target)
+            self._draft = None
+
+    def _begin(self, entry: Entry) -> None:
+        self.close()
+        self._target = inside(self._folder, portable(entry.path))
+        if self._target.is_dir():
+            raise NbdistError(f"{entry.path} is a folder in {self._folder}: rename one of the two.")
+        self._target.parent.mkdir(parents=True, exist_ok=True)
+        # Always the same name, so the next attempt clears up after a process that was killed.
+        tag = hashlib.sha256(os.fsencode(self._target.name)).hexdigest()[:12]
+        place = self._target.with_name(f".{tag}{PARTIAL_SUFFIX}")
+        place.unlink(missing_ok=True)
+        self._draft = Draft(place)
+
+
+def _changed(path: str) -> NbdistError:
+    return NbdistError(
+        f"{path} changed while it was being copied, so the old copy was kept: "
+        "try again once it is written."
+    )
