@@ -7,7 +7,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import cells, collectives, link, scale, sharing, soak, training
+from benchmarks import cells, collectives, link, scale, sharing, soak, training, transfers
 from benchmarks import map as mapping
 
 PARTS = {
@@ -19,6 +19,7 @@ PARTS = {
     "sharing": sharing.measure,
     "soak": soak.measure,
     "training": training.measure,
+    "transfers": transfers.measure,
 }
 
 

@@ -1,12 +1,7 @@
-"""Hosts on shaped links. Needs root on Linux.
-
-`python -m benchmarks.link [SECONDS]` measures only the transfers, each of so many seconds.
-"""
+"""Collectives between hosts on shaped links. Needs root on Linux."""
 
 import os
 import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.collectives import DDP_STEP, TORCHRUN, seconds_in, time_all_reduce, time_ddp
-from benchmarks.figures import at_least, at_most, in_turns, report, timed
+from benchmarks.figures import at_least, at_most, in_turns, report
 from tests.support.namespaces import Host, network
 from tests.support.notebook import Notebook
 from tests.support.workers import free_ports, joined
@@ -51,29 +46,7 @@ def _time_torchrun(pcs: Sequence[Host], *arguments: str) -> float:
     return seconds_in("".join(node.communicate()[0] for node in nodes))
 
 
-def _time_transfer(notebook: Notebook, line: str, leftover: Path) -> float:
-    leftover.unlink(missing_ok=True)  # Or an upload would find nothing to send.
-    return timed(lambda: notebook.run(line, timeout=600))
-
-
-def measure_transfers(folder: Path, seconds: float = 5) -> None:
-    """The payload's share of the link's raw rate, over the whole magic. TCP's headers take 4%."""
-    lines = "%dist_push data", "%dist_pull data --as back", "%dist_upload data.bin"
-    with network(2) as (laptop, pc), cluster_on(folder, laptop, [pc]) as notebook:
-        copy = folder / "pc0" / "data.bin"
-        for megabits in (100, 1000):
-            pc.shape(megabits)
-            size = int(megabits * 1e6 / 8 * seconds)
-            notebook.run(f"import numpy; data = numpy.arange({size // 8}); data.tofile('data.bin')")
-            ways = {line: partial(_time_transfer, notebook, line, copy) for line in lines}
-            for line, taken in in_turns(3, ways).items():
-                what = f"{line.split()[0]} on {megabits} Mbit/s"
-                rate = {"payload": size * 8 / taken / 1e6}
-                report(what, rate, "Mbit/s", at_least(0.9, seconds / taken))
-
-
 def measure(folder: Path) -> None:
-    measure_transfers(folder / "transfers")
     with (
         network(3) as (laptop, *pcs),
         cluster_on(folder / "gloo", laptop, pcs, flags="--backend gloo") as gloo,
@@ -98,8 +71,3 @@ def measure(folder: Path) -> None:
             }
             times = in_turns(3, contenders)
             report(name, times, "ms", at_most(1.03, times["nbdist"] / times["torchrun"]))
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        measure_transfers(Path(scratch), *map(float, sys.argv[1:]))

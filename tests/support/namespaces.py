@@ -128,6 +128,31 @@ class Host:
                 queue = ["tbf", "rate", f"{megabits}mbit", "burst", str(burst), "latency", "100ms"]
             _run("tc", "-n", namespace, "qdisc", "replace", "dev", device, "root", *queue)
 
+    def delay(self, milliseconds: float) -> None:
+        """Hold this host's packets back, each way, until the network ends. Needs no netem."""
+        require(all(map(shutil.which, ("vde_switch", "wirefilter"))), "needs vde-wirefilter")
+        port, bridge, near, far = (f"{it}{self._number}" for it in ("port", "br", "near", "far"))
+        ip, inside = ("ip", "-n", self._switch), ("ip", "netns", "exec", self._switch)
+        _run(*ip, "link", "add", bridge, "up", "type", "bridge", *_NO_SNOOPING)
+        for tap in near, far:
+            _run(*ip, "tuntap", "add", tap, "mode", "tap")
+        for device, master in (port, bridge), (near, bridge), (far, "lan"):
+            _run(*ip, "link", "set", device, "up", "master", master)
+        hub = str(self._hosts_file.with_name(f"hub{self._number}"))
+        _run(*inside, "vde_switch", "--daemon", "--hub", "--tap", near, "--sock", hub)
+        wire = 'sleep infinity | wirefilter -v "$0" -d "$1" >/dev/null 2>&1'  # It ends with stdin.
+        command = [
+            *inside,
+            "setsid",
+            "-f",
+            "sh",
+            "-c",
+            wire,
+            f"{hub}:tap://{far}",
+            f"{milliseconds}",
+        ]
+        subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
+
     def _connect(self) -> None:
         self._ip("link", "set", "lo", "up")
         self._plug("eth0", f"port{self._number}", self.address)
