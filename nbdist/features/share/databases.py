@@ -1,4 +1,4 @@
-"""An SQLite database and its timelines travel as one file, which holds what is committed."""
+"""An SQLite database and its journals travel as one file, which holds what is committed."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nbdist.features.share.open_files import OpenFiles
 
-_JOURNALS = "-wal", "-timeline"
+_JOURNALS = "-wal", "-journal"
 COMPANIONS = *_JOURNALS, "-shm"  # What SQLite adds to a database's name.
 
 
@@ -21,8 +21,8 @@ def companions_of(file: Path) -> list[str]:
     return []
 
 
-def timeline_stamps(file: Path) -> tuple[int, ...]:
-    """The size and time of each timeline that holds something."""
+def journal_stamps(file: Path) -> tuple[int, ...]:
+    """The size and time of each journal that holds something."""
     stamps: tuple[int, ...] = ()
     for ending in companions_of(file):
         with contextlib.suppress(FileNotFoundError):
@@ -44,6 +44,6 @@ def take_snapshot(file: Path, snapshot: Path) -> None:
             shutil.copyfileobj(source, copy)
     try:
         with contextlib.closing(sqlite3.connect(snapshot)) as database:
-            database.execute("PRAGMA schema_version")  # Reading it applies the timeline.
+            database.execute("PRAGMA schema_version")  # Reading it applies the journal.
     except sqlite3.Error as error:
         raise OSError(0, str(error)) from None

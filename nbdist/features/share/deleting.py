@@ -52,7 +52,7 @@ class Deleter:
             self._ledger.put(Holding(version, held.path, None))
 
     def delete_companions(self, path: str) -> None:
-        """SQLite would apply an old timeline to the next database of that name."""
+        """SQLite would apply an old journal to the next database of that name."""
         for ending in companions_of(self._folder / path):
             (self._folder / (path + ending)).unlink()
 

@@ -16,7 +16,7 @@ from nbdist.features.share.file_events import FileEvents
 from nbdist.features.share.ledger import Stamp
 from nbdist.features.share.open_files import OpenFiles
 from nbdist.features.share.rule import Version, key_of
-from nbdist.features.share.survey import has_timeline, stamp_at
+from nbdist.features.share.survey import has_journal, stamp_at
 
 _SECOND = 10**9
 _TICK = _SECOND // 40  # Two writes this close together may leave the same stamp.
@@ -54,7 +54,7 @@ class Describer:
 
     def content(self, path: str, stamp: Stamp) -> BinaryIO:
         """What the other copies are to hold."""
-        place = self._snapshot_of(path) if has_timeline(stamp) else self._folder / path
+        place = self._snapshot_of(path) if has_journal(stamp) else self._folder / path
         return self._open_files.read(place)
 
     def describe(
@@ -66,7 +66,7 @@ class Describer:
         if self._open_files.is_mapped(place):
             self._events.add("mapped", path)
         stamp = self._steady_stamp(path)
-        size = self._snapshot_of(path).stat().st_size if has_timeline(stamp) else stamp[0]
+        size = self._snapshot_of(path).stat().st_size if has_journal(stamp) else stamp[0]
         modified = _modified(stamp)
         coarse = modified % _SECOND == 0 and abs(time.time_ns() - modified) < 3 * _SECOND
         with self.content(path, stamp) as file:
@@ -77,11 +77,11 @@ class Describer:
         return (*stamp, 0) if coarse else stamp, self._with_cell(path, version)
 
     def _steady_stamp(self, path: str) -> Stamp:
-        """A database with a timeline is left with a snapshot that has this stamp."""
+        """A database with a journal is left with a snapshot that has this stamp."""
         for _ in range(_SNAPSHOT_TRIES):
             if (stamp := stamp_at(self._folder, path)) is None:
                 raise FileNotFoundError(path)
-            if not has_timeline(stamp):
+            if not has_journal(stamp):
                 return stamp
             take_snapshot(self._folder / path, self._snapshot_of(path))
             if stamp_at(self._folder, path) == stamp:
@@ -109,5 +109,5 @@ class Describer:
 
 
 def _modified(stamp: Stamp) -> int:
-    """A database's may be its timeline's."""
+    """A database's may be its journal's."""
     return max((stamp[1], *stamp[4::2]))

@@ -21,7 +21,7 @@ from nbdist.features.share.file_events import FileEvents
 from nbdist.features.share.ledger import Holding, Ledger
 from nbdist.features.share.open_files import OpenFiles, without_length_limit
 from nbdist.features.share.rule import LAPTOP, Version, key_of
-from nbdist.features.share.survey import Survey, has_timeline, stamp_at
+from nbdist.features.share.survey import Survey, has_journal, stamp_at
 from nbdist.machine.folders import config_folder, log_folder
 from nbdist.wording import first_few
 
@@ -193,7 +193,7 @@ class Copy:
             version = replace(version, modified=time.time_ns())  # It may only have moved.
         if is_unmapped:
             self.events.drop("mapped", path, mapped)
-        if held and has_timeline(held.stamp) and not has_timeline(stamp):
+        if held and has_journal(held.stamp) and not has_journal(stamp):
             self._describer.drop_snapshot(path)
         if held and _is_unchanged(held, Holding(version, path, stamp)):
             ledger.put(holding := replace(held, stamp=stamp))
@@ -280,4 +280,4 @@ def _is_unchanged(old: Holding, new: Holding) -> bool:
     """Writing the same bytes again is a change: it outlives a deletion that was made elsewhere."""
     if (old.path, old.version.digest) != (new.path, new.version.digest) or new.stamp == ():
         return False
-    return not (old.stamp and new.stamp) or has_timeline(old.stamp) or old.stamp[1] == new.stamp[1]
+    return not (old.stamp and new.stamp) or has_journal(old.stamp) or old.stamp[1] == new.stamp[1]

@@ -20,7 +20,7 @@ from nbdist.features.share.deleting import Deleter, InUse, dated
 from nbdist.features.share.folder_copy import Copy
 from nbdist.features.share.ledger import Holding
 from nbdist.features.share.rule import Ruling, Version, is_laptops_own, key_of, name_aside, rule_on
-from nbdist.features.share.survey import has_timeline, is_link, stamp_at
+from nbdist.features.share.survey import has_journal, is_link, stamp_at
 from nbdist.machine.whole_files import replace
 from nbdist.wording import first_few
 
@@ -130,7 +130,7 @@ class Receiver:
 
     def _obtain(self, version: Version, twin: Holding | None) -> None:
         held = self._ledger.holdings.get(key_of(version.path))
-        may_grow = held and held.stamp and not has_timeline(held.stamp)
+        may_grow = held and held.stamp and not has_journal(held.stamp)
         shorter = held and may_grow and held.version.size < version.size
         # Only a new end can arrive while it is open, so the rest need not be sent.
         was_tried = self._copy.held_back.get(version.path) == version.digest

@@ -14,7 +14,7 @@ from nbdist.disk.leaving_out import Rules, is_clutter, is_ignored, rules_in
 from nbdist.disk.listing import MAX_FILES
 from nbdist.disk.paths import portable
 from nbdist.errors import NbdistError
-from nbdist.features.share.databases import COMPANIONS, companions_of, timeline_stamps
+from nbdist.features.share.databases import COMPANIONS, companions_of, journal_stamps
 from nbdist.features.share.ledger import Stamp
 
 _WINDOWS = sys.platform == "win32"
@@ -34,11 +34,11 @@ def stamp_at(folder: Path, path: str) -> Stamp | None:
         return None
     if path.endswith("/"):
         return () if stat.S_ISDIR(facts.st_mode) else None
-    return stamp_of(facts) + timeline_stamps(folder / path) if stat.S_ISREG(facts.st_mode) else None
+    return stamp_of(facts) + journal_stamps(folder / path) if stat.S_ISREG(facts.st_mode) else None
 
 
-def has_timeline(stamp: Stamp | None) -> bool:
-    """Whether it is of a database that is whole only with its timeline."""
+def has_journal(stamp: Stamp | None) -> bool:
+    """Whether it is of a database that is whole only with its journal."""
     return len(stamp or ()) > 4
 
 
@@ -100,7 +100,7 @@ class Survey:
                     continue
                 found[path] = stamp_of(facts)
                 if name in databases:
-                    found[path] += timeline_stamps(self._folder / path)
+                    found[path] += journal_stamps(self._folder / path)
             elif is_folder and not (_WINDOWS and is_link(child.path)):
                 self._visit(path, verdicts, found, pulse)
             else:

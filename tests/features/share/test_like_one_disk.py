@@ -64,12 +64,13 @@ def test_a_database_that_a_rank_has_open_can_be_read_and_loses_no_row(shared):
     add = "db.executemany('INSERT INTO rows VALUES (?)', {}); db.commit()"
     cell = shared.run(
         "import sqlite3\nif rank == 0:\n"
-        "    db = sqlite3.connect(here / 'a.db'); db.execute('PRAGMA timeline_mode = WAL')\n"
+        "    db = sqlite3.connect(here / 'a.db'); db.execute('PRAGMA journal_mode = WAL')\n"
         f"    db.execute('CREATE TABLE rows (n)'); {add.format([[0]])}\n"
         "dist.barrier()"
     )
+    assert (shared.pcs[0] / "a.db-wal").exists()
     assert rows_in(shared.laptop / "a.db") == [0]
-    # A reader that closes deletes the timeline, unless rank 0 still has its lock after the barrier.
+    # A reader that closes deletes the journal, unless rank 0 still has its lock after the barrier.
     assert rows_in(shared.pcs[0] / "a.db") == [0]
 
     text = cell.text + shared.run(add.format([[1], [2], [3]]) + "; None", "--ranks 0").text
@@ -81,10 +82,21 @@ def test_a_database_that_a_rank_has_open_can_be_read_and_loses_no_row(shared):
     assert rows_in(shared.laptop / "a.db") == [0, 1, 2, 3]
 
 
+def test_a_database_amid_a_transaction_travels_as_it_was_committed(machines):
+    laptop, pc, _ = machines
+    with closing(sqlite3.connect(pc.folder / "a.db", isolation_level=None)) as held:
+        held.executescript("CREATE TABLE rows (n); INSERT INTO rows VALUES (0)")
+        held.executescript("PRAGMA cache_size = 1; BEGIN; UPDATE rows SET n = zeroblob(200000)")
+        laptop.fetch(pc)
+
+    assert laptop.files().keys() == {"a.db"}
+    assert rows_in(laptop.folder / "a.db") == [0]
+
+
 def test_a_database_that_changed_in_two_places_keeps_the_rows_of_both(machines):
     laptop, pc, _ = machines
     with closing(sqlite3.connect(pc.folder / "a.db", isolation_level=None)) as held:
-        held.executescript("PRAGMA timeline_mode = WAL; CREATE TABLE rows (n)")
+        held.executescript("PRAGMA journal_mode = WAL; CREATE TABLE rows (n)")
         laptop.fetch(pc)
         with closing(sqlite3.connect(laptop.folder / "a.db", isolation_level=None)) as other:
             other.execute("INSERT INTO rows VALUES ('laptop')")

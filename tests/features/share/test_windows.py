@@ -83,7 +83,7 @@ def test_memory_maps_databases_and_removed_folders(shared):
         "with open(here / 'a', 'w+b') as file: data = mmap.mmap(file.fileno(), 2)\n"
         "data[0] = 1\n"
         "db = sqlite3.connect(here / 'db', isolation_level=None)\n"
-        "db.executescript('PRAGMA timeline_mode = WAL; CREATE TABLE rows (n)'); None",
+        "db.executescript('PRAGMA journal_mode = WAL; CREATE TABLE rows (n)'); None",
         "--ranks 1",
     )
 
