@@ -52,7 +52,7 @@ class Machine:
 
     def _sit(self, seat: m.Seat) -> m.Seated:
         peer = Peer(seat.rank, seat.host, seat.address, 1, b"")
-        return m.Seated(peer, "3", "2", "cpu", "", "", False, "", 1, None)
+        return m.Seated(peer, "2", "cpu", "", "", False, "", 1, None)
 
     def _execute(self, execute: m.Execute, _: Caller) -> None:
         cell = execute.cell.id

@@ -64,7 +64,9 @@ class _Search:
             yield f"Waiting for {typed}: no machine answers to that name. {_TYPE_THE_ADDRESS}"
         for address in addresses:
             answer, key = self._try_to_connect(address, port, keys.notebook_keys(address))
-            if answer not in (DialResult.ADMITTED, *_ABSENT) and not _is_firewalled(address, port):
+            if answer not in (DialResult.ADMITTED, *_ABSENT) and not is_mute(
+                address, port, _ATTEMPT_SECONDS
+            ):
                 self._code = self._code or _ask_for_code(f"the notebook at {typed}")
                 answer, key = self._pair(address, port, self._code)
             if answer is DialResult.ADMITTED:
@@ -118,14 +120,12 @@ class _Search:
         return self._try_to_connect(address, port, keys.notebook_keys(address))
 
 
-def _is_firewalled(address: str, port: int) -> bool:
-    return is_mute(address, port, _ATTEMPT_SECONDS)
-
-
 def _obstacle(answer: DialResult, address: str, port: int) -> str:
     """Empty if a notebook itself gave that answer."""
     waiting = f"Waiting for the notebook at {address}:{port}:"
-    if answer in (DialResult.SILENT, DialResult.WRONG_KEY) and _is_firewalled(address, port):
+    if answer in (DialResult.SILENT, DialResult.WRONG_KEY) and is_mute(
+        address, port, _ATTEMPT_SECONDS
+    ):
         commands = port_advice(address_towards(address), port, port + 1)
         return f"{waiting} it {MUTE}. If the address is right, run on that machine:\n{commands}"
     return f"{waiting} {_ABSENT[answer]}" if answer in _ABSENT else ""

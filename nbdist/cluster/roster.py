@@ -333,7 +333,7 @@ class Roster:
         if self._joining:
             self._joining.clear()
         self._want_group()
-        return e.Resized(numbers, len(self._seats))
+        return e.Resized(numbers)
 
     # Forming the group.
 

@@ -139,7 +139,6 @@ class Resized(Action, frozen=True):
     """The cluster has grown or shrunk. No rank is running a cell, and removed ones have ended."""
 
     numbers: Mapping[int, int]  # By its old number, the new one of each rank that stays.
-    size: int
 
 
 class FormGroup(Action, frozen=True):

@@ -108,10 +108,14 @@ def _activity(rank: int, attendance: Attendance, run: Run | None, load: Load) ->
     return state, "%dist_restart tries again" if state == "dead" else ""
 
 
-def render(statuses: Sequence[RankStatus], footer: str = "") -> Bundle:
+def stack_lines(statuses: Sequence[RankStatus]) -> list[str]:
     stacks = {status.rank: status.stack for status in statuses if status.stack}
-    lines = [line for ranks, stack in group_equal(stacks) for line in labelled(ranks, stack)]
-    return table(_HEADINGS, list(map(_row, statuses)), "\n".join(filter(None, [footer, *lines])))
+    return [line for ranks, stack in group_equal(stacks) for line in labelled(ranks, stack)]
+
+
+def render(statuses: Sequence[RankStatus], footer: str = "") -> Bundle:
+    below = "\n".join(filter(None, [footer, *stack_lines(statuses)]))
+    return table(_HEADINGS, list(map(_row, statuses)), below)
 
 
 def _row(status: RankStatus) -> list[str]:

@@ -77,10 +77,6 @@ def _describe_route(ours: str) -> Finding:
     return Finding(Status.OK, "Route", text)
 
 
-def _connect(address: str, port: int) -> socket.socket:
-    return socket.create_connection((address, port), _PATIENCE_SECONDS)
-
-
 def _explain_no_connection(error: OSError, endpoint: str, firewall_commands: str) -> Finding:
     if isinstance(error, ConnectionRefusedError):
         text = f"{endpoint} refused: the machine is there, but nothing listens on that port."
@@ -131,7 +127,7 @@ def _check_delay(address: str, port: int) -> Finding:
     round_trips = []
     for _ in range(5):
         start = time.perf_counter()
-        with suppress(OSError), _connect(address, port):
+        with suppress(OSError), socket.create_connection((address, port), _PATIENCE_SECONDS):
             round_trips.append(time.perf_counter() - start)
     remedy = "Every collective pays the delay between ranks several times. Use a cable if you can."
     if not round_trips:

@@ -130,7 +130,7 @@ class Coordinator:
             if thread not in run.older_threads and not thread.name.startswith(_POOLED):
                 self._started_by[thread] = run.cell.id
 
-    def cancel_cell(self, run: CellRun, outcome: Outcome) -> None:
+    def cancel_cell(self, outcome: Outcome) -> None:
         self.matcher.cancel_cell(outcome)
         self.mesh.notify()
 

@@ -163,8 +163,6 @@ class World:
             raise CollectiveError(
                 f"Rank {self._rank} ({self.peer.host}) cannot use {transport}: {why}."
             )
-        if plain and transport == "zmq":
-            raise CollectiveError("--plain is torch's own group, which has no zmq transport.")
         complete = self._present.isdisjoint(self._matcher.dead) and len(self._present) == self._size
         if plain or self._plain:
             self._uninstall()
@@ -236,7 +234,7 @@ class World:
                 if outcome == "finished" and not self._await_collectives(run):
                     outcome = "stopped"
                 if outcome != "finished":
-                    self._coordinator.cancel_cell(run, outcome)
+                    self._coordinator.cancel_cell(outcome)
                     self._await_unwinding(run)
                     torch_internals.forget_unfinished_coalescing()
                 self._matcher.end_cell(outcome)
@@ -276,7 +274,7 @@ class World:
         """Stop: free whatever the running cell is blocked in, and fail its later calls."""
         with held_interrupts, self.mesh:
             if run := self._matcher.running:
-                self._coordinator.cancel_cell(run, "stopped")
+                self._coordinator.cancel_cell("stopped")
                 if run.blocked and run.blocked.call:  # It may be an earlier cell's isend or irecv.
                     self._matcher.fail(run.blocked.call, self._matcher.stopped())
 

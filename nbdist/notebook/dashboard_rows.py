@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from nbdist.cluster.status import RankStatus
-from nbdist.output.merge import group_equal, labelled
+from nbdist.cluster.status import RankStatus, stack_lines
 from nbdist.wording import brief_size, format_delay
 
 _WIDTHS = {
@@ -53,9 +52,7 @@ def _cells(status: RankStatus) -> dict[str, str]:
 
 
 def footer(statuses: Sequence[RankStatus], problem: str) -> str:
-    stacks = {status.rank: status.stack for status in statuses if status.stack}
-    places = [line for ranks, stack in group_equal(stacks) for line in labelled(ranks, stack)]
-    text = escape("\n".join([problem, *places]).strip())
+    text = escape("\n".join([problem, *stack_lines(statuses)]).strip())
     style = "line-height:1.4;white-space:pre-wrap"
     return f'<pre {_NO_MATHS} style="{style}">{text}</pre>' if text else ""
 

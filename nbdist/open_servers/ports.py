@@ -18,8 +18,6 @@ def choose_addresses(wanted: str | None) -> tuple[str, list[str]]:
 
 
 def listen(address: str, port: int) -> socket.socket:
-    if not 0 < port < 65536:
-        raise NbdistError(f"{port} is not a port: give --port a number from 1 to 65535.")
     try:
         return socket.create_server((address, port), backlog=128)
     except OSError as error:

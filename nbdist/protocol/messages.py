@@ -96,7 +96,6 @@ class Form(Request[list[str]], tag="group.form"):
 
 class Seated(Struct):
     peer: Peer
-    python: str
     torch: str
     device: str
     device_name: str
@@ -191,7 +190,6 @@ class Clear(Message, tag="output.clear"):
 class Prompt(Request[str], tag="cell.prompt"):
     """Answered with the line that the user types."""
 
-    cell: int
     text: str
     password: bool
 

@@ -237,7 +237,7 @@ class CellRunner:
 
     def _prompt(self, text: str, password: bool) -> str:
         self._prints.flush()
-        return result_of(self._link.call(m.Prompt(self._origins.current(), text, password)))
+        return result_of(self._link.call(m.Prompt(text, password)))
 
     def _report_activity(self) -> None:
         cell, world = self._main.cell, self._seating.formed_world()

@@ -35,10 +35,7 @@ class Displays:
             self._display(message)
         elif message["msg_type"] == "clear_output":
             self._prints.flush()
-            self._clear(message)
-
-    def _clear(self, message: dict[str, Any]) -> None:
-        self._link.send(Clear(self._origin(), bool(message["content"]["wait"])))
+            self._link.send(Clear(self._origin(), bool(message["content"]["wait"])))
 
     def _display(self, message: dict[str, Any]) -> None:
         text = json.dumps(message["content"], default=json_default)

@@ -1,7 +1,6 @@
 """A rank's place in the group: its number, its device and its connection to the others."""
 
 import os
-import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -103,7 +102,6 @@ class Seating:
         )
         return m.Seated(
             peer=self.world.peer,
-            python=platform.python_version(),
             torch=str(torch.__version__),
             device=str(device),
             device_name=device_name,

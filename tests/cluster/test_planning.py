@@ -10,7 +10,7 @@ from tests.support.hosts import host
 
 def seated(rank, torch="2.13.0+cu126", gloo_problem="", device="cuda:0"):
     peer = Peer(rank, "pc", f"192.0.2.{rank}", 1, b"")
-    return Seated(peer, "3.11.0", torch, device, "", gloo_problem, True, "", 1, None)
+    return Seated(peer, torch, device, "", gloo_problem, True, "", 1, None)
 
 
 def test_only_a_rank_that_was_replaced_meanwhile_starts_its_connections_afresh():

@@ -193,7 +193,7 @@ def test_the_cluster_grows_only_once_every_new_machine_is_there():
     assert states(roster) == ["idle"]
     actions = roster.handle(e.Applied(agent("a"), invited=True))
 
-    assert (actions[0], actions[-1]) == (e.Resized({0: 0}, 3), e.FormGroup((0, 1, 2), frozenset()))
+    assert (actions[0], actions[-1]) == (e.Resized({0: 0}), e.FormGroup((0, 1, 2), frozenset()))
     assert list(roster.attendance.host_names.values()) == ["b", "a", "c"]
 
 
@@ -201,7 +201,7 @@ def test_a_machine_that_was_removed_while_away_is_told_to_end_its_ranks():
     roster, (away, _) = formed("a", "b")
     roster.handle(e.WentQuiet(away.id, 4))
     roster.handle(e.RemovalAsked((0,)))
-    assert roster.handle(e.RemovalDone())[0] == e.Resized({1: 0}, 1)
+    assert roster.handle(e.RemovalDone())[0] == e.Resized({1: 0})
 
     back = Member(away.id, away.key, Hello(away.host, 1, None, Held((0,), (0,), 0, {})))
 

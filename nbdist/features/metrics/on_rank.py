@@ -26,16 +26,16 @@ _MAX_NAME_CHARS = 80
 _CELLS_KEPT = 4  # A thread may go on logging for an earlier cell.
 _SEND_SECONDS = 0.25
 
-_logbook: "MetricsLog | None" = None
+_metrics_log: "MetricsLog | None" = None
 
 
 def install(host: "RankHost") -> None:
-    global _logbook
-    _logbook = MetricsLog(host, host.origin)
-    host.every(_SEND_SECONDS, _logbook.offer)
-    host.serve(GetCurves, _logbook.curves)
+    global _metrics_log
+    _metrics_log = MetricsLog(host, host.origin)
+    host.every(_SEND_SECONDS, _metrics_log.offer)
+    host.serve(GetCurves, _metrics_log.curves)
     # This comes before the cell's end is reported, so the saved picture is complete.
-    host.shell.events.register("post_execute", _logbook.flush)
+    host.shell.events.register("post_execute", _metrics_log.flush)
 
 
 def log(*, step: Any = None, **values: Any) -> None:
@@ -46,11 +46,11 @@ def log(*, step: Any = None, **values: Any) -> None:
 
         nbdist.log(loss=loss, accuracy=correct / total, step=epoch)
     """
-    if _logbook is not None and _logbook.pid == os.getpid():
+    if _metrics_log is not None and _metrics_log.pid == os.getpid():
         position = None if step is None else _number("step", step)
         if position is not None and not math.isfinite(position):
             raise NbdistError(f"nbdist.log: step is {position}, but must be a finite number.")
-        _logbook.add({name: _number(name, value) for name, value in values.items()}, position)
+        _metrics_log.add({name: _number(name, value) for name, value in values.items()}, position)
 
 
 def _number(name: str, value: Any) -> float:
