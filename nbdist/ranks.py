@@ -1,12 +1,14 @@
 """Sets of ranks, as users type and read them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import groupby
+from typing import TypeVar
 
 from nbdist.errors import NbdistError
 from nbdist.wording import first_few
 
+T = TypeVar("T", bound=Hashable)
 RankSpec = str | int | Iterable[int] | None
 
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
@@ -48,6 +50,14 @@ def format_ranks(ranks: Iterable[int]) -> str:
     numbered = enumerate(sorted(set(ranks)))
     runs = [[rank for _, rank in run] for _, run in groupby(numbered, lambda at: at[1] - at[0])]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def group_equal(values: Mapping[int, T]) -> list[tuple[list[int], T]]:
+    """Each distinct value with the ranks that have it, in rank order."""
+    groups: dict[T, list[int]] = {}
+    for rank in sorted(values):
+        groups.setdefault(values[rank], []).append(rank)
+    return [(ranks, value) for value, ranks in groups.items()]
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

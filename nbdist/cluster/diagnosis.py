@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from nbdist.cluster.attendance import Attendance
 from nbdist.cluster.execution import Execution
 from nbdist.errors import RemoteError
-from nbdist.output.merge import group_equal, label
+from nbdist.output.merge import label
 from nbdist.protocol.frames import Host
 from nbdist.protocol.messages import CellFault, Died
 from nbdist.protocol.reports import Recovery, Wait
-from nbdist.ranks import format_ranks, name_ranks, name_with_hosts
+from nbdist.ranks import format_ranks, group_equal, name_ranks, name_with_hosts
 
 SLOW_SECONDS = 3
 _FULL_TRACEBACKS = 3

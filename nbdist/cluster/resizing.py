@@ -6,8 +6,7 @@ from dataclasses import replace
 from nbdist.cluster.attendance import Attendance
 from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError
-from nbdist.output.merge import group_equal
-from nbdist.ranks import format_ranks, name_ranks, name_with_hosts
+from nbdist.ranks import format_ranks, group_equal, name_ranks, name_with_hosts
 from nbdist.wording import counted
 
 

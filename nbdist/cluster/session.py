@@ -26,10 +26,10 @@ from nbdist.group.held_interrupts import held_interrupts
 from nbdist.machine.addresses import lan_addresses
 from nbdist.machine.folders import log_folder
 from nbdist.net import discovery
-from nbdist.output.merge import Bundle, group_equal
+from nbdist.output.merge import Bundle
 from nbdist.output.screen import Panel, Screen
 from nbdist.protocol.messages import Shutdown, StoreCall
-from nbdist.ranks import RankSpec, name_ranks, name_with_hosts, parse_ranks
+from nbdist.ranks import RankSpec, group_equal, name_ranks, name_with_hosts, parse_ranks
 
 Install = Callable[[ClusterHost], object]
 

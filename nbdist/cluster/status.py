@@ -10,10 +10,10 @@ from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.diagnosis import describe_wait
 from nbdist.cluster.runs import Run
 from nbdist.machine.gloo_rule import system_name
-from nbdist.output.merge import Bundle, group_equal, labelled
+from nbdist.output.merge import Bundle, labelled
 from nbdist.output.tables import table
 from nbdist.protocol.messages import GetLoad, GetStack, Load, StopErrand
-from nbdist.ranks import name_ranks
+from nbdist.ranks import group_equal, name_ranks
 from nbdist.wording import brief_size, format_delay
 
 K = TypeVar("K")

@@ -11,17 +11,11 @@ from functools import cache
 from itertools import pairwise, takewhile
 from typing import TypeVar
 
+from nbdist.ranks import group_equal
+
 T = TypeVar("T", bound=Hashable)
 
 NUMBER = "#"  # What stands for a number in a pattern.
-
-
-def group_equal(values: Mapping[int, T]) -> list[tuple[list[int], T]]:
-    """Each distinct value with the ranks that have it, in rank order."""
-    groups: dict[T, list[int]] = {}
-    for rank in sorted(values):
-        groups.setdefault(values[rank], []).append(rank)
-    return [(ranks, value) for value, ranks in groups.items()]
 
 
 def align(

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbdist.output.alignment import NUMBER, align
-from nbdist.output.alignment import group_equal as group_equal
 from nbdist.output.transcript import Entry, Line
 from nbdist.ranks import name_ranks
 

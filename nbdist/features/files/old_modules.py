@@ -15,7 +15,8 @@ from nbdist.errors import NbdistError
 from nbdist.features.files import messages as m
 from nbdist.features.files.imported import source_at
 from nbdist.net.switchboard import Caller
-from nbdist.output.merge import group_equal, label
+from nbdist.output.merge import label
+from nbdist.ranks import group_equal
 from nbdist.wording import first_few
 
 Seat = tuple[MemberId | None, int]  # It outlasts a rank's number.

@@ -18,9 +18,8 @@ from nbdist.errors import NbdistError
 from nbdist.features.files import messages as m
 from nbdist.features.files.old_modules import OldModules
 from nbdist.features.files.upload import Upload, plan_upload
-from nbdist.output.merge import group_equal
 from nbdist.protocol.chunks import Entry, Listing
-from nbdist.ranks import RankSpec, name_ranks, name_with_hosts
+from nbdist.ranks import RankSpec, group_equal, name_ranks, name_with_hosts
 from nbdist.transfer.channel import RequestChannel
 from nbdist.transfer.copying import copy, new_transfer
 from nbdist.transfer.files import FileSink

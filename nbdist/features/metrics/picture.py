@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 
 from nbdist.features.metrics.messages import Bucket, Curve
-from nbdist.output.merge import Bundle, group_equal
+from nbdist.output.merge import Bundle
 from nbdist.pictures.plot import Box, PlotLine, draw_plot, linear_axis, log_axis
 from nbdist.pictures.svg import MARGIN, Canvas, colour_of, printable
-from nbdist.ranks import name_ranks
+from nbdist.ranks import group_equal, name_ranks
 from nbdist.wording import counted, format_number
 
 _WIDTH, _PLOT_HEIGHT = 760, 200

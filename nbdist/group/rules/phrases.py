@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from nbdist.group.rules.messages import Spec
-from nbdist.ranks import name_with_hosts
+from nbdist.ranks import group_equal, name_with_hosts
 from nbdist.wording import first_few
 
 INTACT = "Your variables are intact."
@@ -16,9 +16,6 @@ def name_tensors(specs: Sequence[Spec]) -> str:
 
 def rank_table(rows: Mapping[int, tuple[str, str]], hosts: Mapping[int, str]) -> str:
     """Indented columns of who, what and where. Ranks with equal rows share one."""
-    sharing: dict[tuple[str, str], list[int]] = {}
-    for rank in sorted(rows):
-        sharing.setdefault(rows[rank], []).append(rank)
-    lines = [(name_with_hosts(ranks, hosts), *row) for row, ranks in sharing.items()]
+    lines = [(name_with_hosts(ranks, hosts), *row) for ranks, row in group_equal(rows)]
     first, second = (max(len(line[column]) for line in lines) for column in (0, 1))
     return "\n".join(f"  {who:{first}}  {what:{second}}  {where}" for who, what, where in lines)
