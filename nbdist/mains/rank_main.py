@@ -28,10 +28,7 @@ from nbdist.protocol.launch import Launch
 from nbdist.protocol.messages import Ready
 from nbdist.rank.agent_link import AgentLink
 from nbdist.rank.cells import CellRunner
-from nbdist.rank.children import Children
 from nbdist.rank.displays import Displays
-from nbdist.rank.errands import Errands
-from nbdist.rank.jobs import Jobs
 from nbdist.rank.kernel import start_kernel
 from nbdist.rank.main_thread import MainThread
 from nbdist.rank.origins import Origins
@@ -40,7 +37,6 @@ from nbdist.rank.patching import patch_python
 from nbdist.rank.printing import PrintSender, Stream
 from nbdist.rank.rank_host import RankHost
 from nbdist.rank.seating import Seating
-from nbdist.rank.stop import Interrupts
 
 _FEATURES = (
     bench,
@@ -49,7 +45,6 @@ _FEATURES = (
     compress,
     debugger,
     files,
-    timeline,
     libraries,
     maps,
     metrics,
@@ -58,6 +53,7 @@ _FEATURES = (
     scripts,
     share,
     spawning,
+    timeline,
     together,
     values,
     widgets,
@@ -70,28 +66,14 @@ def main() -> None:
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     main_thread, link = MainThread(loop), AgentLink(launch)
-    origins, output_hooks, jobs, children = Origins(), OutputHooks(), Jobs(), Children()
+    origins, output_hooks = Origins(), OutputHooks()
     prints = PrintSender(link, origins.current, output_hooks, PrintBuffer(launch.print_file))
     kernel = start_kernel(Displays(link, prints, origins.current, output_hooks).publish)
     kernel.shell.output_hooks = output_hooks
     seating = Seating(link, launch, kernel.shell.user_ns, main_thread)
-    interrupts = Interrupts(main_thread)
-    errands = Errands(link, main_thread, interrupts)
-    CellRunner(
-        link,
-        kernel,
-        main_thread,
-        interrupts,
-        errands,
-        jobs,
-        children,
-        seating,
-        prints,
-        origins,
-        launch.marker,
-    )
-    host = RankHost(link, kernel, main_thread, errands, jobs, seating, origins, output_hooks)
-    patch_python(host.patches, kernel, origins, children, interrupts)
+    cells = CellRunner(link, kernel, main_thread, seating, prints, origins, launch.marker)
+    host = RankHost(link, kernel, main_thread, cells, seating, origins)
+    patch_python(host.patches, kernel, origins, cells.children, cells.interrupts)
     for feature in _FEATURES:
         feature.install(host)
     sys.stdout, sys.stderr = Stream(prints, "stdout", 1), Stream(prints, "stderr", 2)

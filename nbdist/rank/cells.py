@@ -43,10 +43,6 @@ class CellRunner:
         link: AgentLink,
         kernel: RankKernel,
         main: MainThread,
-        interrupts: Interrupts,
-        errands: Errands,
-        jobs: Jobs,
-        children: Children,
         seating: Seating,
         prints: PrintSender,
         origins: Origins,
@@ -54,8 +50,9 @@ class CellRunner:
     ) -> None:
         self._link, self._kernel, self._seating = link, kernel, seating
         self._prints, self._origins, self._marker = prints, origins, marker
-        self._main, self._interrupts, self._errands = main, interrupts, errands
-        self._jobs, self._children = jobs, children
+        self._main, self.interrupts = main, Interrupts(main)
+        self.errands = Errands(link, main, self.interrupts)
+        self.jobs, self.children = Jobs(), Children()
         self._environment = CellEnvironment(seating)
         self._lock = threading.Lock()  # So that a Stop meant for one cell never hits the next.
         self._stopped_cell = 0
@@ -65,7 +62,7 @@ class CellRunner:
         self._native_streams = os.dup(1), os.dup(2)  # The user may redirect the originals.
 
         self._shell = kernel.shell
-        self._shell.around_statement = self._interrupts.allowed
+        self._shell.around_statement = self.interrupts.allowed
         self._shell.skip_traceback = self._reports_without_traceback
         kernel.prompt = self._prompt
 
@@ -82,7 +79,7 @@ class CellRunner:
     def _explain_delay(self, cell: int) -> None:
         if self._queued_cell != cell:
             return
-        if errand := self._errands.current:
+        if errand := self.errands.current:
             self._link.send(m.Text(cell, "stderr", f"[Waiting for {errand}. Stop ends it.]\n"))
         else:
             self._link.loop.after(_PATIENCE_SECONDS, partial(self._explain_delay, cell))
@@ -90,12 +87,12 @@ class CellRunner:
     async def _run(self, execute: m.Execute) -> None:
         cell, world = execute.cell, self._seating.formed_world()
         self._origins.enter(cell.id)
-        self._errands.make_way_for_cell()
-        self._children.begin_cell()
+        self.errands.make_way_for_cell()
+        self.children.begin_cell()
         if not _POST_MORTEM.match(execute.code):
             self._main.release_errors()
         self._shell.tracebacks = []
-        self._interrupts.reset()
+        self.interrupts.reset()
         self._started = time.time()
         error: BaseException | None = None
         end = m.CellEnd(cell.id, "finished")
@@ -111,7 +108,7 @@ class CellRunner:
                 error = await self._run_in_shell(execute, end)
         except BaseException as escaped:
             error = escaped
-        self._interrupts.reset()
+        self.interrupts.reset()
         outcome: Outcome = "finished" if error is None else "raised"
         if self._is_stopping() and error is not None:
             outcome = "stopped"
@@ -131,7 +128,7 @@ class CellRunner:
                     else tracebacks.fault_of(error, shown)
                 )
             if error is not None and outcome == "stopped":
-                self._children.end_awaited(it for it, _ in traceback.walk_tb(error.__traceback__))
+                self.children.end_awaited(it for it, _ in traceback.walk_tb(error.__traceback__))
             end.lingering = self._origins.lingers(cell.id, own_tasks=2)
         except Exception:
             end.group = GroupReport(error=traceback.format_exc())
@@ -168,8 +165,8 @@ class CellRunner:
         # From a frame of this cell: the group names a call's place and its tensors by that frame.
         call = compile("job()", shell.compile.cache("job()", shell.execution_count), "eval")
         try:
-            with shell.builtin_trap, self._interrupts.allowed():
-                end.result = eval(call, shell.user_ns, {"job": partial(self._jobs.run, job)})
+            with shell.builtin_trap, self.interrupts.allowed():
+                end.result = eval(call, shell.user_ns, {"job": partial(self.jobs.run, job)})
         except BaseException as error:
             result.error_in_exec = error
             shell.showtraceback()
@@ -214,23 +211,23 @@ class CellRunner:
         with self._lock:
             self._stopped_cell = interrupt.cell
             if self._is_stopping():
-                self._interrupts.request()
+                self.interrupts.request()
                 if world := self._seating.formed_world():
                     world.abort()
             elif self._queued_cell == interrupt.cell:
-                self._errands.stop()
+                self.errands.stop()
         self._link.loop.after(INSIST_SECONDS, partial(self._insist, interrupt.cell))
 
     def _insist(self, cell: int) -> None:
         with self._lock:
             if self._queued_cell == cell:
-                self._errands.clear_the_way()
+                self.errands.clear_the_way()
             elif self._main.cell is None or self._main.cell.id != cell:
                 return
-            elif self._interrupts.went_unheard:
+            elif self.interrupts.went_unheard:
                 interrupt_programs(self._started)
-                self._children.end_awaited(_main_stack())  # On Windows, `join` is deaf to Stop.
-                self._interrupts.request()
+                self.children.end_awaited(_main_stack())  # On Windows, `join` is deaf to Stop.
+                self.interrupts.request()
             else:
                 end_closing_pools(_main_stack())
         self._link.loop.after(INSIST_SECONDS, partial(self._insist, cell))

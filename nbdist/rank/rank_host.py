@@ -10,13 +10,11 @@ from nbdist.patches import Patches
 from nbdist.protocol.reports import Cell
 from nbdist.rank.agent_link import AgentLink
 from nbdist.rank.cell_environment import place_of
-from nbdist.rank.errands import Errands
-from nbdist.rank.jobs import Jobs
+from nbdist.rank.cells import CellRunner
 from nbdist.rank.kernel import RankKernel
 from nbdist.rank.library_memory import Place
 from nbdist.rank.main_thread import MainThread
 from nbdist.rank.origins import Origins
-from nbdist.rank.output_hooks import OutputHooks
 from nbdist.rank.seating import Seating
 from nbdist.transfer.channel import RequestChannel
 
@@ -27,22 +25,18 @@ class RankHost:
         link: AgentLink,
         kernel: RankKernel,
         main: MainThread,
-        errands: Errands,
-        jobs: Jobs,
+        cells: CellRunner,
         seating: Seating,
         origins: Origins,
-        output_hooks: OutputHooks,
     ) -> None:
         self._main, self._seating = main, seating
         self.kernel, self.shell = kernel, kernel.shell
         self.namespace: dict[str, Any] = kernel.shell.user_ns
         self.folder = Path.cwd()
         self.patches = Patches()
-        self.output_hooks, self.models = output_hooks, seating.models
+        self.output_hooks, self.models = kernel.shell.output_hooks, seating.models
         self.on_new_world = seating.on_new_world.append  # Called before it meets the other ranks.
-        self.on_resize = (
-            seating.on_resize.append
-        )  # Called between cells, once the group has formed.
+        self.on_resize = seating.on_resize.append  # Called once the new group has formed.
         # For any thread.
         self.send, self.call, self.on_main = link.send, link.call, main.post
         self.to_notebook: RequestChannel = link
@@ -52,7 +46,7 @@ class RankHost:
         self.on, self.serve = link.board.on, link.board.serve
         self.later, self.every = link.loop.after, link.loop.every
         # The user's code runs on the main thread: as a cell does, or between cells.
-        self.serve_job, self.errands = jobs.serve, errands
+        self.serve_job, self.errands = cells.jobs.serve, cells.errands
 
     @property
     def cell(self) -> Cell | None:
