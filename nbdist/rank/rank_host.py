@@ -15,6 +15,7 @@ from nbdist.rank.kernel import RankKernel
 from nbdist.rank.library_memory import Place
 from nbdist.rank.main_thread import MainThread
 from nbdist.rank.origins import Origins
+from nbdist.rank.printing import flush_streams
 from nbdist.rank.seating import Seating
 from nbdist.transfer.channel import RequestChannel
 
@@ -42,6 +43,7 @@ class RankHost:
         self.to_notebook: RequestChannel = link
         self.transfers = link.transfers
         self.origin, self.enter_origin = origins.current, origins.enter  # Where output belongs.
+        self.flush_streams = flush_streams
         # These call back on the listener's thread, which must never be kept waiting.
         self.on, self.serve = link.board.on, link.board.serve
         self.later, self.every = link.loop.after, link.loop.every

@@ -10,16 +10,15 @@ from nbdist.errors import NbdistError
 from nbdist.features.scripts.messages import RunScript
 from nbdist.features.scripts.script_imports import importing_from
 from nbdist.features.scripts.script_logging import temporary_log_handlers
-from nbdist.rank.printing import flush_streams
 from nbdist.rank.rank_host import RankHost
 
 
 def install(host: RankHost) -> None:
-    host.serve_job(RunScript, lambda job: run_script(job.name, job.source, job.arguments))
+    host.serve_job(RunScript, lambda job: run_script(host, job.name, job.source, job.arguments))
 
 
 @temporary_log_handlers()
-def run_script(name: str, source: str, arguments: list[str]) -> None:
+def run_script(host: RankHost, name: str, source: str, arguments: list[str]) -> None:
     """As `python name arguments` would, leaving the rank's own variables alone."""
     # Tracebacks must show these lines, even if an older copy of the file lies here.
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
@@ -36,7 +35,7 @@ def run_script(name: str, source: str, arguments: list[str]) -> None:
         if exit.code not in (None, 0):
             raise NbdistError(f"{name} ended with sys.exit({exit.code!r}).") from None
     finally:
-        flush_streams()
+        host.flush_streams()
         sys.stdout, sys.stderr, builtins.print = printing
         sys.argv, sys.modules["__main__"] = argv, namespace
         os.chdir(working_folder)
