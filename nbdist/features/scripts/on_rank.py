@@ -17,7 +17,6 @@ def install(host: RankHost) -> None:
     host.serve_job(RunScript, lambda job: run_script(host, job.name, job.source, job.arguments))
 
 
-@temporary_log_handlers()
 def run_script(host: RankHost, name: str, source: str, arguments: list[str]) -> None:
     """As `python name arguments` would, leaving the rank's own variables alone."""
     # Tracebacks must show these lines, even if an older copy of the file lies here.
@@ -29,7 +28,7 @@ def run_script(host: RankHost, name: str, source: str, arguments: list[str]) -> 
     printing = sys.stdout, sys.stderr, builtins.print  # Scripts often mute all ranks but one.
     try:
         sys.argv, sys.modules["__main__"] = [name, *arguments], script
-        with importing_from(folder):
+        with temporary_log_handlers(), importing_from(folder):
             exec(compile(source, name, "exec", dont_inherit=True), vars(script))
     except SystemExit as exit:
         if exit.code not in (None, 0):
