@@ -91,7 +91,7 @@ class Cluster:
 
     @property
     def world_size(self) -> int:
-        return self._host.attendance.size
+        return self._host.membership.size
 
     def run(
         self,

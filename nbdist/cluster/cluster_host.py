@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from nbdist.cluster.attendance import Attendance, Member
 from nbdist.cluster.diagnosis import SLOW_SECONDS, Advice, describe_gone, why_not_idle
 from nbdist.cluster.following import Follower
 from nbdist.cluster.formation import Formation
+from nbdist.cluster.membership import Member, Membership
 from nbdist.cluster.messenger import Messenger
 from nbdist.cluster.roster_events import GroupWanted
 from nbdist.cluster.runs import Run, Runs, Work
@@ -60,8 +60,8 @@ class ClusterHost:
         return self._server.closed
 
     @property
-    def attendance(self) -> Attendance:
-        return self._server.attendance
+    def membership(self) -> Membership:
+        return self._server.membership
 
     @property
     def facts(self) -> Mapping[int, Seated]:
@@ -82,10 +82,10 @@ class ClusterHost:
     def select(self, spec: RankSpec, idle: bool = True) -> list[int]:
         """The ranks that `spec` names, once they are all in the group and, if asked, idle."""
         self.check_open()
-        ranks = parse_ranks(spec, self.attendance.size)
+        ranks = parse_ranks(spec, self.membership.size)
         try:
             self.await_machines(ranks)
-            if not self.attendance.in_group.issuperset(ranks):
+            if not self.membership.in_group.issuperset(ranks):
                 self.await_group()
             elif len(ranks) > 1:
                 with suppress(NbdistError):  # That concerns other ranks.
@@ -94,41 +94,41 @@ class ClusterHost:
             raise Stopped("KeyboardInterrupt: stopped before anything ran.") from None
         finally:
             self.say_notices()
-        if idle and (obstacle := why_not_idle(ranks, self.attendance)):
+        if idle and (obstacle := why_not_idle(ranks, self.membership)):
             raise NbdistError(obstacle)
         return ranks
 
     def await_machines(self, ranks: Sequence[int]) -> None:
         deadline = time.monotonic() + _RETURN_SECONDS
-        while away := (attendance := self.attendance).ranks_in("gone", among=ranks):
-            hopeless = any(it.left and not it.local for it in map(attendance.member_of, away))
+        while away := (membership := self.membership).ranks_in("gone", among=ranks):
+            hopeless = any(it.left and not it.local for it in map(membership.member_of, away))
             if hopeless or time.monotonic() > deadline:
-                raise NbdistError(describe_gone(away, attendance.hosts))
+                raise NbdistError(describe_gone(away, membership.hosts))
             time.sleep(_POLL_SECONDS)
 
     def await_group(self) -> None:
         """Bring every rank in reach into the group, or raise the reason why not."""
-        if not self.attendance.forming:
+        if not self.membership.forming:
             self._server.do(lambda: self._server.tell(GroupWanted()))
         self._await_forming()
 
     def _await_forming(self) -> None:
         panel, shown, awaited, since = None, "", list[int](), time.monotonic()
         try:
-            while (attendance := self.attendance).forming:
+            while (membership := self.membership).forming:
                 self.check_open()
                 if (unanswered := self._formation.unanswered) != awaited:
                     awaited, since = unanswered, time.monotonic()
                 is_slow = time.monotonic() - since > SLOW_SECONDS
-                if (note := _holding_up(awaited, attendance) if is_slow else "") != shown:
+                if (note := _holding_up(awaited, membership) if is_slow else "") != shown:
                     panel, shown = panel or self.screen.panel(), note
                     panel.show(Bundle.of_text(note))
                 time.sleep(_POLL_SECONDS)
         finally:
             if panel:
                 panel.show(Bundle.of_text(""))
-        if attendance.failure:
-            raise NbdistError(attendance.failure)
+        if membership.failure:
+            raise NbdistError(membership.failure)
 
     def run(
         self,
@@ -182,16 +182,16 @@ class ClusterHost:
                 self.screen.say(f"Background cell {run.cell.number} failed: %dist_wait shows how.")
 
 
-def _holding_up(awaited: Sequence[int], attendance: Attendance) -> str:
-    seats = attendance.seats
+def _holding_up(awaited: Sequence[int], membership: Membership) -> str:
+    seats = membership.seats
     # A new kernel takes seconds to start, so it is no cause for advice.
     if silent := [rank for rank in awaited if rank < len(seats) and seats[rank].formed]:
         return (
-            f"… forming the group: waiting for {name_with_hosts(silent, attendance.host_names)}. "
+            f"… forming the group: waiting for {name_with_hosts(silent, membership.host_names)}. "
             f"If it is frozen, `%dist_restart --ranks {format_ranks(silent)}` restarts it and "
             f"`%dist_remove {format_ranks(silent)}` goes on without it; both discard its variables."
         )
-    starting = attendance.ranks_in("starting")
-    if awaited and starting and attendance.in_group:
-        return f"… waiting for {name_with_hosts(starting, attendance.host_names)} to start."
+    starting = membership.ranks_in("starting")
+    if awaited and starting and membership.in_group:
+        return f"… waiting for {name_with_hosts(starting, membership.host_names)} to start."
     return ""

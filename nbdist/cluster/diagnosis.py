@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from nbdist.cluster.attendance import Attendance
 from nbdist.cluster.execution import Execution
+from nbdist.cluster.membership import Membership
 from nbdist.errors import RemoteError
 from nbdist.output.merge import label
 from nbdist.protocol.frames import Host
@@ -47,19 +47,19 @@ def describe_gone(ranks: Iterable[int], hosts: Mapping[int, Host]) -> str:
     )
 
 
-def why_not_idle(ranks: Sequence[int], attendance: Attendance) -> str:
+def why_not_idle(ranks: Sequence[int], membership: Membership) -> str:
     """What keeps these ranks from taking a cell, or ""."""
-    hosts = attendance.hosts
-    if busy := attendance.ranks_in("busy", among=ranks):
-        cell = attendance.seats[busy[0]].cell
+    hosts = membership.hosts
+    if busy := membership.ranks_in("busy", among=ranks):
+        cell = membership.seats[busy[0]].cell
         return (
             f"{_who(busy, hosts)}: still busy with cell {cell and cell.number}. "
             "%dist_wait follows it, %dist_interrupt stops it, and "
             f"`%dist_restart --ranks {format_ranks(busy)}` is the last resort."
         )
-    if gone := attendance.ranks_in("gone", among=ranks):
+    if gone := membership.ranks_in("gone", among=ranks):
         return describe_gone(gone, hosts)
-    if ended := attendance.ranks_in("starting", "dead", among=ranks):
+    if ended := membership.ranks_in("starting", "dead", among=ranks):
         return f"{_who(ended, hosts)} has just ended, so nothing ran: run the cell again."
     return ""
 

@@ -54,7 +54,7 @@ class Follower:
             raise run.refusal
         if run.execution.failed or not run.done:
             recoveries = self._recoveries(time.monotonic() + _RECOVERY_SECONDS)
-            hosts = self._server.attendance.hosts
+            hosts = self._server.membership.hosts
             if news := diagnosis.went_on_without(run.execution, hosts, self._advice):
                 self._screen.say(news)
                 return
@@ -73,7 +73,7 @@ class Follower:
             self._wait(deadline)
             recoveries = self._recoveries(deadline + 0.2)
         self._let_go()
-        hosts, unreachable = self._server.attendance.hosts, self._unreachable()
+        hosts, unreachable = self._server.membership.hosts, self._unreachable()
         return diagnosis.interruption(run.execution, hosts, self._advice, unreachable, recoveries)
 
     def _wait(self, deadline: float) -> bool:
@@ -97,12 +97,12 @@ class Follower:
             if run.prompts and not run.stopping:
                 with _interrupted_at(deadline):
                     self._answer_prompt()
-            note = diagnosis.progress_note(execution, self._server.attendance.hosts, unreachable)
+            note = diagnosis.progress_note(execution, self._server.membership.hosts, unreachable)
             notes = note, *self._server.slow_links(execution.running)
             self._viewer.refresh("\n".join(filter(None, notes)))
 
     def _unreachable(self) -> list[int]:
-        return self._server.attendance.ranks_in("gone", among=self._run.execution.running)
+        return self._server.membership.ranks_in("gone", among=self._run.execution.running)
 
     def _answer_prompt(self) -> None:
         prompt, caller = self._run.prompts.popleft()
@@ -128,7 +128,7 @@ class Follower:
         asked = {
             rank: answer
             for rank, answer in self._run.recoveries.items()
-            if self._server.attendance.state(rank) == "idle"
+            if self._server.membership.state(rank) == "idle"
         }
         while wait(asked.values(), 0.05).not_done and time.monotonic() < deadline:
             pass

@@ -37,7 +37,7 @@ class Formation:
         self.fallback_reason = ""
         self.gpus = settings.gpus  # For ranks that are added on this machine.
         self.on_news: Callable[[str], object] = lambda line: None
-        self._resizes = 0  # The attendance's, when the running attempt began.
+        self._resizes = 0  # The membership's, when the running attempt began.
         self._awaited: Mapping[int, Future[Any]] = {}
         self._server, self._messenger, self._settings = server, messenger, settings
         self._has_lost_a_rank = threading.Event()  # During the running attempt.
@@ -61,7 +61,7 @@ class Formation:
         """An attempt's rank numbers are good only until then, so check and act in one step."""
 
         def checked() -> R:
-            if self._server.attendance.resizes != self._resizes:
+            if self._server.membership.resizes != self._resizes:
                 raise NbdistError(_RESIZED)
             return task()
 
@@ -90,12 +90,12 @@ class Formation:
             self._server.loop.post(lambda: self._server.tell(ended))
 
         self._has_lost_a_rank.clear()
-        self._resizes = self._server.attendance.resizes
+        self._resizes = self._server.membership.resizes
         threading.Thread(target=attempt, name="nbdist-formation", daemon=True).start()
 
     def _start_kernels(self, order: FormGroup) -> dict[int, Future[None]]:
         starts = {}
-        for member in self._server.attendance.machines:
+        for member in self._server.membership.machines:
             if member.ranks[0] in order.ranks:
                 fresh = [slot for slot in member.slots if member.rank_at(slot) in order.fresh]
                 start = m.Start(member.ranks, self._settings.env, tuple(fresh), member.slots)
@@ -116,7 +116,7 @@ class Formation:
         undialled = self._connect(seated)
         if planning.blocked_pairs(undialled):
             undialled = self._connect(seated)  # The relay may need longer.
-        hosts = {rank: self._server.attendance.hosts[rank] for rank in ranks}
+        hosts = {rank: self._server.membership.hosts[rank] for rank in ranks}
         planning.check_paths(hosts, seated, undialled)
         is_first = self.form is None or not any(facts.formed for facts in seated.values())
         if not is_first and self.form and self.form.transport == "zmq":
@@ -148,21 +148,21 @@ class Formation:
         return seated
 
     def _offer_seats(self, ranks: Sequence[int], reset: bool) -> dict[int, Future[m.Seated]]:
-        settings, attendance = self._settings, self._server.attendance
-        hosts = attendance.hosts
-        gone = attendance.ranks_in("gone")
-        addresses = planning.advertised_addresses(hosts, attendance.local_ranks, gone)
+        settings, membership = self._settings, self._server.membership
+        hosts = membership.hosts
+        gone = membership.ranks_in("gone")
+        addresses = planning.advertised_addresses(hosts, membership.local_ranks, gone)
         # MPS is asked for the Mac's own ranks; the PCs beside it choose for themselves.
         device = "auto" if settings.device == "mps" and settings.local else settings.device
         answers: dict[int, Future[m.Seated]] = {}
-        machines = attendance.machines
+        machines = membership.machines
         numbers = {rank: at for at, member in enumerate(machines) for rank in member.ranks}
         for rank in ranks:
             name, address = hosts[rank].name, addresses[rank]
-            seat = m.Seat(rank, attendance.size, name, address, device, settings.env, reset)
+            seat = m.Seat(rank, membership.size, name, address, device, settings.env, reset)
             seat.machine, seat.machines = numbers[rank], len(machines)
             seat.switches = settings.switches
-            neighbours = attendance.member_of(rank).ranks
+            neighbours = membership.member_of(rank).ranks
             seat.local_rank, seat.local_size = neighbours.index(rank), len(neighbours)
             answers |= self._messenger.call([rank], seat)
         return answers

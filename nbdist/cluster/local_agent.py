@@ -65,7 +65,7 @@ class LocalAgent:
         how = describe_exit(self._tree.process.returncode)
         with self._lock:
             self._tree.end()
-            member = next((it for it in self._server.attendance.machines if it.local), None)
+            member = next((it for it in self._server.membership.machines if it.local), None)
             if self._ending:
                 return
             if member is None or member.left:  # It never came up, and would only fail again.

@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from nbdist.cluster.attendance import Member, MemberId, RankSeat
 from nbdist.cluster.diagnosis import describe_gone
+from nbdist.cluster.membership import Member, MemberId, RankSeat
 from nbdist.cluster.server import Server
 from nbdist.errors import NbdistError
 from nbdist.net.loop import Task
@@ -30,12 +30,12 @@ class Messenger:
 
     def send(self, ranks: Iterable[int], message: Message) -> None:
         """Crosses the link once for each machine."""
-        seats = self._server.attendance.seats
+        seats = self._server.membership.seats
         self._server.send(_packed([seats[rank] for rank in ranks], message, 0))
 
     def call(self, ranks: Iterable[int], request: Request[R]) -> dict[int, Future[R]]:
         """Like `send`, with each rank's answer to come."""
-        board, seats = self._server.board, self._server.attendance.seats
+        board, seats = self._server.board, self._server.membership.seats
         call, chosen = board.new_call(), {rank: seats[rank] for rank in ranks}
         payloads = _packed(chosen.values(), request, call)
         answers = {
@@ -91,7 +91,7 @@ class Messenger:
 
         `pulse` is called several times a second meanwhile.
         """
-        deadline, before = time.monotonic() + timeout, self._server.attendance
+        deadline, before = time.monotonic() + timeout, self._server.membership
         first_call = min((self._calls.get(it, 0) for it in answers.values()), default=0)
         try:
             with self.passing_stop_to(answers, first_call):  # An errand may be holding them up.
@@ -111,7 +111,7 @@ class Messenger:
         while not is_settled(answer):
             self._server.check_open()
             pulse()
-            now = self._server.attendance.members.get(member.id)
+            now = self._server.membership.members.get(member.id)
             if now is None or now.left or (now.away_ticks or 0) >= _GIVE_UP_TICKS:
                 raise NbdistError(describe_gone([rank], {rank: member.host}))
             if time.monotonic() > deadline:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from nbdist.cluster.attendance import Attendance
+from nbdist.cluster.membership import Membership
 from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError
 from nbdist.ranks import format_ranks, group_equal, name_ranks, name_with_hosts
@@ -31,16 +31,16 @@ def _begin_alike(first: Sequence[int] | None, second: Sequence[int] | None) -> b
     return bool(first and second and all(a == b for a, b in zip(first, second, strict=False)))
 
 
-def ranks_to_drop(attendance: Attendance, local: int, remote: int) -> list[int]:
+def ranks_to_drop(membership: Membership, local: int, remote: int) -> list[int]:
     """Those that smaller numbers leave no doubt about. They are never live ones."""
-    own = attendance.local_ranks
-    others = [rank for rank in range(attendance.size) if rank not in own]
+    own = membership.local_ranks
+    others = [rank for rank in range(membership.size) if rank not in own]
     dropped: list[int] = []
     for ranks, wanted in ((own, local), (others, remote)):
         if (excess := len(ranks) - wanted) <= 0:
             continue
-        gone = attendance.ranks_in("gone", among=ranks)
-        ended = [rank for rank in gone if attendance.member_of(rank).left]
+        gone = membership.ranks_in("gone", among=ranks)
+        ended = [rank for rank in gone if membership.member_of(rank).left]
         if excess != len(gone) and excess > len(ended):
             example = [*(rank for rank in ranks if rank not in gone), *gone][-excess:]
             raise NbdistError(
@@ -52,19 +52,19 @@ def ranks_to_drop(attendance: Attendance, local: int, remote: int) -> list[int]:
     return sorted(dropped)
 
 
-def check_can_resize(attendance: Attendance, leaving: Collection[int] = ()) -> None:
-    if len(leaving) == attendance.size:
+def check_can_resize(membership: Membership, leaving: Collection[int] = ()) -> None:
+    if len(leaving) == membership.size:
         raise NbdistError("That would leave no rank: %dist_shutdown ends the whole cluster.")
-    cells = {rank: it.cell for rank, it in enumerate(attendance.seats) if rank not in leaving}
+    cells = {rank: it.cell for rank, it in enumerate(membership.seats) if rank not in leaving}
     if busy := {rank: cell.number for rank, cell in cells.items() if cell}:
         raise NbdistError(
-            f"{name_with_hosts(busy, attendance.host_names)}: still busy with cell "
+            f"{name_with_hosts(busy, membership.host_names)}: still busy with cell "
             f"{min(busy.values())}, so the cluster cannot change its size. %dist_wait follows the "
             "cell, and %dist_interrupt stops it."
         )
 
 
-def describe_removal(before: Attendance, removed: Collection[int]) -> str:
+def describe_removal(before: Membership, removed: Collection[int]) -> str:
     staying = [rank for rank in range(before.size) if rank not in removed]
     lines = [
         f"Removed {name_with_hosts(removed, before.host_names)}. The cluster has "

@@ -21,7 +21,7 @@ from msgspec import structs
 
 from nbdist.cluster import admission
 from nbdist.cluster import roster_events as e
-from nbdist.cluster.attendance import Attendance, Member, MemberId, RankSeat
+from nbdist.cluster.membership import Member, MemberId, Membership, RankSeat
 from nbdist.cluster.planning import advertised_addresses
 from nbdist.protocol.frames import Host
 from nbdist.protocol.messages import REMOVED, Died
@@ -57,11 +57,11 @@ class Roster:
         self._due: int | None = None  # When to look whether the group needs forming.
         self._retries = 0
         self._failure = ""
-        self.attendance = Attendance(tuple(self._seats))
+        self.membership = Membership(tuple(self._seats))
 
     def handle(self, event: e.Event) -> list[e.Action]:
         actions = [*self._react(event), *self._form_if_due()]
-        self.attendance = Attendance(
+        self.membership = Membership(
             tuple(self._seats),
             dict(self._members),
             tuple(member.hello for member, _ in self._applicants.values() if not member.local),
@@ -75,7 +75,7 @@ class Roster:
     def _react(self, event: e.Event) -> list[e.Action]:
         match event:
             case e.CellBegan(cell):
-                assert self.attendance.ranks_in("idle", among=cell.ranks) == list(cell.ranks)
+                assert self.membership.ranks_in("idle", among=cell.ranks) == list(cell.ranks)
                 for rank in cell.ranks:
                     self._seats[rank] = replace(self._seats[rank], cell=cell)
                 self._empty -= {self._seats[rank].member for rank in cell.ranks}
@@ -127,7 +127,7 @@ class Roster:
                 for name, (_, spoke) in list(self._applicants.items()):
                     if self._now - spoke > _APPLICANT_TICKS:
                         del self._applicants[name]
-                if self.attendance.growing:  # A machine that held it up may have come back.
+                if self.membership.growing:  # A machine that held it up may have come back.
                     return self._seat_applicants()
         return []
 
@@ -164,7 +164,7 @@ class Roster:
         if self._joining is not None:  # Ending a rank now would fail the attempt, and `%dist_init`.
             self._latecomers[member.id] = member
             return [e.KeepWaiting(member)]
-        news = admission.describe_take_over(member.hello, ranks, self.attendance.host_names)
+        news = admission.describe_take_over(member.hello, ranks, self.membership.host_names)
         actions = self._end_ranks(ranks)
         for rank in ranks:
             self._seats[rank] = RankSeat()
@@ -172,7 +172,7 @@ class Roster:
 
     def _on_move(self, member: Member, host: Host) -> None:
         """Forming again would tear down a --plain group in mid-cell, so only if a rank moves."""
-        before = self.attendance
+        before = self.membership
         hosts = {**before.hosts, **dict.fromkeys(member.ranks, host)}
         self._members[member.id] = replace(member, hello=structs.replace(member.hello, host=host))
         unmoved = {rank: it.address for rank, it in before.hosts.items()}
@@ -182,9 +182,9 @@ class Roster:
 
     def _vacancies(self) -> list[int]:
         """The ranks that other machines may take."""
-        local = self.attendance.local_ranks or range(self._local)
+        local = self.membership.local_ranks or range(self._local)
         first_new = len(self._seats) + self._growth.local
-        gone = [rank for rank in self.attendance.ranks_in("gone") if rank not in local]
+        gone = [rank for rank in self.membership.ranks_in("gone") if rank not in local]
         return [*gone, *range(first_new, first_new + self._growth.remote)]
 
     def _seat_applicants(self) -> list[e.Action]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from nbdist.cluster.attendance import Member, MemberId
+from nbdist.cluster.membership import Member, MemberId
 from nbdist.protocol.frames import Host
 from nbdist.protocol.messages import Died
 from nbdist.protocol.reports import Cell

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from msgspec.msgpack import decode
 
-from nbdist.cluster.attendance import Member
 from nbdist.cluster.diagnosis import describe_death, describe_recovery, why_not_idle
 from nbdist.cluster.execution import Execution
+from nbdist.cluster.membership import Member
 from nbdist.cluster.messenger import Messenger
 from nbdist.cluster.repairs import models_to_repair
 from nbdist.cluster.roster_events import Admit, CellBegan, CellEnded, Notify, RankEnded, Resized
@@ -138,18 +138,18 @@ class Runs:
 
     def run_on(self, rank: int) -> Run | None:
         """The one that the rank is busy with."""
-        cell = self._server.attendance.seats[rank].cell
+        cell = self._server.membership.seats[rank].cell
         return self._runs.get(cell.id) if cell else None
 
     def report_recovery_later(self, run: Run) -> None:
         """For answers that nobody is waiting for: what they say becomes a notice."""
         said = set(
-            describe_recovery(run.recovered(), self._server.attendance.hosts) if run.done else ()
+            describe_recovery(run.recovered(), self._server.membership.hosts) if run.done else ()
         )
 
         def report(_: object) -> None:
             if all(answer.done() for answer in run.recoveries.values()):
-                for line in describe_recovery(run.recovered(), self._server.attendance.hosts):
+                for line in describe_recovery(run.recovered(), self._server.membership.hosts):
                     if line not in said:
                         said.add(line)
                         self.notices.append(line)
@@ -165,7 +165,7 @@ class Runs:
     def _begin(self, run: Run, work: Work) -> None:
         cell = run.cell
         try:
-            if obstacle := why_not_idle(cell.ranks, self._server.attendance):
+            if obstacle := why_not_idle(cell.ranks, self._server.membership):
                 raise NbdistError(obstacle)
             work, solo = (work.work, True) if isinstance(work, Solo) else (work, False)
             code, job = ("", pack(work, exact=True)) if isinstance(work, Job) else (work, b"")
@@ -292,7 +292,7 @@ class Runs:
         repairs = models_to_repair(uses, failed or run.stopping)
         if failed or repairs:
             # Also the ranks outside the cell, which may share a model with those in it.
-            alive = self._server.attendance.in_group
+            alive = self._server.membership.in_group
             run.recoveries = self._messenger.call(alive, m.Recover(repairs))
             if not failed or run in self.unclaimed:
                 self.report_recovery_later(run)

@@ -1,6 +1,6 @@
 """The notebook's I/O thread. It turns the agents' frames into the roster's events, and obeys it.
 
-All state here changes on that thread. Other threads read `attendance`, and post tasks to `loop`.
+All state here changes on that thread. Other threads read `membership`, and post tasks to `loop`.
 """
 
 import threading
@@ -14,8 +14,8 @@ import zmq
 from msgspec import structs
 
 from nbdist.cluster import roster_events as e
-from nbdist.cluster.attendance import Attendance, Member, MemberId
 from nbdist.cluster.member_link import MemberLink
+from nbdist.cluster.membership import Member, MemberId, Membership
 from nbdist.cluster.roster import Roster
 from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError
@@ -74,11 +74,11 @@ class Server:
     # For any thread.
 
     @property
-    def attendance(self) -> Attendance:
-        return self._roster.attendance
+    def membership(self) -> Membership:
+        return self._roster.membership
 
     def listen(self, action: type[A], listener: Callable[[A], object]) -> None:
-        """Listeners run on the I/O thread, in no promised order, with `attendance` up to date."""
+        """Listeners run on the I/O thread, in no promised order, with `membership` up to date."""
         self._listeners[action].append(listener)
 
     def start(self) -> None:
@@ -158,7 +158,7 @@ class Server:
         """A line for each machine of these ranks whose link keeps a cell waiting."""
         return [
             f"… The link to {member.host.name} is slow: {link.note}"
-            for member in self.attendance.machines
+            for member in self.membership.machines
             if (link := self.links.get(member.id)) and link.note and set(member.ranks) & set(ranks)
         ]
 
@@ -213,7 +213,7 @@ class Server:
     def _announce_if_wanted(self) -> None:
         """A machine that is gone may be looking for this one's new address."""
         if self._announcer and self._invitation:
-            is_missed = any(not (it.present or it.local) for it in self.attendance.machines)
+            is_missed = any(not (it.present or it.local) for it in self.membership.machines)
             self._announcer.want(is_missed or not self._invitation.expired)
 
     def _note_other_release(self) -> None:
@@ -229,7 +229,7 @@ class Server:
             self._announcer.close()
 
     def _admits(self, key: bytes) -> bool:
-        members = self.attendance.members
+        members = self.membership.members
         if key == self.local_keys.public or any(members[it].key == key for it in self.links):
             return True
         return bool(self._settings.remote) and keys.knows_worker(key)
@@ -254,7 +254,7 @@ class Server:
             return
         if not link.reachable:
             self.tell(e.WentQuiet(name, link.silent_ticks))
-        elif not self.attendance.members[name].present:
+        elif not self.membership.members[name].present:
             self.tell(e.Returned(name))
 
     def _tick(self) -> None:
@@ -276,7 +276,7 @@ class Server:
         except ValueError:
             return
         link = self.links.get(name)
-        if link and self.attendance.members[name].key != key:
+        if link and self.membership.members[name].key != key:
             return
         if isinstance(header, Hello) and link:
             self._transmit(name, frames.Welcome())
@@ -299,7 +299,7 @@ class Server:
         self._report_presence(name)
         if isinstance(header, Pong):
             link.on_pong(header)
-            host = self.attendance.members[name].host
+            host = self.membership.members[name].host
             found = structs.replace(host, address=header.address, dialled=header.dialled)
             if header.address and found != host:
                 self.tell(e.MemberMoved(name, found))
@@ -315,7 +315,7 @@ class Server:
         slot = packet.slots[0] if packet.slots else None
         if end := end_if_unreadable(packet, slot or 0):
             packet = unpack(end)
-        member = self.attendance.members[name]
+        member = self.membership.members[name]
         if (rank := member.ranks[0] if slot is None else member.rank_at(slot)) is None:
             return  # The last words of a rank that was removed.
         caller = Caller(lambda it: self.send({name: it}), packet.slots, packet.call, rank)

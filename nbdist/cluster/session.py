@@ -10,11 +10,11 @@ from dataclasses import replace
 from typing import Self
 
 from nbdist.cluster import resizing, status
-from nbdist.cluster.attendance import Attendance, Member
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.diagnosis import without_colour
 from nbdist.cluster.formation import Formation
 from nbdist.cluster.local_agent import LocalAgent
+from nbdist.cluster.membership import Member, Membership
 from nbdist.cluster.messenger import Messenger
 from nbdist.cluster.rendezvous import RendezvousStore
 from nbdist.cluster.roster_events import GrowthAsked, RemovalAsked, RemovalDone, RestartAsked
@@ -80,13 +80,13 @@ class Session:
 
     def fill(self, timeout: float | None) -> None:
         """Wait until every rank has a machine and the group has formed, then show the status."""
-        panel, before = self._screen.panel(), self._server.attendance
+        panel, before = self._screen.panel(), self._server.membership
         first_time = self._formation.form is None
         deadline = time.monotonic() + (timeout or float("inf"))
         try:
             self._wait_for_machines(panel, deadline)
-            attendance = self._server.attendance
-            if new := [rank for rank, seat in enumerate(attendance.seats) if not seat.formed]:
+            membership = self._server.membership
+            if new := [rank for rank, seat in enumerate(membership.seats) if not seat.formed]:
                 panel.show(Bundle.of_text(f"Starting {name_ranks(new)}…"))
             self.host.await_group()
         except BaseException as error:
@@ -106,7 +106,7 @@ class Session:
         """Drop ranks that are gone, and wait for new ones, until the numbers are as wanted."""
         self._server.check_open()
         wanted = resizing.reconciled(self.host.settings, wanted, self._is_listening)
-        before = self._server.attendance
+        before = self._server.membership
         dropped = resizing.ranks_to_drop(before, wanted.local, wanted.remote)
         if dropped:
             self._take_out(dropped)
@@ -118,7 +118,7 @@ class Session:
 
     def _grow(self, wanted: Settings, timeout: float | None) -> None:
         server, before = self._server, self.host.settings
-        resizing.check_can_resize(server.attendance)
+        resizing.check_can_resize(server.membership)
         growth = GrowthAsked(wanted.local - before.local, wanted.remote - before.remote)
         try:
             with held_interrupts:
@@ -140,9 +140,9 @@ class Session:
     def _undo_growth(self, size: int) -> str:
         server = self._server
         server.do(lambda: server.tell(GrowthAsked()))
-        attendance = server.attendance
-        added = range(size, attendance.size)
-        held = (attendance.member_of(rank).hello.held for rank in added)
+        membership = server.membership
+        added = range(size, membership.size)
+        held = (membership.member_of(rank).hello.held for rank in added)
         if any(it and it.used for it in held):
             self._note_size()
             return f"{name_ranks(added)} came with variables, and stay until %dist_remove."
@@ -153,7 +153,7 @@ class Session:
 
     def remove(self, spec: RankSpec) -> None:
         self._server.check_open()
-        before = self._server.attendance
+        before = self._server.membership
         ranks = parse_ranks(spec, before.size)
         self._take_out(ranks)
         self._screen.say(resizing.describe_removal(before, ranks))
@@ -168,7 +168,7 @@ class Session:
         server = self._server
 
         def tell_roster() -> None:
-            resizing.check_can_resize(server.attendance, ranks)
+            resizing.check_can_resize(server.membership, ranks)
             for run in filter(None, map(self._runs.run_on, ranks)):
                 run.stopping = True
             server.tell(RemovalAsked(tuple(ranks)))
@@ -179,10 +179,10 @@ class Session:
             self._note_size()
 
     def _note_size(self) -> None:
-        attendance = self._server.attendance
-        local = len(attendance.local_ranks)
+        membership = self._server.membership
+        local = len(membership.local_ranks)
         self.host.settings = replace(
-            self.host.settings, local=local, remote=attendance.size - local
+            self.host.settings, local=local, remote=membership.size - local
         )
         if self._local and not local:
             self._local.end()
@@ -192,7 +192,7 @@ class Session:
 
     def restart(self, spec: RankSpec) -> list[int]:
         self._server.check_open()
-        ranks = parse_ranks(spec, self._server.attendance.size)
+        ranks = parse_ranks(spec, self._server.membership.size)
         self.host.await_machines(ranks)
         for run in filter(None, map(self._runs.run_on, ranks)):
             run.stopping = True
@@ -206,15 +206,15 @@ class Session:
     def shutdown(self) -> None:
         if self._server.closed:
             return
-        attendance = self._server.attendance
-        machines = [member for member in attendance.machines if not member.left]
+        membership = self._server.membership
+        machines = [member for member in membership.machines if not member.left]
         try:
             asked = [self._messenger.call_agent(it, Shutdown()) for it in machines if it.present]
             wait(asked, _SHUTDOWN_SECONDS)
         finally:
             self.detach()
         if missed := [rank for it in machines if not it.present for rank in it.ranks]:
-            who = name_with_hosts(missed, attendance.host_names)
+            who = name_with_hosts(missed, membership.host_names)
             self._screen.say(
                 f"{who}: out of reach. If the worker still runs, Ctrl-C there ends it."
             )
@@ -235,7 +235,7 @@ class Session:
         server = self._server
         server.last_refusal = ""
         instructions = self._instructions(server.invite()) if self._awaits_workers() else ""
-        while server.attendance.ranks_in("gone") or server.attendance.growing:
+        while server.membership.ranks_in("gone") or server.membership.growing:
             if self._local:
                 self._local.check()
             if awaits_workers := self._awaits_workers():
@@ -254,7 +254,7 @@ class Session:
         return sum(len(it.ranks) for it in self._present_workers()) < self.host.settings.remote
 
     def _present_workers(self) -> list[Member]:
-        return [it for it in self._server.attendance.machines if it.present and not it.local]
+        return [it for it in self._server.membership.machines if it.present and not it.local]
 
     def _instructions(self, code: str) -> str:
         settings = self.host.settings
@@ -275,29 +275,29 @@ class Session:
         if not (wanted := self.host.settings.remote):
             return "The ranks did not start."
         here = [(it.host, len(it.ranks)) for it in self._present_workers()]
-        here += [(it.host, it.procs) for it in self._server.attendance.applicants]
+        here += [(it.host, it.procs) for it in self._server.membership.applicants]
         names = ", ".join(sorted(f"{host.name} ({host.address})" for host, _ in here))
         count = f"{sum(procs for _, procs in here)} of {wanted} remote ranks joined"
         return f"{count}: {names}." if names else f"{count}."
 
-    def _news(self, before: Attendance | None) -> list[str]:
+    def _news(self, before: Membership | None) -> list[str]:
         """`before` is None for a new cluster."""
-        lines, attendance = [], self._server.attendance
+        lines, membership = [], self._server.membership
         if self._formation.fallback_reason:
             lines.append(f"Using the zmq transport: {self._formation.fallback_reason}.")
         warnings = {rank: facts.warning for rank, facts in self._formation.seated.items()}
         for ranks, warning in group_equal(warnings):
             if warning:
-                who = name_with_hosts(ranks, attendance.host_names)
+                who = name_with_hosts(ranks, membership.host_names)
                 lines.append(f"Warning for {who}: {warning}")
         kept = [
             rank
-            for rank, seat in enumerate(attendance.seats)
-            if (held := attendance.member_of(rank).hello.held) and seat.slot in held.used
+            for rank, seat in enumerate(membership.seats)
+            if (held := membership.member_of(rank).hello.held) and seat.slot in held.used
         ]
         if before:
             old = {(seat.member, seat.slot) for seat in before.seats}
-            new = [at for at, it in enumerate(attendance.seats) if (it.member, it.slot) not in old]
+            new = [at for at, it in enumerate(membership.seats) if (it.member, it.slot) not in old]
             lines.append("The cluster was already running, and is kept.")
             if empty := set(new).difference(kept):
                 lines.append(resizing.describe_empty(empty))
@@ -305,7 +305,7 @@ class Session:
         if kept:
             lines.append(f"Re-attached to {name_ranks(kept)}: the variables there were kept.")
             lines.append(f"%dist_output shows what they last ran. Older logs: {log_folder()}")
-            if empty := set(range(attendance.size)).difference(kept):
+            if empty := set(range(membership.size)).difference(kept):
                 lines.append(resizing.describe_empty(empty))
         for run in list(self._runs.unclaimed):
             state = "ended meanwhile" if run.done else "is still running"
@@ -335,7 +335,7 @@ class Session:
 
     def interrupt(self) -> None:
         self._server.check_open()
-        busy = map(self._runs.run_on, range(self._server.attendance.size))
+        busy = map(self._runs.run_on, range(self._server.membership.size))
         runs, errands = list(dict.fromkeys(filter(None, busy))), status.stop_errands(self.host)
         if errands or not runs:
             self._screen.say("\n".join(errands) or "Nothing is running.")

@@ -5,9 +5,9 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from nbdist.cluster.attendance import Attendance
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.diagnosis import describe_wait
+from nbdist.cluster.membership import Membership
 from nbdist.cluster.runs import Run
 from nbdist.machine.gloo_rule import system_name
 from nbdist.output.merge import Bundle, labelled
@@ -42,22 +42,22 @@ class RankStatus:
 
 def collect(host: ClusterHost, stacks: bool = False) -> list[RankStatus]:
     host.check_open()
-    attendance, messenger = host.attendance, host.messenger
-    present = {member.id: member for member in attendance.machines if member.present}
+    membership, messenger = host.membership, host.messenger
+    present = {member.id: member for member in membership.machines if member.present}
     asked = _in_time({it: messenger.call_agent(present[it], GetLoad()) for it in present})
     loads = {
         rank: load
-        for rank, seat in enumerate(attendance.seats)
+        for rank, seat in enumerate(membership.seats)
         if (load := asked.get(seat.member or b"", {}).get(seat.slot))
     }
     found = {}
     if stacks:
-        busy = {*attendance.ranks_in("busy"), *(rank for rank in loads if loads[rank].errand)}
+        busy = {*membership.ranks_in("busy"), *(rank for rank in loads if loads[rank].errand)}
         found = dict.fromkeys(busy, "no answer: it is in a native call that holds the GIL")
         found |= _in_time(messenger.call(busy, GetStack()))
-    statuses, attendance = [], host.attendance
-    for rank in range(attendance.size):
-        member, load = attendance.member_of(rank), loads.get(rank, Load())
+    statuses, membership = [], host.membership
+    for rank in range(membership.size):
+        member, load = membership.member_of(rank), loads.get(rank, Load())
         facts = host.facts.get(rank)
         statuses.append(
             RankStatus(
@@ -65,7 +65,7 @@ def collect(host: ClusterHost, stacks: bool = False) -> list[RankStatus]:
                 member.host.name,
                 system_name(member.host.system),
                 *((facts.torch, facts.device, facts.device_name) if facts else ("", "", "")),
-                *_activity(rank, attendance, host.run_on(rank), load),
+                *_activity(rank, membership, host.run_on(rank), load),
                 load.memory,
                 load.gpu_percent,
                 load.gpu_memory,
@@ -79,7 +79,7 @@ def collect(host: ClusterHost, stacks: bool = False) -> list[RankStatus]:
 
 def stop_errands(host: ClusterHost) -> list[str]:
     """Stop what the ranks run outside cells. Returns a line for each kind that was running."""
-    asked = host.messenger.call(host.attendance.ranks_in("idle", "busy"), StopErrand())
+    asked = host.messenger.call(host.membership.ranks_in("idle", "busy"), StopErrand())
     stopped = group_equal(_in_time(asked))
     return [f"Interrupted {errand} on {name_ranks(ranks)}." for ranks, errand in stopped if errand]
 
@@ -91,11 +91,11 @@ def _in_time(answers: dict[K, Future[Any]]) -> dict[K, Any]:
     }
 
 
-def _activity(rank: int, attendance: Attendance, run: Run | None, load: Load) -> tuple[str, str]:
+def _activity(rank: int, membership: Membership, run: Run | None, load: Load) -> tuple[str, str]:
     """The roster's state, with what only the rank's agent knows."""
-    state = attendance.state(rank)
+    state = membership.state(rank)
     if state == "gone":
-        return state, "its worker ended" if attendance.member_of(rank).left else "out of reach"
+        return state, "its worker ended" if membership.member_of(rank).left else "out of reach"
     if load.errand:
         return "busy", f"running {load.errand}"
     if state == "busy" and run:
@@ -103,7 +103,7 @@ def _activity(rank: int, attendance: Attendance, run: Run | None, load: Load) ->
         return state, describe_wait(blocked) if blocked else f"running cell {run.cell.number}"
     if load.broken_cuda:
         return "broken", f"its CUDA context is lost; `%dist_restart --ranks {rank}` mends it"
-    if state == "dead" and attendance.seats[rank].outdated:
+    if state == "dead" and membership.seats[rank].outdated:
         return "starting", "it keeps its variables, and the next cell tries to join it again"
     return state, "%dist_restart tries again" if state == "dead" else ""
 

@@ -4,15 +4,15 @@ import socket
 from collections.abc import Iterable
 from pathlib import Path
 
-from nbdist.cluster.attendance import Attendance, Member
+from nbdist.cluster.membership import Member, Membership
 from nbdist.protocol.text import escaped
 
 
-def by_working_folder(attendance: Attendance, ranks: Iterable[int]) -> dict[int, list[int]]:
+def by_working_folder(membership: Membership, ranks: Iterable[int]) -> dict[int, list[int]]:
     """The ranks that share each working folder, by the first of them."""
     by_folder: dict[object, list[int]] = {}
     for rank in ranks:
-        host = attendance.member_of(rank).host
+        host = membership.member_of(rank).host
         by_folder.setdefault((host.name, host.address, host.folder), []).append(rank)
     return {there[0]: there for there in by_folder.values()}
 

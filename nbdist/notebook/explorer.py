@@ -60,7 +60,7 @@ class Explorer:
     def __init__(self, host: ClusterHost) -> None:
         self._host = host
         self._copy = host.screen.panel()
-        size = host.attendance.size
+        size = host.membership.size
         narrow = {"layout": {"width": "220px"}}
         self._operation = widgets.Dropdown(description="operation", options=[*OPERATIONS], **narrow)
         self._reduction = widgets.Dropdown(description="reduction", options=_REDUCTIONS, **narrow)
@@ -98,7 +98,7 @@ class Explorer:
                 self._withdraw_when_free(self._problem.value)
 
     def _ranks_are_busy(self) -> bool:
-        return not self._host.closed and bool(self._host.attendance.ranks_in("busy"))
+        return not self._host.closed and bool(self._host.membership.ranks_in("busy"))
 
     def _withdraw_when_free(self, problem: str) -> None:
         if self._problem.value != problem:
@@ -113,7 +113,7 @@ class Explorer:
         self._reduction.disabled = "{reduction}" not in template
         self._root.disabled = "{root}" not in template
         code = template.format(reduction=self._reduction.value, root=self._root.value)
-        values = parse_values(self._values.value, self._host.attendance.size, self._operation.value)
+        values = parse_values(self._values.value, self._host.membership.size, self._operation.value)
         source = f"x = torch.tensor({values!r}[rank], device=device)\n{code}"
         picture = draw_apart(self._host, source)
         self._picture.value = picture.data["image/svg+xml"].encode()

@@ -4,7 +4,7 @@ import pytest
 
 from nbdist import NbdistError
 from nbdist.cluster import resizing
-from nbdist.cluster.attendance import Attendance, Member, RankSeat
+from nbdist.cluster.membership import Member, Membership, RankSeat
 from nbdist.cluster.settings import Settings
 from nbdist.protocol.frames import Hello, Host
 from nbdist.protocol.reports import Cell
@@ -24,7 +24,7 @@ def cluster_of(*states, busy=None):
         name, hello = b"%d" % rank, Hello(Host(f"pc{rank}", "Windows", "", "", "", ""), 1)
         members[name] = Member(name, name, hello, ranks=(rank,), slots=(0,), **STATES[state])
         seats.append(RankSeat(name, formed=1, cell=Cell(1, 7, (rank,)) if rank == busy else None))
-    return Attendance(tuple(seats), members)
+    return Membership(tuple(seats), members)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from nbdist.cluster import roster_events as e
-from nbdist.cluster.attendance import Member
+from nbdist.cluster.membership import Member
 from nbdist.cluster.roster import RETRY_TICKS, Roster
 from nbdist.protocol.frames import Held, Hello, Host
 from nbdist.protocol.messages import REMOVED, Died
@@ -41,7 +41,7 @@ def formed(*hosts):
 
 
 def states(roster):
-    return [roster.attendance.state(rank) for rank in range(roster.attendance.size)]
+    return [roster.membership.state(rank) for rank in range(roster.membership.size)]
 
 
 def ticks_until_it_forms(roster, limit=1000):
@@ -105,7 +105,7 @@ def test_a_restarted_worker_takes_its_old_rank_and_a_stranger_does_not():
 
     assert "full" in refusal.reason
     assert list(map(type, actions)) == [e.HangUp, e.RankEnded, e.Admit, e.FormGroup]
-    assert roster.attendance.member_of(0).id == again.id
+    assert roster.membership.member_of(0).id == again.id
 
 
 def test_a_cell_that_a_restarted_notebook_finds_keeps_its_rank_busy():
@@ -127,7 +127,7 @@ def test_an_agent_that_comes_back_under_its_name_for_another_rank_leaves_no_seat
     roster.handle(e.Applied(claimant, invited=True))
     roster.handle(e.Applied(agent("c"), invited=True))
 
-    assert [roster.attendance.member_of(rank).host.name for rank in (0, 1)] == ["c", "a"]
+    assert [roster.membership.member_of(rank).host.name for rank in (0, 1)] == ["c", "a"]
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -148,16 +148,16 @@ def test_machines_with_variables_get_their_own_ranks_in_any_order_of_arrival(see
 
     for tick in range(30):
         for member in dice.sample(coming, len(coming)):
-            if arrivals[member.id] <= tick and member.id not in roster.attendance.members:
+            if arrivals[member.id] <= tick and member.id not in roster.membership.members:
                 roster.handle(e.Applied(member, invited))
-        if invited and not roster.attendance.ranks_in("gone"):
+        if invited and not roster.membership.ranks_in("gone"):
             invited = False
             roster.handle(e.GroupWanted())
-        elif roster.attendance.forming and (tick > 25 or dice.random() < 0.3):
+        elif roster.membership.forming and (tick > 25 or dice.random() < 0.3):
             roster.handle(e.FormingEnded())
         roster.handle(e.Tick())
 
-    assert list(roster.attendance.host_names.values()) == owners
+    assert list(roster.membership.host_names.values()) == owners
     assert set(states(roster)) == {"idle"}
 
 
@@ -170,7 +170,7 @@ def test_an_empty_machine_joins_those_with_variables_only_once_all_have_had_time
         roster.handle(e.Tick())
     roster.handle(e.Applied(coming[0], invited=True))
 
-    assert roster.attendance.host_names == {0: "b", 1: "empty"}
+    assert roster.membership.host_names == {0: "b", 1: "empty"}
 
 
 @pytest.mark.parametrize("use", [e.CellBegan(Cell(1, 1, (0,))), e.VariablesArrived(0)])
@@ -182,7 +182,7 @@ def test_a_seat_that_was_used_is_kept_and_the_user_hears_once_who_is_left_out(us
 
     assert "b still holds the variables of what was rank 0" in notice.text
     assert roster.handle(e.Applied(late, invited=False)) == [refusal]
-    assert roster.attendance.host_names == {0: "a"}
+    assert roster.membership.host_names == {0: "a"}
 
 
 def test_the_cluster_grows_only_once_every_new_machine_is_there():
@@ -194,7 +194,7 @@ def test_the_cluster_grows_only_once_every_new_machine_is_there():
     actions = roster.handle(e.Applied(agent("a"), invited=True))
 
     assert (actions[0], actions[-1]) == (e.Resized({0: 0}), e.FormGroup((0, 1, 2), frozenset()))
-    assert list(roster.attendance.host_names.values()) == ["b", "a", "c"]
+    assert list(roster.membership.host_names.values()) == ["b", "a", "c"]
 
 
 def test_a_machine_that_was_removed_while_away_is_told_to_end_its_ranks():
@@ -214,7 +214,7 @@ def test_a_new_address_during_an_attempt_calls_for_another():
     roster.handle(e.MemberMoved(first.id, Host("a", "Windows", "", "", "10.0.0.9", "")))
 
     assert roster.handle(e.FormingEnded()) == [e.FormGroup((0, 1), frozenset())]
-    assert roster.attendance.hosts[0].address == "10.0.0.9"
+    assert roster.membership.hosts[0].address == "10.0.0.9"
 
 
 def test_the_laptops_new_address_leaves_a_group_of_pcs_alone():
@@ -223,7 +223,7 @@ def test_the_laptops_new_address_leaves_a_group_of_pcs_alone():
     assert (
         roster.handle(e.MemberMoved(first.id, Host("a", "Windows", "", "", "", "10.0.0.9"))) == []
     )
-    assert roster.attendance.hosts[0].dialled == "10.0.0.9"
+    assert roster.membership.hosts[0].dialled == "10.0.0.9"
 
 
 class World:
@@ -247,8 +247,8 @@ class World:
         self.end_attempt(succeed=True)
 
     @property
-    def attendance(self):
-        return self.roster.attendance
+    def membership(self):
+        return self.roster.membership
 
     def apply(self, member, invited=True):
         self.tell(e.Applied(member, invited))
@@ -276,12 +276,12 @@ class World:
                 self.kernels = {numbers[at]: it for at, it in self.kernels.items() if at in numbers}
             case e.FormGroup(ranks, fresh):
                 assert self.attempt is None, "Two attempts at once."
-                assert not self.attendance.ranks_in("gone", among=ranks)
+                assert not self.membership.ranks_in("gone", among=ranks)
                 for rank in ranks:
                     if rank in fresh or rank not in self.kernels:
-                        assert not self.attendance.seats[rank].formed, "That would cost variables."
+                        assert not self.membership.seats[rank].formed, "That would cost variables."
                         self.kernels[rank] = next(_names)
-                self.attempt = {self.kernels[rank]: (rank, self.attendance.size) for rank in ranks}
+                self.attempt = {self.kernels[rank]: (rank, self.membership.size) for rank in ranks}
 
     def end_attempt(self, succeed):
         attempt, self.attempt = self.attempt, None
@@ -291,30 +291,30 @@ class World:
         self.tell(e.FormingEnded("" if succeed else "it failed"))
 
     def check(self):
-        attendance = self.attendance
-        places = [(seat.member, seat.slot) for seat in attendance.seats if seat.member]
-        assert len(places) == attendance.size or not self.met
+        membership = self.membership
+        places = [(seat.member, seat.slot) for seat in membership.seats if seat.member]
+        assert len(places) == membership.size or not self.met
         assert max(Counter(places).values()) == 1
-        assert {name for name, _ in places} == attendance.members.keys()
-        assert {it.id for it in attendance.machines if not it.left} == self.links.keys()
+        assert {name for name, _ in places} == membership.members.keys()
+        assert {it.id for it in membership.machines if not it.left} == self.links.keys()
         for name in self.links:
-            member = attendance.members[name]
-            seats = [attendance.seats[rank] for rank in member.ranks]
+            member = membership.members[name]
+            seats = [membership.seats[rank] for rank in member.ranks]
             assert [(it.member, it.slot) for it in seats] == [(name, at) for at in member.slots]
-        for rank in attendance.in_group:
-            assert self.places[self.kernels[rank]] == (rank, attendance.size)
-        assert all(self.kernels.get(rank) in self.met for rank in attendance.in_group)
-        assert {at: it.cell for at, it in enumerate(attendance.seats) if it.cell} == self.cells
-        assert attendance.forming == (self.attempt is not None)
-        if self.met and not attendance.forming and not attendance.failure:
-            assert not attendance.ranks_in("starting", "dead")
-            present = {self.kernels[rank] for rank in attendance.ranks_in("idle", "busy")}
+        for rank in membership.in_group:
+            assert self.places[self.kernels[rank]] == (rank, membership.size)
+        assert all(self.kernels.get(rank) in self.met for rank in membership.in_group)
+        assert {at: it.cell for at, it in enumerate(membership.seats) if it.cell} == self.cells
+        assert membership.forming == (self.attempt is not None)
+        if self.met and not membership.forming and not membership.failure:
+            assert not membership.ranks_in("starting", "dead")
+            present = {self.kernels[rank] for rank in membership.ranks_in("idle", "busy")}
             assert all(present <= self.met[kernel] for kernel in present)
 
     def something_happens(self):
-        dice, attendance = self.dice, self.attendance
-        rank = dice.randrange(attendance.size)
-        member = attendance.member_of(rank)
+        dice, membership = self.dice, self.membership
+        rank = dice.randrange(membership.size)
+        member = membership.member_of(rank)
         host, procs = member.host.name, len(member.ranks)
         match dice.choice(HAPPENINGS):
             case "tick":
@@ -331,7 +331,7 @@ class World:
                 self.tell(e.RestartAsked((rank,)))
             case "cell" if rank in self.cells:
                 self.tell(e.CellEnded(rank, self.cells.pop(rank).id))
-            case "cell" if idle := attendance.ranks_in("idle"):
+            case "cell" if idle := membership.ranks_in("idle"):
                 cell = Cell(next(_names), 1, tuple(idle))
                 self.cells |= dict.fromkeys(idle, cell)
                 self.tell(e.CellBegan(cell))
@@ -341,13 +341,13 @@ class World:
                 self.tell(e.GrowthAsked(dice.randrange(2), dice.randrange(3)))
             case "newcomer":
                 self.apply(agent(f"pc{next(_names)}", dice.randint(1, 2)))
-                if not attendance.local_ranks:
+                if not membership.local_ranks:
                     self.apply(agent("laptop", local=True))
             case "holder":
                 self.apply(holder(f"pc{next(_names)}", rank), invited=dice.random() < 0.3)
             case "revenant" if member.left and not member.local:
                 self.apply(Member(member.id, member.key, member.hello))
-            case "remove" if attendance.size > len(leaving := {rank, *self.cells}):
+            case "remove" if membership.size > len(leaving := {rank, *self.cells}):
                 self.remove(leaving)
 
     def remove(self, ranks):
@@ -364,7 +364,7 @@ class World:
 
     def calm_down(self):
         self.tell(e.GrowthAsked())
-        for member in self.attendance.machines:
+        for member in self.membership.machines:
             if member.left:
                 self.apply(agent(member.host.name, len(member.ranks), member.local), invited=False)
             elif not member.present:
@@ -386,4 +386,4 @@ def test_the_invariants_hold_on_any_schedule_and_the_cluster_heals_by_itself(see
         print(*world.history, sep="\n")  # Shown if the test fails.
 
     assert set(states(world.roster)) <= {"idle", "busy"}
-    assert not world.attendance.failure
+    assert not world.membership.failure

@@ -85,7 +85,7 @@ def test_the_firewall_notice_waits_until_the_relay_has_lasted(lasts):
         handlers = {}
         cluster = Mock(on=handlers.setdefault, on_close=stack.callback, notices=[])
         cluster.settings.address = "127.0.0.1"
-        cluster.attendance.configure_mock(in_group={0, 1}, hosts={0: host("a"), 1: host("b")})
+        cluster.membership.configure_mock(in_group={0, 1}, hosts={0: host("a"), 1: host("b")})
         on_cluster.install(cluster)
         ends = []
 

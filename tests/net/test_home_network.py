@@ -130,7 +130,7 @@ def test_a_new_address_in_mid_cell_costs_nothing(home, mover):
     assert cell.lines[-1] == "[rank 0] still here"
     known = (
         "host = get_ipython().magics_manager.registry['TransferMagics']"
-        ".notebook.cluster._server.attendance.hosts[0]\nprint(host.address, host.dialled)"
+        ".notebook.cluster._server.membership.hosts[0]\nprint(host.address, host.dialled)"
     )
     now = f"{home.pc.address} {home.laptop.address}"
     home.pump_until(lambda: home.run(known).text == now, "the notebook to learn the addresses")

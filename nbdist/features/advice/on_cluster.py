@@ -9,7 +9,7 @@ from nbdist.features.advice import remedies
 def install(host: ClusterHost) -> None:
     host.advice.for_left_behind = remedies.for_left_behind
     host.advice.for_fault = lambda ranks, fault: remedies.for_fault(
-        ranks, fault, host.attendance.hosts, host.screen.has_variable, _path_of_module
+        ranks, fault, host.membership.hosts, host.screen.has_variable, _path_of_module
     )
 
 

@@ -11,7 +11,7 @@ from nbdist.output.merge import Bundle
 
 def bench(host: ClusterHost, parameters: int | None) -> None:
     """`parameters` is the size of the model to estimate a step for."""
-    if host.attendance.size < 2:
+    if host.membership.size < 2:
         raise NbdistError("%dist_bench measures between ranks: start a cluster of two or more.")
     host.select(None)
     panel, job = host.screen.panel(), Measure(_pairs(host))
@@ -23,7 +23,7 @@ def bench(host: ClusterHost, parameters: int | None) -> None:
         raise
     pairs = [pair for _, it in sorted(measured.items()) for pair in it.pairs]
     first, *rest = draw_bench(
-        pairs, measured[0].all_reduce, host.attendance.host_names, host.transport or "", parameters
+        pairs, measured[0].all_reduce, host.membership.host_names, host.transport or "", parameters
     )
     panel.show(first)
     for bundle in rest:
@@ -33,7 +33,7 @@ def bench(host: ClusterHost, parameters: int | None) -> None:
 def _pairs(host: ClusterHost) -> list[tuple[int, int]]:
     """A rank from each of two machines, or two ranks that share one."""
     machines: dict[tuple[str, str], list[int]] = {}
-    for rank, machine in host.attendance.hosts.items():
+    for rank, machine in host.membership.hosts.items():
         machines.setdefault((machine.name, machine.address), []).append(rank)
     within = [(ranks[0], ranks[1]) for ranks in machines.values() if len(ranks) > 1]
     return [*combinations((ranks[0] for ranks in machines.values()), 2), *within]

@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 
 from msgspec.structs import replace
 
-from nbdist.cluster.attendance import Member, MemberId
 from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.cluster.membership import Member, MemberId
 from nbdist.cluster.roster_events import Admit, Readmit
 from nbdist.disk import paths
 from nbdist.errors import describe
@@ -59,15 +59,15 @@ class _Collector:
             self._thread.start()
 
     def _on_saved(self, _: m.Saved, caller: Caller) -> None:
-        member = self._host.attendance.member_of(caller.rank)
+        member = self._host.membership.member_of(caller.rank)
         self._announce(member)
         outbox = self._tallies[member.id]
-        outbox.awaited[self._host.attendance.seats[caller.rank].slot] = outbox.announced
+        outbox.awaited[self._host.membership.seats[caller.rank].slot] = outbox.announced
 
     def _on_ask(self, _: m.AskArrival, caller: Caller) -> None:
-        outbox = self._tallies[self._host.attendance.member_of(caller.rank).id]
+        outbox = self._tallies[self._host.membership.member_of(caller.rank).id]
         run = self._host.run_on(caller.rank)
-        if outbox.fetched >= outbox.awaited.get(self._host.attendance.seats[caller.rank].slot, 1):
+        if outbox.fetched >= outbox.awaited.get(self._host.membership.seats[caller.rank].slot, 1):
             problems = list(outbox.problems.values())
             for problem in problems:  # The cell shows them instead.
                 with contextlib.suppress(ValueError):
@@ -89,7 +89,7 @@ class _Collector:
         while not self._host.closed:
             self._bell.wait()
             self._bell.clear()
-            for member in self._host.attendance.machines:
+            for member in self._host.membership.machines:
                 outbox = self._tallies.get(member.id, _Tally())
                 announced = outbox.announced
                 if outbox.fetched < announced and self._is_here(member):
@@ -98,7 +98,7 @@ class _Collector:
                     self._progress = ""
 
     def _is_here(self, member: Member) -> bool:
-        now = self._host.attendance.members.get(member.id)
+        now = self._host.membership.members.get(member.id)
         return now is not None and now.present and not self._host.closed
 
     def _visit(self, member: Member, outbox: _Tally) -> bool:

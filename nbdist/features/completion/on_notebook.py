@@ -56,10 +56,10 @@ class _RankCompletion:
         if (cluster := self._host.cluster) is None:
             return None
         try:
-            ranks = parse_ranks(code.ranks, cluster.attendance.size)
+            ranks = parse_ranks(code.ranks, cluster.membership.size)
         except NbdistError:
             return None
-        if not (idle := cluster.attendance.ranks_in("idle", among=ranks)):
+        if not (idle := cluster.membership.ranks_in("idle", among=ranks)):
             return None
         try:
             with cluster.messenger.passing_stop_to(idle[:1]):

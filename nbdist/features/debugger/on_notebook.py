@@ -48,7 +48,7 @@ class _Claims:
         cluster.on(ClaimDebugger, self._on_claim)
 
     def _on_claim(self, asked: ClaimDebugger, caller: Caller) -> None:
-        seats = self._cluster.attendance.seats
+        seats = self._cluster.membership.seats
         cell, running = seats[caller.rank].cell, {seat.cell.id for seat in seats if seat.cell}
         assert cell, "A rank debugs only in a cell."
         self._claims = {key: claim for key, claim in self._claims.items() if key[0] in running}

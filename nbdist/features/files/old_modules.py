@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from nbdist.cluster.attendance import MemberId
 from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.cluster.membership import MemberId
 from nbdist.cluster.roster_events import Admit, RankEnded
 from nbdist.disk.paths import portable
 from nbdist.errors import NbdistError
@@ -53,7 +53,7 @@ class OldModules:
         self._in_use[self._seat_of(caller.rank)] = report.sources
 
     def _seat_of(self, rank: int) -> Seat:
-        seat = self._host.attendance.seats[rank]
+        seat = self._host.membership.seats[rank]
         return seat.member, seat.slot
 
     def _before_cell(self, ranks: Sequence[int]) -> None:
@@ -61,7 +61,7 @@ class OldModules:
         self._check(ranks)
 
     def _check(self, ranks: Sequence[int]) -> None:
-        seated = [rank for rank in ranks if rank < self._host.attendance.size]
+        seated = [rank for rank in ranks if rank < self._host.membership.size]
         found = {rank: tuple(self._differing(self._seat_of(rank))) for rank in seated}
         for who, modules in group_equal(found):
             if not modules:

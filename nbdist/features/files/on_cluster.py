@@ -54,7 +54,7 @@ class Files:
             upload = plan_upload(typed, name, progress.advance)
             wanted = {rank: self._wanted(rank, transfer, upload) for rank in machines}
             for rank in wanted:
-                if works_in(self._host.attendance.member_of(rank), self._host.folder):
+                if works_in(self._host.membership.member_of(rank), self._host.folder):
                     self._spare_originals(upload, wanted[rank], progress)
             progress.total = sum(map(_size, wanted.values()))
             for rank, entries in wanted.items():
@@ -103,13 +103,13 @@ class Files:
         progress.finish("\n".join(lines))
 
     def _machines(self, ranks: list[int]) -> dict[int, list[int]]:
-        return by_working_folder(self._host.attendance, ranks)
+        return by_working_folder(self._host.membership, ranks)
 
     def _agent_of(self, rank: int) -> RequestChannel:
-        return self._messenger.to_agent(self._host.attendance.member_of(rank))
+        return self._messenger.to_agent(self._host.membership.member_of(rank))
 
     def _wanted(self, rank: int, transfer: int, upload: Upload) -> list[Entry]:
-        member, entries = self._host.attendance.member_of(rank), upload.entries
+        member, entries = self._host.membership.member_of(rank), upload.entries
         if member.local and Path(member.host.folder) == upload.folder and not upload.originals:
             return []
         wanted = []
@@ -160,7 +160,7 @@ class Files:
 
     def _check_listing(self, rank: int, typed: str, listing: Listing) -> None:
         """A machine may send only what was asked for."""
-        host = self._host.attendance.member_of(rank).host
+        host = self._host.membership.member_of(rank).host
         asked = posixpath.normpath(unicodedata.normalize("NFC", typed).replace("\\", "/")).lower()
         stem = re.split(r"[*?\[]", f"{asked}/")[0]  # Up to its first wildcard.
         root = host.folder.replace("\\", "/").lower()
@@ -193,7 +193,7 @@ class Files:
 
     def _note_late_reload(self, rank: int, answer: Future[Any]) -> None:
         if error := answer.exception():
-            who = name_with_hosts([rank], self._host.attendance.host_names)
+            who = name_with_hosts([rank], self._host.membership.host_names)
             self._host.notices.append(f"{who}: {error}")
 
 

@@ -107,7 +107,7 @@ class Maps:
         done = counted(len(state.dealer.finished), "item")
         text = f"{done} in {format_duration(seconds)}: {shares}."
         if state.dealer.left_behind and state.dealer.is_complete:
-            who = name_with_hosts(state.dealer.left_behind, self._host.attendance.host_names)
+            who = name_with_hosts(state.dealer.left_behind, self._host.membership.host_names)
             text += f"\n{who} left, and the others took over."
         return text
 

@@ -53,7 +53,7 @@ class MapState:
         self._run = run
         self._is_closed |= run.stopping
         self.read_inbox()
-        absent = self._host.attendance.ranks_in("gone", among=self._ranks)
+        absent = self._host.membership.ranks_in("gone", among=self._ranks)
         for rank in list(self._free):
             if self._is_closed or self.dealer.is_complete:
                 self._free.pop(rank).reply([])

@@ -32,7 +32,7 @@ def install(host: ClusterHost) -> None:
 
 def recall(host: ClusterHost, run: Run) -> None:
     """Fetch the plot of a cell from before the notebook restarted."""
-    present = host.attendance.ranks_in("idle", "busy")
+    present = host.membership.ranks_in("idle", "busy")
     for rank, answer in host.messenger.call(present, GetCurves(run.cell.id)).items():
         with suppress(NbdistError):  # The other ranks' curves are still worth showing.
             if curves := host.messenger.gather({rank: answer}, _ANSWER_SECONDS)[rank]:

@@ -16,7 +16,7 @@ _LASTING_SECONDS = 10
 def install(host: ClusterHost) -> None:
     relay = _Relay(host)
     host.on(GetTicket, relay.give_ticket)
-    host.on(Moved, lambda moved, _: host.messenger.send(host.attendance.in_group, moved))
+    host.on(Moved, lambda moved, _: host.messenger.send(host.membership.in_group, moved))
     host.on(Lost, relay.note_lost)
 
 
@@ -31,7 +31,7 @@ class _Relay:
         if self._server is None:
             self._server = RelayServer(host.settings.address or "0.0.0.0", self._on_joined)
             host.on_close(self._server.close)
-        member = host.attendance.member_of(caller.rank)
+        member = host.membership.member_of(caller.rank)
         # In a cluster that began on this machine alone, the local agent has dialled loopback.
         address = (member.local and host.settings.address) or member.host.dialled
         secret = self._server.issue(request.own, request.other)
@@ -39,12 +39,12 @@ class _Relay:
 
     def _on_joined(self, one: Peer, other: Peer, parted: threading.Event) -> None:
         # Ranks that are meeting for the first time have no direct way that could come back.
-        have_met = self._host.attendance.in_group >= {one.rank, other.rank}
+        have_met = self._host.membership.in_group >= {one.rank, other.rank}
         delay = _LASTING_SECONDS if have_met else 0
         self._host.later(delay, lambda: None if parted.is_set() else self._announce(one, other))
 
     def _announce(self, one: Peer, other: Peer) -> None:
-        known = self._host.attendance.hosts
+        known = self._host.membership.hosts
         hosts = [known[rank] for rank in sorted((one.rank, other.rank)) if rank in known]
         lines = [
             f"{' and '.join(it.name for it in hosts)} cannot reach each other, so their traffic "
@@ -58,5 +58,5 @@ class _Relay:
 
     def note_lost(self, lost: Lost, caller: Caller) -> None:
         """The witness may have finished the cell, or never have been in it."""
-        for run in filter(None, map(self._host.run_on, range(self._host.attendance.size))):
+        for run in filter(None, map(self._host.run_on, range(self._host.membership.size))):
             run.execution.on_lost(caller.rank, lost.ranks)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import suppress
 
-from nbdist.cluster.attendance import Member
 from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.cluster.membership import Member
 from nbdist.cluster.roster_events import Admit
 from nbdist.cluster.runs import Run
 from nbdist.errors import NbdistError
@@ -68,7 +68,7 @@ class Replay:
     def _recalls_due(self) -> list[tuple[Member, Recall]]:
         return [
             (member, Recall(0, last))
-            for member in self._host.attendance.machines
+            for member in self._host.membership.machines
             if member.present and (last := self._unasked.get(member.id))
         ]
 

@@ -10,7 +10,7 @@ from nbdist.ranks import parse_ranks
 
 def resync(host: ClusterHost, names: Sequence[str], source: int | None) -> None:
     if source is not None:
-        parse_ranks([source], host.attendance.size)
+        parse_ranks([source], host.membership.size)
     if not names or not all(name.isidentifier() for name in names):
         raise NbdistError(
             "Name the ranks' variables to copy, as in `%dist_resync model optimizer`."

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nbdist.cluster.attendance import Member, MemberId
 from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.cluster.membership import Member, MemberId
 from nbdist.cluster.working_folders import works_in
 from nbdist.errors import NbdistError, describe
 from nbdist.features.share import messages as m

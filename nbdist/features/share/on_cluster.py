@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from nbdist.cluster.attendance import Member, MemberId
 from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.cluster.membership import Member, MemberId
 from nbdist.cluster.roster_events import Admit
 from nbdist.cluster.working_folders import by_working_folder, works_in
 from nbdist.disk import paths
@@ -143,7 +143,7 @@ class Sharing:
                     f"{there} is shared as {other} already: `%dist_share {other} --stop` ends that."
                 )
         mirror = Path(os.path.realpath(self._host.folder / name))
-        local = any(works_in(it, self._host.folder) for it in self._host.attendance.machines)
+        local = any(works_in(it, self._host.folder) for it in self._host.membership.machines)
         nested = mirror.is_relative_to(folder) or folder.is_relative_to(mirror)
         if local and nested and mirror != folder:
             raise NbdistError(
@@ -169,7 +169,7 @@ class Sharing:
         self._announce(folders, rounds)
 
     def _visit_all(self, if_stopped: str) -> dict[str, Round]:
-        self._expect_writes({member.id for member in self._host.attendance.machines})
+        self._expect_writes({member.id for member in self._host.membership.machines})
         return self._await_visits({None}, if_stopped)
 
     def _expect_writes(self, members: Collection[MemberId]) -> None:
@@ -205,7 +205,7 @@ class Sharing:
         def close() -> None:
             for share in ended:
                 share.close()
-                for member in self._host.attendance.machines:
+                for member in self._host.membership.machines:
                     self._host.messenger.send_agent(member, m.Close(share.name))
 
         for share in ended:
@@ -226,12 +226,12 @@ class Sharing:
 
     def _after_cell(self, ranks: Sequence[int]) -> None:
         if self._shares:
-            members = self._members_of([it for it in ranks if it < self._host.attendance.size])
+            members = self._members_of([it for it in ranks if it < self._host.membership.size])
             if_stopped = f"The cell had ended. {_IF_STOPPED}"
             self._report(self._await_visits({*members}, if_stopped, members))
 
     def _members_of(self, ranks: Sequence[int]) -> set[MemberId]:
-        return {self._host.attendance.member_of(rank).id for rank in ranks}
+        return {self._host.membership.member_of(rank).id for rank in ranks}
 
     def _await_visits(
         self, scanned: set[MemberId | None], if_stopped: str, cells_own: Collection[MemberId] = ()
@@ -274,7 +274,7 @@ class Sharing:
                 self._host.screen.say(text)
 
     def _seat_of(self, rank: int) -> Seat:
-        seat = self._host.attendance.seats[rank]
+        seat = self._host.membership.seats[rank]
         return seat.member, seat.slot
 
     def _reload_modules(self, ranks: Sequence[int]) -> None:
@@ -301,7 +301,7 @@ class Sharing:
 
     def _brief(self, ranks: Sequence[int]) -> None:
         """Before every cell, since ranks restart and their numbers change."""
-        attendance, machines = self._host.attendance, [-1] * self._host.attendance.size
+        membership, machines = self._host.membership, [-1] * self._host.membership.size
         for members in self._folders():
             for member in members:
                 for rank in member.ranks:
@@ -309,7 +309,7 @@ class Sharing:
         cell = secrets.token_hex(6)
         for members in self._folders():
             sites = [it for share in self._shares.values() if (it := share.site_of(members[0]))]
-            there = [rank for rank in ranks if attendance.member_of(rank) in members]
+            there = [rank for rank in ranks if membership.member_of(rank) in members]
             on_laptop = works_in(members[0], self._host.folder)
             self._host.messenger.send(there, m.Shares(sites, machines, on_laptop, cell))
         seats = set(map(self._seat_of, ranks))
@@ -321,11 +321,11 @@ class Sharing:
 
     def _folders(self) -> list[list[Member]]:
         """The machines in reach, by working folder. The first of each speaks for the others."""
-        attendance = self._host.attendance
-        here = [it for it in attendance.machines if it.present and it.ranks]
+        membership = self._host.membership
+        here = [it for it in membership.machines if it.present and it.ranks]
         laptops = [it for it in here if works_in(it, self._host.folder)]
-        others = by_working_folder(attendance, [it.ranks[0] for it in here if it not in laptops])
-        folders = [list(map(attendance.member_of, firsts)) for firsts in others.values()]
+        others = by_working_folder(membership, [it.ranks[0] for it in here if it not in laptops])
+        folders = [list(map(membership.member_of, firsts)) for firsts in others.values()]
         return [laptops, *folders] if laptops else folders
 
     # Its own thread.
@@ -345,12 +345,12 @@ class Sharing:
             share.close()
 
     def _is_busy(self) -> bool:
-        return bool(self._host.attendance.ranks_in("busy"))
+        return bool(self._host.membership.ranks_in("busy"))
 
     def _follow(self) -> None:
         """Fetches only: a running cell's files and modules are left as they are."""
         try:
-            rounds = self._visit({it.id for it in self._host.attendance.machines}, (), update=False)
+            rounds = self._visit({it.id for it in self._host.membership.machines}, (), update=False)
             problems = {line for visit in rounds.values() for line in visit.problems}
         except Exception as error:
             problems = {f"The shared folders could not be fetched: {describe(error)}"}
@@ -360,8 +360,8 @@ class Sharing:
     def _visit(
         self, scanned: set[MemberId | None], cells_own: Collection[MemberId], update: bool
     ) -> dict[str, Round]:
-        attendance, folders, rounds = self._host.attendance, self._folders(), {}
-        busy = {attendance.member_of(rank).id for rank in attendance.ranks_in("busy")}
+        membership, folders, rounds = self._host.membership, self._folders(), {}
+        busy = {membership.member_of(rank).id for rank in membership.ranks_in("busy")}
         machines, with_news, updated = [], scanned & {None}, set()
         for members in folders:
             speaker, ids = members[0], {member.id for member in members}

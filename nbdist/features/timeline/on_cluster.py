@@ -23,7 +23,7 @@ def run_and_show(host: ClusterHost, code: Work, ranks: RankSpec, timeout: float 
     _check_guarded(host, "--show")
     run = host.run(code, ranks, timeout=timeout, capture=True)
     timelines, note = _timelines(host, run)
-    for bundle in draw_cell(timelines, host.attendance.host_names):
+    for bundle in draw_cell(timelines, host.membership.host_names):
         host.screen.panel().show(bundle)
     if note:
         host.screen.say(note)
@@ -36,7 +36,7 @@ def draw_apart(host: ClusterHost, source: str) -> Bundle:
     timelines, _ = _timelines(host, host.run(RunApart(source), capture=True, silent=True))
     scene = scenes_of(timelines)[0]
     scene.where = ""
-    return draw_scene(scene, host.attendance.host_names)
+    return draw_scene(scene, host.membership.host_names)
 
 
 def show_timeline(host: ClusterHost, save: str | Path | None) -> None:
@@ -44,7 +44,7 @@ def show_timeline(host: ClusterHost, save: str | Path | None) -> None:
     if (run := host.runs.latest) is None:
         raise NbdistError("No cell has run on the ranks yet: run a %%distributed cell first.")
     title = f"Cell {run.cell.number}{'' if run.done else ', so far'}"
-    (timelines, note), hosts = _timelines(host, run), host.attendance.host_names
+    (timelines, note), hosts = _timelines(host, run), host.membership.host_names
     if not run.done:
         note += " A wait that has not ended counts as computing: %dist_status shows those."
     host.screen.panel().show(draw_timeline(timelines, hosts, title, note))
@@ -73,17 +73,17 @@ def _check_guarded(host: ClusterHost, what: str) -> None:
 
 def _timelines(host: ClusterHost, run: Run) -> tuple[dict[int, Timeline], str]:
     """On the notebook's clock, with a sentence on the ranks that have none to give."""
-    attendance, messenger = host.attendance, host.messenger
-    present = attendance.ranks_in("idle", "busy", among=run.cell.ranks)
+    membership, messenger = host.membership, host.messenger
+    present = membership.ranks_in("idle", "busy", among=run.cell.ranks)
     answers = messenger.gather(messenger.call(present, GetTimeline(run.cell.id)), _ANSWER_SECONDS)
     timelines = {
-        rank: on_notebook_clock(timeline, host.clock_offset(attendance.member_of(rank)))
+        rank: on_notebook_clock(timeline, host.clock_offset(membership.member_of(rank)))
         for rank, timeline in answers.items()
         if timeline
     }
     if not (missing := set(run.cell.ranks) - timelines.keys()):
         return timelines, ""
-    who = name_with_hosts(missing, attendance.host_names)
+    who = name_with_hosts(missing, membership.host_names)
     note = f"No record from {who}: restarted or out of reach."
     if not timelines:
         raise NbdistError(f"{note} Run the cell again.")

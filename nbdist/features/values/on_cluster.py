@@ -25,7 +25,7 @@ def push(host: ClusterHost, values: Mapping[str, Any], spec: RankSpec, scatter: 
             raise NbdistError(f"{name!r} cannot be a variable's name: use one like `batch`.")
     messenger, ranks, names = host.messenger, host.select(spec), ", ".join(values)
     progress = ProgressPanel(host.screen, f"Pushing {names}", "The ranks keep what they had.")
-    same_disk = set(ranks).issubset(host.attendance.local_ranks)
+    same_disk = set(ranks).issubset(host.membership.local_ranks)
     with progress, _transfer(messenger, ranks) as transfer:
         if scatter:
             shares = [
@@ -37,7 +37,7 @@ def push(host: ClusterHost, values: Mapping[str, Any], spec: RankSpec, scatter: 
         progress.total = sum(packed.layout.size for _, packed in shares)
         expected: dict[int, Future[None]] = {}
         for receivers, packed in shares:
-            for member in host.attendance.machines:
+            for member in host.membership.machines:
                 if there := [rank for rank in member.ranks if rank in receivers]:
                     request = m.ExpectValue(transfer, packed.layout, len(there))
                     expected |= messenger.call(there, request)
@@ -68,7 +68,7 @@ def pull(host: ClusterHost, name: str, spec: RankSpec) -> Any:
             check_room(progress.total)
         values = []
         for rank, layout in layouts.items():
-            source = f"{name} from rank {rank} ({host.attendance.host_names[rank]})"
+            source = f"{name} from rank {rank} ({host.membership.host_names[rank]})"
             with _in_notebook(source):
                 arriving = Arriving(layout)
             copy(transfer, messenger.to_ranks([rank]), arriving, layout.size, progress.advance)

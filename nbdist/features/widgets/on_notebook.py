@@ -116,7 +116,7 @@ class _CommProxy:
         if kind == "comm_close":
             self._forget(stand_in.comm_id)
         stand_in.note_state(message["content"], relayed.buffers)
-        is_free = self._cluster.attendance.state(stand_in.rank) == "idle"
+        is_free = self._cluster.membership.state(stand_in.rank) == "idle"
         try:
             if stand_in.page_was_reloaded and stand_in.output and is_free:
                 self._relay_and_show(stand_in.rank, relayed, stand_in.output)

@@ -55,7 +55,7 @@ class RankSeat:
 
 
 @dataclass(frozen=True)
-class Attendance:
+class Membership:
     seats: tuple[RankSeat, ...]
     members: Mapping[MemberId, Member] = field(default_factory=dict)
     applicants: tuple[Hello, ...] = ()  # Admitted, and waiting for the other machines.
