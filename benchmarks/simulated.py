@@ -9,8 +9,8 @@ from nbdist.agent.finding_notebook import find_notebook
 from nbdist.agent.uplink import Uplink
 from nbdist.features.checkpoints.messages import ListCheckpoints
 from nbdist.net import keys
+from nbdist.net.dispatcher import Caller, Dispatcher
 from nbdist.net.loop import Loop
-from nbdist.net.switchboard import Caller, Switchboard
 from nbdist.protocol import messages as m
 from nbdist.protocol.encoding import pack, unpack
 from nbdist.protocol.frames import Hello, Host
@@ -22,7 +22,7 @@ RANKS_PER_MACHINE = 8
 class Machine:
     def __init__(self, loop: Loop, number: int, address: str, port: int, key: bytes) -> None:
         self._host = Host(f"pc{number}", "Linux", "", "", address, address)
-        self._board = Switchboard()
+        self._board = Dispatcher()
         self._uplink = Uplink(loop, self, address, port + 1, key, keys.identity())
         for message in (m.Start, m.Shutdown):
             self._board.serve(message, lambda _: None)

@@ -21,10 +21,10 @@ from nbdist.machine.addresses import address_towards
 from nbdist.machine.awake import KeepAwake
 from nbdist.machine.firewall import base_python
 from nbdist.machine.gpus import gpus
+from nbdist.net.dispatcher import Caller, Dispatcher
 from nbdist.net.keys import KeyPair
 from nbdist.net.loop import Loop, Task, waiting_messages
 from nbdist.net.sockets import new_socket
-from nbdist.net.switchboard import Caller, Switchboard
 from nbdist.options import check_one_gpu_choice
 from nbdist.output.print_buffer import read_after
 from nbdist.protocol import messages as m
@@ -64,9 +64,9 @@ class Agent:
     ) -> None:
         self.loop = Loop()
         self.loop.on_bug = self._report_bug
-        self.board = Switchboard()
+        self.dispatcher = Dispatcher()
         self._offer, self._say = offer, say
-        self.host = AgentHost(self.board)
+        self.host = AgentHost(self.dispatcher)
         self._kernels: dict[int, RankProcess] = {}
         self._ranks: dict[int, int] = {}  # By slot.
         self._starting: list[Caller] = []
@@ -88,9 +88,9 @@ class Agent:
         self.loop.every(TICK_SECONDS, self._tick)
         self.host.send = self._uplink.send
 
-        self.board.on(m.Start, self._start)
-        self.board.on(m.Shutdown, self._shut_down)
-        self.board.serve(m.GetLoad, self._measure_load)
+        self.dispatcher.on(m.Start, self._start)
+        self.dispatcher.on(m.Shutdown, self._shut_down)
+        self.dispatcher.serve(m.GetLoad, self._measure_load)
         # Once a block this large has been freed, glibc reuses the memory of relayed chunks, instead
         # of returning it to the system and faulting it in again for each.
         bytes(8 * CHUNK_BYTES)
@@ -164,7 +164,9 @@ class Agent:
     def on_payload(self, payload: memoryview) -> None:
         packet = unpack(payload)
         if not packet.slots:
-            self.board.dispatch(packet, None, Caller(self._send_from_any_thread, (), packet.call))
+            self.dispatcher.dispatch(
+                packet, None, Caller(self._send_from_any_thread, (), packet.call)
+            )
         for slot in packet.slots:
             kernel = self._kernels.get(slot)
             if end := end_if_unreadable(packet, slot):

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
 
+from nbdist.net.dispatcher import Dispatcher
 from nbdist.net.loop import Task
-from nbdist.net.switchboard import Switchboard
 from nbdist.protocol.encoding import Packet
 from nbdist.transfer.table import Transfers
 
@@ -14,9 +14,12 @@ from nbdist.transfer.table import Transfers
 class AgentHost:
     send: Callable[[bytes], None]  # To the notebook, in order with the output. On the I/O thread.
 
-    def __init__(self, board: Switchboard) -> None:
-        self.on, self.serve = board.on, board.serve  # The notebook's messages, on the I/O thread.
-        self.transfers = Transfers(board)
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.on, self.serve = (
+            dispatcher.on,
+            dispatcher.serve,
+        )  # The notebook's messages, on the I/O thread.
+        self.transfers = Transfers(dispatcher)
         self.folder = Path.cwd()
         self.rank_environment: dict[str, str] = {}  # Added to that of each new rank.
         self._listeners: list[Callable[[int, Packet], None]] = []

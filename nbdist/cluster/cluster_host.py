@@ -41,10 +41,10 @@ class ClusterHost:
         self.folder = Path.cwd()  # The local ranks', wherever the notebook goes with %cd.
         self._server, self._formation = server, formation
         # These three call back on the I/O thread, which must never be kept waiting.
-        self.on = server.board.on  # A message from a rank or an agent.
+        self.on = server.dispatcher.on  # A message from a rank or an agent.
         self.listen = server.listen  # One of the roster's actions.
         self.later = server.loop.after
-        self.transfers = Transfers(server.board)  # Those that ranks read and write.
+        self.transfers = Transfers(server.dispatcher)  # Those that ranks read and write.
         self.on_close = closing.callback
         self.check_open = server.check_open
         self.run_on, self.run_for = runs.run_on, runs.run_for

@@ -12,8 +12,8 @@ from nbdist.cluster.diagnosis import describe_gone
 from nbdist.cluster.membership import Member, MemberId, RankSeat
 from nbdist.cluster.server import Server
 from nbdist.errors import NbdistError
+from nbdist.net.dispatcher import is_settled
 from nbdist.net.loop import Task
-from nbdist.net.switchboard import is_settled
 from nbdist.protocol.encoding import Message, Request, pack, reply_type
 from nbdist.protocol.messages import StopErrand
 from nbdist.transfer.channel import RequestChannel
@@ -35,11 +35,11 @@ class Messenger:
 
     def call(self, ranks: Iterable[int], request: Request[R]) -> dict[int, Future[R]]:
         """Like `send`, with each rank's answer to come."""
-        board, seats = self._server.board, self._server.membership.seats
-        call, chosen = board.new_call(), {rank: seats[rank] for rank in ranks}
+        dispatcher, seats = self._server.dispatcher, self._server.membership.seats
+        call, chosen = dispatcher.new_call(), {rank: seats[rank] for rank in ranks}
         payloads = _packed(chosen.values(), request, call)
         answers = {
-            rank: board.expect(call, (seat.member, seat.slot), reply_type(type(request)))
+            rank: dispatcher.expect(call, (seat.member, seat.slot), reply_type(type(request)))
             for rank, seat in chosen.items()
         }
         self._calls.update(dict.fromkeys(answers.values(), call))
@@ -50,9 +50,9 @@ class Messenger:
         self._server.send({member.id: pack(message)})
 
     def call_agent(self, member: Member, request: Request[R]) -> Future[R]:
-        call = self._server.board.new_call()
+        call = self._server.dispatcher.new_call()
         payload = pack(request, (), call, exact=True)
-        answer = self._server.board.expect(call, (member.id, None), reply_type(type(request)))
+        answer = self._server.dispatcher.expect(call, (member.id, None), reply_type(type(request)))
         self._calls[answer] = call
         self._server.send({member.id: payload})
         return answer
@@ -74,11 +74,11 @@ class Messenger:
     @contextlib.contextmanager
     def passing_stop_to(self, ranks: Collection[int], first_call: int = 0) -> Iterator[None]:
         """Around requests that run the user's code. Stop ends them, whether begun or queued."""
-        first_call = first_call or self._server.board.new_call()
+        first_call = first_call or self._server.dispatcher.new_call()
         try:
             yield
         except KeyboardInterrupt:
-            self.send(ranks, StopErrand((first_call, self._server.board.new_call())))
+            self.send(ranks, StopErrand((first_call, self._server.dispatcher.new_call())))
             raise
 
     def gather(

@@ -1,7 +1,7 @@
 """The rendezvous store, which the notebook hosts and the ranks reach through the link."""
 
+from nbdist.net.dispatcher import Caller
 from nbdist.net.loop import Loop
-from nbdist.net.switchboard import Caller
 from nbdist.protocol.messages import StoreCall
 
 

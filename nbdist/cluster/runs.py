@@ -19,7 +19,7 @@ from nbdist.cluster.roster_events import Admit, CellBegan, CellEnded, Notify, Ra
 from nbdist.cluster.server import Server
 from nbdist.errors import NbdistError
 from nbdist.machine.folders import log_folder
-from nbdist.net.switchboard import Caller
+from nbdist.net.dispatcher import Caller
 from nbdist.output.cell_output import CellOutput
 from nbdist.output.logs import RankLogs
 from nbdist.protocol import messages as m
@@ -103,12 +103,12 @@ class Runs:
         server.listen(RankEnded, self._on_loss)
         server.listen(Notify, lambda it: self.notices.append(it.text))
         server.listen(Resized, self._on_resize)
-        server.board.on(m.Text, self._on_text)
-        server.board.on(m.Display, self._on_display)
-        server.board.on(m.Clear, self._on_clear)
-        server.board.on(m.Prompt, self._on_prompt)
-        server.board.on(m.Activity, self._on_activity)
-        server.board.on(m.CellEnd, self._on_end)
+        server.dispatcher.on(m.Text, self._on_text)
+        server.dispatcher.on(m.Display, self._on_display)
+        server.dispatcher.on(m.Clear, self._on_clear)
+        server.dispatcher.on(m.Prompt, self._on_prompt)
+        server.dispatcher.on(m.Activity, self._on_activity)
+        server.dispatcher.on(m.CellEnd, self._on_end)
         server.loop.every(1, self.logs.flush)
 
     def prepare(self, number: int, ranks: list[int], capture: bool) -> Run:

@@ -21,11 +21,11 @@ from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError
 from nbdist.net import keys, lanes
 from nbdist.net.discovery import Announcer
+from nbdist.net.dispatcher import Caller, Dispatcher, result_of
 from nbdist.net.keys import KeyPair
 from nbdist.net.loop import Loop
 from nbdist.net.pairing import Invitation
 from nbdist.net.sockets import ServerSocket
-from nbdist.net.switchboard import Caller, Switchboard, result_of
 from nbdist.protocol import frames
 from nbdist.protocol.encoding import Packet, unpack
 from nbdist.protocol.frames import Data, Goodbye, Header, Hello, Ping, Pong, Sync
@@ -38,7 +38,7 @@ A = TypeVar("A", bound=e.Action)
 class Server:
     def __init__(self, settings: Settings) -> None:
         self.loop = Loop()
-        self.board = Switchboard()
+        self.dispatcher = Dispatcher()
         self.closed = False
         self.last_refusal = ""
         self.links: dict[MemberId, MemberLink] = {}  # Of the members that have not left.
@@ -66,8 +66,10 @@ class Server:
             self.loop.close()
             raise
         self.local_endpoint = self._address.replace("0.0.0.0", "127.0.0.1"), self._socket.port
-        self.board.on(Died, lambda death, caller: self.tell(e.KernelDied(caller.rank, death)))
-        self.board.on(HoldsVariables, lambda _, caller: self.tell(e.VariablesArrived(caller.rank)))
+        self.dispatcher.on(Died, lambda death, caller: self.tell(e.KernelDied(caller.rank, death)))
+        self.dispatcher.on(
+            HoldsVariables, lambda _, caller: self.tell(e.VariablesArrived(caller.rank))
+        )
         self.loop.every(frames.TICK_SECONDS, self._tick)
         self._thread = threading.Thread(target=self._serve, name="nbdist-server", daemon=True)
 
@@ -142,7 +144,7 @@ class Server:
                 self._transmit_due(name)
             else:  # It left, perhaps after the caller had read its seats.
                 for slot in unpack(payload).slots or [None]:
-                    self.board.abandon((name, slot), "it is gone, as its worker has ended.")
+                    self.dispatcher.abandon((name, slot), "it is gone, as its worker has ended.")
 
     def withdraw(self, calls: set[int]) -> None:
         """Drop what has not yet crossed the links of these calls, in either direction."""
@@ -185,9 +187,9 @@ class Server:
                 self._send(member.id, frames.encode(0, frames.Refused(reason)))
             case e.HangUp(name, how):
                 del self.links[name]
-                self.board.abandon((name, None), how)
+                self.dispatcher.abandon((name, None), how)
             case e.RankEnded():
-                self.board.abandon((action.member.id, action.slot), f"it {action.death.how}.")
+                self.dispatcher.abandon((action.member.id, action.slot), f"it {action.death.how}.")
 
     def _serve(self) -> None:
         try:
@@ -319,4 +321,4 @@ class Server:
         if (rank := member.ranks[0] if slot is None else member.rank_at(slot)) is None:
             return  # The last words of a rank that was removed.
         caller = Caller(lambda it: self.send({name: it}), packet.slots, packet.call, rank)
-        self.board.dispatch(packet, (name, slot), caller)
+        self.dispatcher.dispatch(packet, (name, slot), caller)

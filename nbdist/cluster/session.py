@@ -49,7 +49,7 @@ class Session:
         self._closing = ExitStack()
         self._local: LocalAgent | None = None
         self._pid = os.getpid()
-        server.board.on(StoreCall, RendezvousStore(server.loop).handle)
+        server.dispatcher.on(StoreCall, RendezvousStore(server.loop).handle)
         self.host = ClusterHost(
             settings, screen, server, self._messenger, self._formation, self._runs, self._closing
         )

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import zmq
 
+from nbdist.net.dispatcher import Caller, Dispatcher, result_of
 from nbdist.net.loop import Loop, Task, waiting_messages
 from nbdist.net.sockets import new_socket
-from nbdist.net.switchboard import Caller, Switchboard, result_of
 from nbdist.protocol.encoding import Message, Request, pack, reply_type, unpack
 from nbdist.protocol.launch import Launch
 from nbdist.protocol.messages import NewNotebook
@@ -23,8 +23,8 @@ class AgentLink(RequestChannel):
 
     def __init__(self, launch: Launch) -> None:
         self.loop = Loop()
-        self.board = Switchboard()
-        self.transfers = Transfers(self.board)
+        self.dispatcher = Dispatcher()
+        self.transfers = Transfers(self.dispatcher)
         self._slots = (launch.slot,)
         self._lock = threading.RLock()
         self.thread: threading.Thread | None = None
@@ -36,10 +36,10 @@ class AgentLink(RequestChannel):
             socket.connect(launch.endpoint)
         self._inbound.send(b"")
         self.loop.watch(self._inbound, self._read)
-        self.board.on(NewNotebook, self._forget_notebook)
+        self.dispatcher.on(NewNotebook, self._forget_notebook)
 
     def _forget_notebook(self, *_: object) -> None:
-        self.board.abandon(None, "The notebook restarted.")
+        self.dispatcher.abandon(None, "The notebook restarted.")
         self.transfers.reset()
 
     def listen(self) -> None:
@@ -52,9 +52,9 @@ class AgentLink(RequestChannel):
 
     def call(self, request: Request[R]) -> Future[R]:
         """Ask the notebook. The answer takes as long as the notebook is away."""
-        call = self.board.new_call()
+        call = self.dispatcher.new_call()
         payload = pack(request, self._slots, call)
-        answer = self.board.expect(call, None, reply_type(type(request)))
+        answer = self.dispatcher.expect(call, None, reply_type(type(request)))
         self._send(payload)
         return answer
 
@@ -69,4 +69,4 @@ class AgentLink(RequestChannel):
     def _read(self) -> None:
         for (frame,) in waiting_messages(self._inbound):
             packet = unpack(frame.buffer)
-            self.board.dispatch(packet, None, Caller(self._send, self._slots, packet.call))
+            self.dispatcher.dispatch(packet, None, Caller(self._send, self._slots, packet.call))

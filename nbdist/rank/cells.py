@@ -15,7 +15,7 @@ from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult
 
 from nbdist.errors import NbdistError
 from nbdist.group.callsite import thread_frames
-from nbdist.net.switchboard import Caller, result_of
+from nbdist.net.dispatcher import Caller, result_of
 from nbdist.protocol import messages as m
 from nbdist.protocol.reports import GroupReport, Outcome
 from nbdist.rank import cuda_context, tracebacks
@@ -66,9 +66,9 @@ class CellRunner:
         self._shell.skip_traceback = self._reports_without_traceback
         kernel.prompt = self._prompt
 
-        link.board.on(m.Execute, self._queue)
-        link.board.on(m.Interrupt, self._interrupt)
-        link.board.serve(m.GetStack, lambda _: self._stack())
+        link.dispatcher.on(m.Execute, self._queue)
+        link.dispatcher.on(m.Interrupt, self._interrupt)
+        link.dispatcher.serve(m.GetStack, lambda _: self._stack())
         link.loop.every(_ACTIVITY_SECONDS, self._report_activity)
 
     def _queue(self, execute: m.Execute, _: Caller) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from nbdist.errors import NbdistError
 from nbdist.group.alone import alone
-from nbdist.net.switchboard import Caller
+from nbdist.net.dispatcher import Caller
 from nbdist.protocol import messages as m
 from nbdist.protocol.encoding import Message
 from nbdist.rank.agent_link import AgentLink
@@ -33,7 +33,7 @@ class Errands:
         self._started = 0.0
         self._given_up: list[range] = []  # Calls that Stop has ended, perhaps before they came.
         self._last_task: asyncio.Task[object] | None = None
-        link.board.serve(m.StopErrand, self._on_stop)
+        link.dispatcher.serve(m.StopErrand, self._on_stop)
         link.loop.every(_WATCH_SECONDS, self._watch_tasks)
 
     def serve(self, form: type[M], name: str, work: Callable[[M], object]) -> None:
@@ -43,7 +43,7 @@ class Errands:
             errand = partial(self.run, name, partial(work, message), caller.call)
             self._main.post(partial(caller.answer, errand))
 
-        self._link.board.on(form, queue)
+        self._link.dispatcher.on(form, queue)
 
     def run(self, name: str, work: Callable[[], T], call: int = 0) -> T:
         """On the main thread. Stop and `sys.exit` come out as NbdistError."""

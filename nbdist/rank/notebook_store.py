@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from nbdist.net.switchboard import result_of
+from nbdist.net.dispatcher import result_of
 from nbdist.protocol.messages import StoreCall
 from nbdist.rank.agent_link import AgentLink
 

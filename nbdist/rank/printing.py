@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from itertools import groupby
 
 from nbdist.errors import NbdistError
-from nbdist.net.switchboard import result_of
+from nbdist.net.dispatcher import result_of
 from nbdist.output.print_buffer import PrintBuffer, encode
 from nbdist.protocol.messages import MayPrint, Text
 from nbdist.rank.agent_link import AgentLink

@@ -45,7 +45,7 @@ class RankHost:
         self.origin, self.enter_origin = origins.current, origins.enter  # Where output belongs.
         self.flush_streams = flush_streams
         # These call back on the listener's thread, which must never be kept waiting.
-        self.on, self.serve = link.board.on, link.board.serve
+        self.on, self.serve = link.dispatcher.on, link.dispatcher.serve
         self.later, self.every = link.loop.after, link.loop.every
         # The user's code runs on the main thread: as a cell does, or between cells.
         self.serve_job, self.errands = cells.jobs.serve, cells.errands

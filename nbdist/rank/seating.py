@@ -48,11 +48,11 @@ class Seating:
         self._gloo_problem = gloo_problem()
         # Not the main thread: a survivor must meet a new rank even while it runs a cell.
         aside = ThreadPoolExecutor(1, "nbdist-seating").submit
-        link.board.serve(m.Seat, self._sit, aside)
-        link.board.serve(m.Connect, lambda it: self.world.connect(it.peers, it.timeout), aside)
-        link.board.serve(m.Form, self._form, aside)
-        link.board.serve(m.Recover, self._recover, main.post)
-        link.board.serve(m.PeerDied, self._on_peer_death)
+        link.dispatcher.serve(m.Seat, self._sit, aside)
+        link.dispatcher.serve(m.Connect, lambda it: self.world.connect(it.peers, it.timeout), aside)
+        link.dispatcher.serve(m.Form, self._form, aside)
+        link.dispatcher.serve(m.Recover, self._recover, main.post)
+        link.dispatcher.serve(m.PeerDied, self._on_peer_death)
 
     @property
     def world(self) -> World:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from nbdist.disk.copying import Pulse
 from nbdist.errors import NbdistError
-from nbdist.net.switchboard import Caller, Switchboard
+from nbdist.net.dispatcher import Caller, Dispatcher
 from nbdist.transfer.ends import End, Sink, Source
 from nbdist.transfer.messages import DropTransfer, ReadChunk, TransferMessage, WriteChunk
 
@@ -25,15 +25,15 @@ def at_once(task: Callable[[], None]) -> None:
 class Transfers:
     """For any thread."""
 
-    def __init__(self, board: Switchboard | None = None) -> None:
+    def __init__(self, dispatcher: Dispatcher | None = None) -> None:
         self._open: dict[int, tuple[End, Executor]] = {}
         self._dropped: deque[int] = deque(maxlen=256)  # A drop may come while one is being opened.
         self._resets = 0
         self._lock = threading.Lock()
-        if board:
-            board.on(ReadChunk, self._queue)
-            board.on(WriteChunk, self._queue)
-            board.serve(DropTransfer, self.answer)
+        if dispatcher:
+            dispatcher.on(ReadChunk, self._queue)
+            dispatcher.on(WriteChunk, self._queue)
+            dispatcher.serve(DropTransfer, self.answer)
 
     def open(self, transfer: int, end: End, executor: Executor = at_once) -> None:
         """An end that waits for a disk needs an `executor`, to keep it off the I/O thread."""

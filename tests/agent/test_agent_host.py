@@ -1,11 +1,11 @@
 from nbdist.agent.agent_host import AgentHost
-from nbdist.net.switchboard import Switchboard
+from nbdist.net.dispatcher import Dispatcher
 from nbdist.protocol.encoding import pack, unpack
 from nbdist.protocol.messages import Text
 
 
 def test_every_feature_that_overhears_is_told():
-    host, heard = AgentHost(Switchboard()), []
+    host, heard = AgentHost(Dispatcher()), []
     host.overhear(lambda slot, packet: heard.append(slot))
     host.overhear(lambda slot, packet: heard.append(packet.read(Text).text))
 

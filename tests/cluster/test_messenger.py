@@ -11,7 +11,7 @@ def test_a_call_to_a_member_that_was_replaced_a_moment_before_fails_at_once():
     server = Server(Settings.checked(1))
     server.start()
     try:
-        answer = server.board.expect(1, (b"replaced", 0), str)
+        answer = server.dispatcher.expect(1, (b"replaced", 0), str)
         server.send({b"replaced": pack(GetStack(), (0,), 1)})
 
         with pytest.raises(NbdistError, match="gone"):

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from nbdist import NbdistError
-from nbdist.net.switchboard import Caller, Switchboard
+from nbdist.net.dispatcher import Caller, Dispatcher
 from nbdist.protocol.encoding import unpack
 from nbdist.protocol.frames import MAX_FRAME_BYTES
 from tests.support.workers import SUM
@@ -27,9 +27,9 @@ def cluster(local):
 
 
 def answered(form, answer):
-    board = Switchboard()
-    future = board.expect(1, None, form)
-    answer(Caller(lambda payload: board.dispatch(unpack(payload), None, None), (), 1))
+    dispatcher = Dispatcher()
+    future = dispatcher.expect(1, None, form)
+    answer(Caller(lambda payload: dispatcher.dispatch(unpack(payload), None, None), (), 1))
     return future.exception(0)
 
 
@@ -46,10 +46,12 @@ def test_a_reply_that_cannot_be_read_fails_its_call(reply):
 
 
 def test_a_lone_surrogate_in_a_reply_arrives_as_its_escape():
-    board = Switchboard()
-    future = board.expect(1, None, dict[str, list[str]])
+    dispatcher = Dispatcher()
+    future = dispatcher.expect(1, None, dict[str, list[str]])
 
-    Caller(lambda it: board.dispatch(unpack(it), None, None), (), 1).reply({"\ud800": ["a\udfff"]})
+    Caller(lambda it: dispatcher.dispatch(unpack(it), None, None), (), 1).reply(
+        {"\ud800": ["a\udfff"]}
+    )
 
     assert future.result(0) == {"\\ud800": ["a\\udfff"]}
 

@@ -15,7 +15,7 @@ from nbdist.cluster.roster_events import Admit, Readmit
 from nbdist.disk import paths
 from nbdist.errors import describe
 from nbdist.features.checkpoints import messages as m
-from nbdist.net.switchboard import Caller
+from nbdist.net.dispatcher import Caller
 from nbdist.protocol.chunks import Entry
 from nbdist.transfer.copying import copy, new_transfer
 from nbdist.transfer.files import FileSink

@@ -19,7 +19,7 @@ from nbdist.errors import NbdistError
 from nbdist.features.checkpoints.messages import Arrival, AskArrival, Saved
 from nbdist.features.checkpoints.outbox import Outbox
 from nbdist.machine.whole_files import write_whole
-from nbdist.net.switchboard import result_of
+from nbdist.net.dispatcher import result_of
 
 if TYPE_CHECKING:  # `save` also works outside a rank, where its kernel would be slow to import.
     from nbdist.rank.rank_host import RankHost

@@ -7,7 +7,7 @@ from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.errors import RemoteError, Stopped
 from nbdist.features.debugger.messages import POST_MORTEM, ClaimDebugger
 from nbdist.frontend.notebook_host import NotebookHost
-from nbdist.net.switchboard import Caller
+from nbdist.net.dispatcher import Caller
 from nbdist.protocol.reports import Cell
 
 _GRACE_SECONDS = 0.5  # For a lower rank on its way to the same line, so the choice is steady.

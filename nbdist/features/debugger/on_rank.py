@@ -8,7 +8,7 @@ from typing import Any
 
 from nbdist.errors import NbdistError
 from nbdist.features.debugger.messages import POST_MORTEM, ClaimDebugger
-from nbdist.net.switchboard import result_of
+from nbdist.net.dispatcher import result_of
 from nbdist.rank.rank_host import RankHost
 
 _NO_TRACEBACK = (

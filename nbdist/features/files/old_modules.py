@@ -14,7 +14,7 @@ from nbdist.disk.paths import portable
 from nbdist.errors import NbdistError
 from nbdist.features.files import messages as m
 from nbdist.features.files.imported import source_at
-from nbdist.net.switchboard import Caller
+from nbdist.net.dispatcher import Caller
 from nbdist.output.merge import label
 from nbdist.ranks import group_equal
 from nbdist.wording import first_few

@@ -13,7 +13,7 @@ from nbdist.errors import NbdistError, RemoteError, Stopped
 from nbdist.features.map import messages as m
 from nbdist.features.map.items import pack_item
 from nbdist.features.map.state import MapState
-from nbdist.net.switchboard import Caller
+from nbdist.net.dispatcher import Caller
 from nbdist.packing.payload import Packed
 from nbdist.ranks import RankSpec, name_ranks, name_with_hosts
 from nbdist.transfer.progress import ProgressPanel

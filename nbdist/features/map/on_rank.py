@@ -9,7 +9,7 @@ from nbdist.errors import NbdistError
 from nbdist.features.map import messages as m
 from nbdist.features.map.dealing import HAND_SECONDS
 from nbdist.features.map.items import pack_item, unpack_item
-from nbdist.net.switchboard import result_of
+from nbdist.net.dispatcher import result_of
 from nbdist.packing.payload import Arriving, Packed
 from nbdist.protocol.chunks import CHUNK_BYTES
 from nbdist.rank.rank_host import RankHost

@@ -12,7 +12,7 @@ from nbdist.errors import NbdistError
 from nbdist.features.map import messages as m
 from nbdist.features.map.dealing import ItemDealer
 from nbdist.features.map.items import pack_item, unpack_item
-from nbdist.net.switchboard import Caller
+from nbdist.net.dispatcher import Caller
 from nbdist.packing.payload import Arriving, Packed
 from nbdist.protocol.chunks import CHUNK_BYTES
 from nbdist.protocol.messages import Interrupt

@@ -9,7 +9,7 @@ from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.runs import Run
 from nbdist.errors import NbdistError
 from nbdist.features.metrics.messages import Curve, GetCurves, Logged
-from nbdist.net.switchboard import Caller
+from nbdist.net.dispatcher import Caller
 from nbdist.output.merge import Bundle
 
 _MAX_PLOTS = 24  # Each rank may log under names of its own.

@@ -6,7 +6,7 @@ from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.features.relay.messages import GetTicket, Lost, Moved
 from nbdist.features.relay.server import RelayServer
 from nbdist.machine.firewall import firewall_advice
-from nbdist.net.switchboard import Caller
+from nbdist.net.dispatcher import Caller
 from nbdist.protocol.reports import Peer, RelayTicket
 
 # After a cut heals, the relay can connect before the direct way does, whose dial may take 5 s.

@@ -10,7 +10,7 @@ from nbdist.cluster.roster_events import Admit
 from nbdist.cluster.runs import Run
 from nbdist.errors import NbdistError
 from nbdist.features.replay.messages import Recall, Recalled
-from nbdist.net.switchboard import Caller
+from nbdist.net.dispatcher import Caller
 from nbdist.output.snapshot import restore_snapshot
 from nbdist.wording import first_few
 

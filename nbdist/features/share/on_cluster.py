@@ -17,7 +17,7 @@ from nbdist.errors import NbdistError, Stopped, describe
 from nbdist.features.share import messages as m
 from nbdist.features.share.keeping import Modules, Round, Share
 from nbdist.features.share.remembering import RememberedShares
-from nbdist.net.switchboard import result_of
+from nbdist.net.dispatcher import result_of
 from nbdist.transfer.progress import ProgressPanel
 from nbdist.wording import counted
 

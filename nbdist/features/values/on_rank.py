@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbdist.errors import NbdistError
 from nbdist.features.values import messages as m
-from nbdist.net.switchboard import Caller
+from nbdist.net.dispatcher import Caller
 from nbdist.packing.layout import Layout
 from nbdist.packing.payload import Arriving, Packed
 from nbdist.protocol.messages import HoldsVariables

@@ -19,7 +19,7 @@ from nbdist.features.widgets.messages import CommMessage
 from nbdist.features.widgets.updates import Message, merge_updates
 from nbdist.frontend.jupyter_screen import NotebookScreen
 from nbdist.frontend.notebook_host import NotebookHost
-from nbdist.net.switchboard import Caller
+from nbdist.net.dispatcher import Caller
 from nbdist.output.cell_output import CellOutput
 
 Kind = Literal["comm_msg", "comm_close"]

@@ -10,7 +10,7 @@ from nbdist.features.widgets.comm_outbox import CommOutbox
 from nbdist.features.widgets.messages import CommMessage
 from nbdist.features.widgets.output_widget import Capture
 from nbdist.features.widgets.updates import Message, is_update, merge_updates
-from nbdist.net.switchboard import Caller
+from nbdist.net.dispatcher import Caller
 from nbdist.rank.rank_host import RankHost
 
 

@@ -55,7 +55,7 @@ class Caller:
             self.fail(describe(error))
 
 
-class Switchboard:
+class Dispatcher:
     def __init__(self) -> None:
         self._handlers: dict[str, tuple[Any, Callable[[Any, Caller], object]]] = {}
         self._pending: dict[tuple[int, Hashable], tuple[Future[Any], Any]] = {}
