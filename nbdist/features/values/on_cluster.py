@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from typing import Any
 
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.messenger import Messenger
 from nbdist.errors import NbdistError
 from nbdist.features.values import messages as m
 from nbdist.packing.payload import Arriving, Packed, check_room
@@ -26,7 +25,7 @@ def push(host: ClusterHost, values: Mapping[str, Any], spec: RankSpec, scatter: 
     messenger, ranks, names = host.messenger, host.select(spec), ", ".join(values)
     progress = ProgressPanel(host.screen, f"Pushing {names}", "The ranks keep what they had.")
     same_disk = set(ranks).issubset(host.membership.local_ranks)
-    with progress, _transfer(messenger, ranks) as transfer:
+    with progress, _transfer(host, ranks) as transfer:
         if scatter:
             shares = [
                 ([rank], Packed(_share(values, place, len(ranks)), same_disk))
@@ -61,7 +60,7 @@ def pull(host: ClusterHost, name: str, spec: RankSpec) -> Any:
     messenger, ranks = host.messenger, host.select(spec)
     what = f"{name} from {name_ranks(ranks)}"
     progress = ProgressPanel(host.screen, f"Pulling {what}", "The notebook keeps what it had.")
-    with progress, _transfer(messenger, ranks) as transfer:
+    with progress, _transfer(host, ranks) as transfer:
         layouts = messenger.gather(messenger.call(ranks, m.PackValue(transfer, name)))
         progress.total = sum(layout.size for layout in layouts.values())
         with _in_notebook(what):
@@ -80,7 +79,8 @@ def pull(host: ClusterHost, name: str, spec: RankSpec) -> Any:
 
 
 @contextlib.contextmanager
-def _transfer(messenger: Messenger, ranks: list[int]) -> Iterator[int]:
+def _transfer(host: ClusterHost, ranks: list[int]) -> Iterator[int]:
+    messenger = host.messenger
     with new_transfer(messenger.to_ranks(ranks)) as transfer, messenger.passing_stop_to(ranks):
         yield transfer
 
