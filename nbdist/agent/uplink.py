@@ -165,7 +165,7 @@ class Uplink:
                 self._owner.on_refusal(str(error))
                 continue
             if isinstance(header, Welcome):
-                self._begin(epoch)
+                self._begin(epoch, header.local)
             elif isinstance(header, Queued):
                 self._owner.say("Joined. Waiting for the other machines.")
             elif isinstance(header, Refused):
@@ -174,12 +174,12 @@ class Uplink:
                 self._on_frame(header, payload)
         self._release_if_caught_up()
 
-    def _begin(self, epoch: int) -> None:
+    def _begin(self, epoch: int, local: bool) -> None:
         if epoch == self._epoch:
             return
         self._epoch, self._seated, self._lost = epoch, True, False
         self._host = self._owner.hello().host
-        unheard, self.delivery = self.delivery.backlog, Delivery()
+        unheard, self.delivery = self.delivery.backlog, Delivery(local)
         for payload in unheard:
             self.send(payload)
         self._owner.on_welcome()

@@ -20,6 +20,7 @@ from nbdist.cluster.roster import Roster
 from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError
 from nbdist.net import keys, lanes
+from nbdist.net.delivery import Delivery
 from nbdist.net.discovery import Announcer
 from nbdist.net.dispatcher import Caller, Dispatcher, result_of
 from nbdist.net.keys import KeyPair
@@ -175,8 +176,8 @@ class Server:
     def _obey(self, action: e.Action) -> None:
         match action:
             case e.Admit(member):
-                self.links[member.id] = MemberLink()
-                self._transmit(member.id, frames.Welcome())
+                self.links[member.id] = MemberLink(delivery=Delivery(member.local))
+                self._transmit(member.id, frames.Welcome(member.local))
                 self._transmit(member.id, Ping(time.perf_counter()))
             case e.Readmit(member):
                 self._transmit(member.id, *self.links[member.id].delivery.tick())
@@ -281,7 +282,7 @@ class Server:
         if link and self.membership.members[name].key != key:
             return
         if isinstance(header, Hello) and link:
-            self._transmit(name, frames.Welcome())
+            self._transmit(name, frames.Welcome(self.attendance.members[name].local))
         elif isinstance(header, Hello):
             invited = self._invitation is not None and not self._invitation.expired
             self.tell(e.Applied(Member(name, key, header, key == self.local_keys.public), invited))

@@ -17,7 +17,8 @@ from nbdist.protocol.frames import MAX_FRAME_BYTES, Data, Sync
 MAIN_LANE = ""
 
 _ACKNOWLEDGE_AFTER_BYTES = 4 * 1024
-_LEAST_WINDOW, _MOST_WINDOW = 16 * 1024, 4 * 2**20
+_LEAST_WINDOW = 16 * 1024
+_MOST_WINDOW = 4 * (2**20 + 1024)  # Four chunks of a transfer, with their headers.
 _MOST_PIECE = 128 * 1024  # If a fast link drops to 0.5 Mbit/s, this still crosses in two ticks.
 _QUEUE_SECONDS = 0.1  # How much longer than its best a round trip may take.
 _MOST_UNFINISHED = 4 * MAX_FRAME_BYTES
@@ -65,10 +66,6 @@ class _Pace:
         self.was_full = False  # Since the last tick.
         self._best_trip = math.inf
 
-    @property
-    def piece(self) -> int:
-        return min(self.window // 4, _MOST_PIECE)
-
     def on_acknowledged(self, size: int, trip: float) -> None:
         self._best_trip = min(self._best_trip, trip)
         slack = self._best_trip + _QUEUE_SECONDS - trip
@@ -81,7 +78,9 @@ class _Pace:
 class Delivery:
     """One end of the link. It learns of a loss from the offsets, and asks for a repeat."""
 
-    def __init__(self) -> None:
+    def __init__(self, local: bool = False) -> None:
+        """A `local` link cannot turn slow, so its pieces are large: each costs the processor."""
+        self._most_piece = _MOST_WINDOW if local else _MOST_PIECE
         self.sent = 0  # Payloads given to `send`.
         self.acknowledged = 0  # The number of the last payload in the main lane that has arrived.
         self.backlog_bytes = 0
@@ -165,6 +164,10 @@ class Delivery:
 
     # Sending.
 
+    @property
+    def _piece_bytes(self) -> int:
+        return min(self._pace.window // 4, self._most_piece)
+
     def _count(self, queued: QueuedPayload, sign: int) -> None:
         self.backlog_bytes += sign * len(queued.payload)
         if queued.lane == MAIN_LANE:
@@ -175,7 +178,7 @@ class Delivery:
         queue = self.waiting.pop(lane)
         queued = queue[0]
         start = queued.cut
-        data = memoryview(queued.payload)[start : start + self._pace.piece]
+        data = memoryview(queued.payload)[start : start + self._piece_bytes]
         queued.cut += len(data)
         if lane == MAIN_LANE:
             self.main_bytes_waiting -= len(data)
@@ -187,7 +190,7 @@ class Delivery:
 
     def _repeat(self, now: float) -> _Piece:
         piece = self._to_repeat.popleft()
-        if (end := piece.offset + self._pace.piece) < piece.end:
+        if (end := piece.offset + self._piece_bytes) < piece.end:
             self._to_repeat.appendleft(piece.after(end))
             piece = piece.before(end)
         return piece._replace(left_at=now)

@@ -54,6 +54,8 @@ class Queued(Struct, tag="queued"):
 class Welcome(Struct, tag="welcome"):
     """Starts the frame's epoch, in which both sides count from zero."""
 
+    local: bool = False  # The notebook started this agent, so no network lies between them.
+
 
 class Refused(Struct, tag="refused"):
     reason: str

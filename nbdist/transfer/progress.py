@@ -43,6 +43,9 @@ class ProgressPanel:
             bar = progress_line(self._what, self._done, self.total, self.name_total)
             self._panel.show(Bundle.of_text(bar if self.total else f"{self._what}…"))
 
+    def reach(self, done: int) -> None:
+        self.advance(done - self._done)
+
     def finish_if_shown(self, text: str) -> None:
         if self._shown:
             self.finish(text)

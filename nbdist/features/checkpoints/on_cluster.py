@@ -107,7 +107,7 @@ class _Collector:
             names = self._messenger.ask_agent(member, m.ListCheckpoints())
         except Exception as error:
             if self._is_here(member):
-                self._report(f"Checkpoints could not be fetched: {describe(error)}")
+                self._host.notices.append(f"Checkpoints could not be fetched: {describe(error)}")
             return self._is_here(member)
         known, outbox.problems = outbox.problems, {}
         for name in names:
@@ -122,11 +122,8 @@ class _Collector:
                     f"{member.host.name}, and tried again at the next nbdist.save or %dist_init."
                 )
                 if problem != known.get(name):
-                    self._report(problem)
+                    self._host.notices.append(problem)
         return True
-
-    def _report(self, problem: str) -> None:
-        self._host.notices.append(problem)
 
     def _collect(self, member: Member, transfer: int, name: str) -> None:
         name, as_held = paths.checkpoint_name(name), name
@@ -141,7 +138,9 @@ class _Collector:
             if path == name:
                 self._senders[name] = member.id
             else:
-                self._report(f"{member.host.name} held an older {name}: it is here as {path}.")
+                self._host.notices.append(
+                    f"{member.host.name} held an older {name}: it is here as {path}."
+                )
         self._messenger.ask_agent(member, m.RemoveCheckpoint(transfer))
 
     def _path_for(self, member: Member, name: str, saved: float) -> str | None:

@@ -62,13 +62,11 @@ class Maps:
             state.open_transfer(None, job.function.transfer, packed)
         progress = ProgressPanel(self._host.screen, f"Mapping {job.name}", "")
         progress.total, progress.name_total = len(listed), lambda count: counted(count, "item")
-        started, shown = time.monotonic(), 0
+        started = time.monotonic()
 
         def attend(run: Run) -> bool:
-            nonlocal shown
             needs_no_more = state.attend(run)
-            before, shown = shown, len(state.dealer.finished)
-            progress.advance(shown - before)
+            progress.reach(len(state.dealer.finished))
             return needs_no_more
 
         trouble: RemoteError | Stopped | None = None

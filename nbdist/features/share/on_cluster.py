@@ -240,7 +240,6 @@ class Sharing:
         with self._lock:
             scanned = scanned | self._written
         answer: Future[dict[str, Round]] = Future()
-        shown = 0
 
         def task() -> None:
             if answer.set_running_or_notify_cancel():
@@ -250,11 +249,9 @@ class Sharing:
                     answer.set_exception(error)
 
         def show() -> None:
-            nonlocal shown
             self._host.check_open()
             done, progress.total = self._progress
-            progress.advance(done - shown)
-            shown = done
+            progress.reach(done)
 
         with ProgressPanel(self._host.screen, "Sharing files", if_stopped) as progress:
             self._tasks.put(task)
