@@ -1,6 +1,7 @@
 """Child processes that end, with all their descendants, when we do, however we end."""
 
 import contextlib
+import gc
 import importlib
 import os
 import secrets
@@ -33,10 +34,15 @@ def python_running(module: str) -> list[str]:
 
 
 def main_of(module: str) -> Callable[[], None]:
+    # What the imports make lives as long as the process, so searching it for garbage is lost time.
+    gc.disable()
     try:
         return importlib.import_module(module).main
     except NbdistError as error:  # It says what to do, which a traceback would bury.
         sys.exit(str(error))
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class ProcessTree:
