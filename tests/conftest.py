@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import simulated_cuda
 from tests.support.notebook import Notebook
+from tests.support.windows import windows_python
 from tests.support.workers import init_line, joined
 
 
@@ -16,6 +17,8 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Where Python may not write bytecode, each of hundreds of processes would compile it again.
     compileall.compile_dir(config.rootpath / "nbdist", quiet=2)
+    # Idle OpenMP threads spin, on cores that the other processes need.
+    os.environ["OMP_NUM_THREADS"] = "1"
     # Kernels and workers import this checkout, with its tests' helpers, from any folder.
     paths = [os.environ.get("PYTHONPATH"), str(config.rootpath)]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -51,6 +54,17 @@ def remote(tmp_path_factory):
     with Notebook(folder / "laptop") as opened, joined(opened, init, folder, *options) as started:
         *opened.workers, cell = started
         assert cell.error is None, cell.traceback
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def windows_pc(tmp_path_factory):
+    """A notebook with rank 0 on this machine, and rank 1 on a worker under Wine."""
+    folder, pc = tmp_path_factory.mktemp("windows_pc"), {"python": windows_python()}
+    init = init_line(1, "-n 1 --device cpu")
+    with Notebook(folder / "laptop") as opened, joined(opened, init, folder, pc) as started:
+        *opened.workers, opened.started = started
+        assert "Windows" in opened.started.text, opened.started.traceback
         yield opened
 
 

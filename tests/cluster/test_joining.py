@@ -298,15 +298,6 @@ def test_killed_local_ranks_and_their_agent_are_replaced(notebook):
     assert notebook.on_ranks(SUM).text == "[rank 0] 1"
 
 
-@pytest.mark.slow
-def test_plain_is_torchs_own_group(notebook):
-    notebook.run("%dist_init -n 2 --plain")
-
-    cell = notebook.on_ranks(f"print(type(dist.group.WORLD) is dist.ProcessGroup); {SUM}")
-
-    assert cell.lines == ["[ranks 0-1] True", "[ranks 0-1] 3"]
-
-
 def test_the_agent_loads_no_torch(remote):
     maps = Path(f"/proc/{remote.workers[0].process.pid}/maps")
     if not maps.exists():

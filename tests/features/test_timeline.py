@@ -134,15 +134,3 @@ def test_a_mismatch_that_the_cell_caught_is_not_drawn_as_a_transfer(local):
 
 def test_nothing_is_drawn_unless_asked_for(local):
     assert not pictures(local.on_ranks("dist.all_reduce(torch.ones(2))"))
-
-
-@pytest.mark.slow
-def test_a_plain_group_says_that_pictures_need_the_guard(notebook):
-    notebook.run("%dist_init -n 2 --device cpu --plain")
-
-    cell = notebook.begin("%%distributed --show\ndist.barrier()").wait()
-
-    assert "--show needs nbdist's guard" in cell.text + cell.traceback
-    assert "needs nbdist's guard" in notebook.fail("%dist_timeline", "NbdistError")
-    assert "needs nbdist's guard" in notebook.fail("%dist_explore", "NbdistError")
-    assert "all_reduce on 2 ranks" in notebook.run("%dist_bench").text

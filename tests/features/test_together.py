@@ -14,8 +14,6 @@ from tests.support.together import (
     on_each,
     prepare,
 )
-from tests.support.windows import windows_python
-from tests.support.workers import init_line, joined
 
 slow = pytest.mark.slow
 
@@ -266,13 +264,9 @@ def test_ranks_that_die_or_fall_silent_are_left_behind(notebook):
 
 
 @slow
-def test_a_windows_rank_trains_beside_this_one(notebook, tmp_path):
-    init, pc = init_line(1, "-n 1 --device cpu"), {"python": windows_python()}
-    with joined(notebook, init, tmp_path, pc) as (_, started):
-        assert "Windows" in started.text
+def test_a_windows_rank_trains_beside_this_one(windows_pc):
+    prepare(windows_pc).on_ranks(f"for epoch in range(2):\n  {LOOP}    time.sleep(0.02)")
 
-        prepare(notebook).on_ranks(f"for epoch in range(2):\n  {LOOP}    time.sleep(0.02)")
-
-        assert_each_item_once(notebook, passes=2)
-        assert_equal_and_trained(notebook)
-        assert all(on_each(notebook, "len(seen)"))
+    assert_each_item_once(windows_pc, passes=2)
+    assert_equal_and_trained(windows_pc)
+    assert all(on_each(windows_pc, "len(seen)"))

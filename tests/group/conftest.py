@@ -3,6 +3,7 @@ import torch
 
 from tests.group.harness import Pool, Ranks
 from tests.support import simulated_cuda
+from tests.support.windows import windows_python
 
 
 @pytest.fixture(scope="session")
@@ -36,6 +37,14 @@ def cuda_pool(request):
         request.addfinalizer(pool.close)
         return pool
     return request.getfixturevalue("one_card_pool")
+
+
+@pytest.fixture(scope="session")
+def windows_pool():
+    """Ranks under Wine, on the pinned torch."""
+    pool = Pool(windows_python())
+    yield pool
+    pool.close()
 
 
 @pytest.fixture(params=["gloo", "zmq"])

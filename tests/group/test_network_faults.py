@@ -9,13 +9,12 @@ import pytest
 
 from nbdist.features.relay.server import RelayServer
 from nbdist.protocol.reports import Peer
-from tests.group.harness import Pool, Ranks, ending
+from tests.group.harness import Ranks, ending
 from tests.group.relay import Relay
 from tests.group.test_healing import CUT_SHORT
 from tests.support.namespaces import network
 from tests.support.requirements import require
 from tests.support.waiting import START_SECONDS, wait_for
-from tests.support.windows import windows_python
 
 pytestmark = [
     pytest.mark.slow,
@@ -47,13 +46,9 @@ dist.all_reduce(torch.ones(10**5))
 """
 
 
-@pytest.fixture(scope="module", params=["linux", "windows"])
-def pool(request, rank_pool):
-    if request.param == "linux":
-        return rank_pool
-    pool = Pool(windows_python())
-    request.addfinalizer(pool.close)
-    return pool
+@pytest.fixture(params=["rank_pool", "windows_pool"])
+def pool(request):
+    return request.getfixturevalue(request.param)
 
 
 def gloo_resetter(ranks):

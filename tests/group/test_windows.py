@@ -13,25 +13,32 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # The first use build
 
 TRAIN = "from tests.group.training import train; result = train()"
 
+# For what reaches into torch's private parts, or depends on its Gloo.
+on_each_torch = pytest.mark.parametrize("pcs", [NEWEST, PINNED, OLDEST], indirect=True)
 
-@pytest.fixture(scope="module", params=[NEWEST, PINNED, OLDEST])
-def windows_pool(request):
-    pool = Pool(windows_python(request.param))
-    yield pool
-    pool.close()
+
+@pytest.fixture(scope="module")
+def pools(windows_pool):
+    """By torch's version."""
+    others = {version: Pool(windows_python(version)) for version in (NEWEST, OLDEST)}
+    yield others | {PINNED: windows_pool}
+    for pool in others.values():
+        pool.close()
 
 
 @pytest.fixture
-def pcs(windows_pool):
-    return Ranks(windows_pool.take(2), "gloo")
+def pcs(request, pools):
+    return Ranks(pools[getattr(request, "param", PINNED)].take(2), "gloo")
 
 
+@on_each_torch
 def test_every_operation_on_windows_gloo(pcs):
     passed = pcs.run("from tests.group.conformance import run; result = run(range(4))")
 
     assert passed == [4 * len(conformance.CHECKS)] * 2
 
 
+@on_each_torch
 @pytest.mark.parametrize("style", ["frozen", "fsdp"])
 def test_gradients_are_right_after_random_faults_on_windows_gloo(pcs, style):
     # On this torch, the collector can wipe a live DTensor: see docs/faults.md.
@@ -42,6 +49,7 @@ def test_gradients_are_right_after_random_faults_on_windows_gloo(pcs, style):
         pcs.run("gc.enable()")
 
 
+@on_each_torch
 def test_ddp_trains_and_recovers_on_windows_gloo(pcs):
     pcs.run("from tests.group.training import Training; training = Training()")
 
@@ -52,6 +60,7 @@ def test_ddp_trains_and_recovers_on_windows_gloo(pcs):
     assert max(pcs.run("training.step(1); result = training.difference()")) < 1e-4
 
 
+@on_each_torch
 def test_functional_collectives_on_windows_gloo(pcs):
     results = pcs.run("""
         import torch.distributed._functional_collectives as functional
@@ -66,7 +75,7 @@ def test_functional_collectives_on_windows_gloo(pcs):
     assert results[0] == [[0, 10, 1, 11], [1], [0, 1]]
 
 
-@pytest.mark.parametrize("windows_pool", [NEWEST], indirect=True)
+@pytest.mark.parametrize("pcs", [NEWEST], indirect=True)
 def test_gather_single_of_the_newest_torch(pcs):
     results = pcs.run("""
         mine, result = torch.tensor([[rank, rank + 10]]), []
@@ -79,6 +88,7 @@ def test_gather_single_of_the_newest_torch(pcs):
     assert results == [[], [[0, 10, 1, 11]] * 3]
 
 
+@on_each_torch
 def test_a_store_opens_without_a_warning(pcs):
     pcs.run("""
         import warnings
@@ -98,6 +108,7 @@ def test_mistakes_cost_one_cell_on_windows(pcs):
     assert pcs.sums_are_right()
 
 
+@on_each_torch
 def test_stop_in_mid_transfer_on_windows(pcs):
     cut_a_transfer_short(pcs)
 
@@ -129,6 +140,7 @@ def test_gloo_refuses_to_mix_systems_and_zmq_takes_over(rank_pool, windows_pool)
     assert ranks.sums_are_right()
 
 
+@on_each_torch
 def test_a_killed_rank_releases_its_peer_on_windows(pcs):
     """Last, so that no process has to be started again."""
     running = pcs.start(CUT_SHORT)

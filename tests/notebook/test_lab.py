@@ -9,11 +9,14 @@ from playwright.sync_api import expect
 
 from notebooks.refresh import FOLDER
 from tests.support.lab import opened_lab, output_of
+from tests.support.pictures import drawn_values
+from tests.support.waiting import wait_for
 from tests.support.workers import JOIN_LINE, SUM, Worker, init_line
 
 pytestmark = pytest.mark.slow
 
 BROKEN = re.compile("Error displaying widget|Loading widget")
+SOURCE = "async image => image.naturalWidth ? (await fetch(image.src)).text() : ''"
 
 # The test decides when a cell goes on, by making a file.
 GATE = """%%distributed
@@ -108,6 +111,18 @@ def test_the_dashboard_follows_the_ranks(lab):
     expect(dashboard).to_contain_text("waiting for rank 1 in barrier")
     lab.stop(cell)
     expect(dashboard).to_contain_text(re.compile("idle.*idle", re.DOTALL))
+
+
+def test_a_choice_in_the_browser_redraws_the_explorer(lab):
+    explorer = output_of(lab.run("%dist_explore"))
+
+    explorer.get_by_label("operation").select_option("all_to_all")
+
+    def redrawn():
+        picture = explorer.locator("img:visible").evaluate(SOURCE)
+        return "all_to_all" in picture and picture
+
+    assert drawn_values(wait_for(redrawn, "the new picture"))[0] == (["1", "2"], ["1", "11"])
 
 
 def test_a_workers_slider_answers_even_after_the_page_is_reloaded(lab):

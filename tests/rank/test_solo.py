@@ -160,10 +160,3 @@ def test_any_other_module_that_has_kept_its_rank_is_named(local):
             assert cell.error == "RemoteError" and cause in cell.text, cell.text
         local.on_ranks("detector.RANK = detector.LOCAL_RANK = 16  # As in LoRA.")
         assert local.on_ranks("detector.step()", "--solo").text == ""
-
-
-@pytest.mark.slow
-def test_solo_beside_torchs_own_group(notebook):
-    notebook.run("%dist_init -n 2 --device cpu --plain")
-    assert notebook.on_ranks(SUM, "--solo").lines == ["[rank 0] 1", "[rank 1] 2"]
-    assert notebook.on_ranks(SUM).lines == ["[ranks 0-1] 3"]

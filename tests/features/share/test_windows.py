@@ -2,28 +2,15 @@
 
 import pytest
 
-from tests.support.notebook import Notebook
 from tests.support.shares import Shared, contents
-from tests.support.windows import windows_python
-from tests.support.workers import init_line, joined
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def windows(tmp_path_factory):
-    folder, pc = tmp_path_factory.mktemp("windows"), {"python": windows_python()}
-    init = init_line(1, "-n 1 --device cpu")
-    with Notebook(folder / "laptop") as opened, joined(opened, init, folder, pc) as started:
-        *opened.workers, cell = started
-        assert "Windows" in cell.text
-        yield opened
-
-
 @pytest.fixture
-def shared(windows):
-    yield Shared(windows)
-    windows.run("%dist_share --stop")
+def shared(windows_pc):
+    yield Shared(windows_pc)
+    windows_pc.run("%dist_share --stop")
 
 
 def test_a_file_that_the_share_is_reading_can_be_renamed_deleted_and_replaced(shared):
