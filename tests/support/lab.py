@@ -10,6 +10,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import nbformat
+from nbformat.sign import NotebookNotary
 from playwright.sync_api import expect, sync_playwright
 
 from nbdist.machine.processes import ProcessTree
@@ -65,8 +67,8 @@ class Lab:
     def opened(self, name, text):
         """Another notebook, trusted and with a new kernel. Gives the whole of its page."""
         (self.folder / name).write_text(text, encoding="utf-8")
-        trust = [sys.executable, "-m", "jupyter", "trust", name]
-        subprocess.run(trust, cwd=self.folder, env=self.environment, check=True)
+        with NotebookNotary(data_dir=self.environment["JUPYTER_DATA_DIR"]) as notary:
+            notary.sign(nbformat.reads(text, nbformat.NO_CONVERT))
         self._open(name)
         try:
             panel = self.page.evaluate("() => window.jupyterapp.shell.currentWidget.id")

@@ -1,14 +1,14 @@
 """Running the cells of notebooks/Ops.ipynb on a cluster that is already up."""
 
+import json
 from pathlib import Path
-
-import nbformat
 
 OPS = Path(__file__).parents[2] / "notebooks" / "Ops.ipynb"
 
 
 def check_ops(notebook):
-    sources = [cell.source for cell in nbformat.read(OPS, 4).cells if cell.cell_type == "code"]
+    cells = json.loads(OPS.read_bytes())["cells"]  # nbformat takes seconds to import.
+    sources = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
     lifecycle = ("%dist_init", "%dist_shutdown")
     shown = ""
     for source in sources:
