@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from nbdist.errors import CollectiveError
 from nbdist.group import torch_autograd, torch_internals
+from nbdist.group.channels import Channels
 from nbdist.group.coordinator import SLICE, Coordinator
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.installation import Installation, nccl_problem
@@ -22,7 +23,6 @@ from nbdist.group.models.torch_kinds import torch_models
 from nbdist.group.movers.gloo import gloo_problem
 from nbdist.group.movers.gloo_setup import form_gloo, plain_gloo_factory
 from nbdist.group.point_to_point import PointToPoint
-from nbdist.group.post import Post
 from nbdist.group.process_group import GuardedGroup
 from nbdist.group.recorder import Recorder
 from nbdist.group.rules.calls import Call, CellRun, Stage
@@ -66,7 +66,7 @@ class World:
         self._coordinator = Coordinator(rank, size, host, address)
         self.mesh, self._matcher = self._coordinator.mesh, self._coordinator.matcher
         self._point_to_point = PointToPoint(self._coordinator)
-        self.post = Post(self._coordinator)
+        self.channels = Channels(self._coordinator)
         self._installation: Installation | None = None
         self._peers = {rank: self.peer}
         self._present = {rank}
@@ -242,7 +242,7 @@ class World:
                 self._report = replace(
                     _report_on(run, knows_of_a_fault),
                     models=self._models.end_cell(),
-                    left_behind=self.post.end_cell(run.cell.id),
+                    left_behind=self.channels.end_cell(run.cell.id),
                 )
                 run.unseen, run.released = [], None
             held_interrupts.take()

@@ -60,11 +60,11 @@ from unittest.mock import patch
 from nbdist.features.together import one_pass
 
 class Dawdling(one_pass.Pass):
-    def _trade(self, is_last, starts):
-        super()._trade(is_last, starts)
-        it = self._exchange
-        has_sent_all = it._last_rounds + len(it._pieces[rank]) == len(it.fragments)
-        while rank == 0 and has_sent_all and not self._company.closing():
+    def _exchange(self, is_last, starts):
+        super()._exchange(is_last, starts)
+        it = self._merger
+        has_sent_all = it._last_rounds + len(it._deltas[rank]) == len(it.fragments)
+        while rank == 0 and has_sent_all and not self._peers.closing():
             time.sleep(0.01)
 
 model = nn.Linear(100, 100, bias=False)
@@ -222,13 +222,13 @@ def test_a_card_trains_beside_a_processor(one_card):
 def test_ranks_that_die_or_fall_silent_are_left_behind(notebook):
     notebook.run("%dist_init -n 3 --device cpu --backend zmq")
     prepare(notebook).on_ranks(
-        "from nbdist.group.post import Channel\n"
+        "from nbdist.group.channels import Channel\n"
         "plain_send = Channel.send\n"
-        "def last_piece_reaches_one(self, ranks, data):\n"
-        "    if b'together.piece' in data[:40] and len(seen) > 20:\n"
+        "def last_delta_reaches_one(self, ranks, data):\n"
+        "    if b'together.delta' in data[:40] and len(seen) > 20:\n"
         "        plain_send(self, [1], data); time.sleep(0.3); os._exit(7)\n"
         "    plain_send(self, ranks, data)\n"
-        "if rank == 0: Channel.send = last_piece_reaches_one"
+        "if rank == 0: Channel.send = last_delta_reaches_one"
     )
 
     cell = notebook.on_ranks(
@@ -250,7 +250,7 @@ def test_ranks_that_die_or_fall_silent_are_left_behind(notebook):
 
     (pid,) = on_each(notebook, "os.getpid()", [2])
     cell = notebook.begin(
-        "%%distributed\nimport signal; nbdist.group.post.SILENT_TICKS = 6\n"
+        "%%distributed\nimport signal; nbdist.group.channels.SILENT_TICKS = 6\n"
         f"{LOOP}    if rank == 2: os.kill(os.getpid(), signal.SIGSTOP); break\n"
         "    time.sleep(0.03)\n"
         "led = nbdist.leads()"

@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from nbdist.features.together.agreement import Agreement
-from nbdist.features.together.dealing import Dealer
-from nbdist.features.together.exchange import (
-    Exchange,
+from nbdist.features.together.dealing import BatchDealer
+from nbdist.features.together.merging import (
     NotFinite,
+    WeightMerger,
     cut,
     momentum_for,
     outer_step,
     shares,
 )
-from nbdist.features.together.messages import Account, Holding, Note, Piece
+from nbdist.features.together.messages import BatchUpdate, Delta, PassStats, StateReport
 from nbdist.group.four_bits import pack, unpack
 
 
@@ -50,7 +50,7 @@ class Wires:
 def test_each_batch_is_taken_once_whoever_dies(seed):
     for chance in map(random.Random, range(seed * 60, seed * 60 + 60)):
         ranks, count = sorted(chance.sample(range(6), chance.randint(2, 4))), chance.randint(0, 40)
-        wires, dealers = Wires(ranks), {rank: Dealer(rank, ranks, count) for rank in ranks}
+        wires, dealers = Wires(ranks), {rank: BatchDealer(rank, ranks, count) for rank in ranks}
         speeds = {rank: chance.choice([1, 1, 3, 10]) for rank in ranks}
         taken, busy, now = {rank: [] for rank in ranks}, set(), 0.0
         while not all(dealers[rank].is_over for rank in wires.alive):
@@ -82,11 +82,16 @@ def test_each_batch_is_taken_once_whoever_dies(seed):
 @pytest.mark.parametrize("paces", [(1, 1), (1, 3), (10, 1), (1, 2, 5)])
 def test_ranks_of_any_speeds_finish_together_though_notes_are_slow(paces):
     ranks, count, delay = list(range(len(paces))), 600, 4
-    dealers, due, post, now = [Dealer(rank, ranks, count) for rank in ranks], {}, deque(), 0
+    dealers, due, channels, now = (
+        [BatchDealer(rank, ranks, count) for rank in ranks],
+        {},
+        deque(),
+        0,
+    )
     while sum(dealer.taken for dealer in dealers) < count:
         notes = []
-        while post and post[0][0] <= now:
-            _, source, note = post.popleft()
+        while channels and channels[0][0] <= now:
+            _, source, note = channels.popleft()
             for rank in set(ranks) - {source}:
                 notes += [(rank, it) for it in dealers[rank].receive(source, note, now)]
         for rank, dealer in enumerate(dealers):
@@ -94,14 +99,14 @@ def test_ranks_of_any_speeds_finish_together_though_notes_are_slow(paces):
                 notes += [(rank, it) for it in dealer.finish(now, 0)]
                 if dealer.begin(now) is not None:
                     due[rank] = now + paces[rank]
-        post.extend((now + delay, *note) for note in notes)
+        channels.extend((now + delay, *note) for note in notes)
         now += 1
 
     assert now <= 1.03 * count / sum(1 / pace for pace in paces)
 
 
 def test_a_rank_that_is_stuck_gives_its_other_batches_away():
-    stuck, free = Dealer(0, [0, 1], 20), Dealer(1, [0, 1], 20)
+    stuck, free = BatchDealer(0, [0, 1], 20), BatchDealer(1, [0, 1], 20)
     stuck.begin(0)
     free.begin(0)
     stuck.receive(1, *free.finish(1, 0), now=1)
@@ -117,10 +122,12 @@ def test_survivors_settle_on_one_state_whoever_dies():
         wires, agreements, settled = Wires(ranks), {rank: Agreement(rank) for rank in ranks}, set()
         for rank, agreement in agreements.items():
             state = {part: chance.randint(0, 1) for part in "ab"}
-            agreement.holdings[rank] = Holding(0, (chance.randint(0, 2),), Account(), [], state)
-            wires.tell(rank, [agreement.holdings[rank]])
-        best = max(ranks, key=lambda rank: (agreements[rank].holdings[rank].claim, -rank))
-        best_state = agreements[best].holdings[best].checksums
+            agreement.reports[rank] = StateReport(
+                0, (chance.randint(0, 2),), PassStats(), [], state
+            )
+            wires.tell(rank, [agreement.reports[rank]])
+        best = max(ranks, key=lambda rank: (agreements[rank].reports[rank].claim, -rank))
+        best_state = agreements[best].reports[best].checksums
         for _ in range(2000):
             kind, rank = chance.random(), chance.choice(wires.alive)
             if kind < 0.04 and len(wires.alive) > 1:
@@ -133,23 +140,23 @@ def test_survivors_settle_on_one_state_whoever_dies():
             elif kind < 0.7 and wires.arrivals():
                 source, rank = chance.choice(wires.arrivals())
                 message, agreement = wires.queues[source, rank].popleft(), agreements[rank]
-                if isinstance(message, Holding):
-                    agreement.holdings[source] = message
+                if isinstance(message, StateReport):
+                    agreement.reports[source] = message
                 elif rank not in settled:
-                    state = agreement.holdings[rank].checksums | message
+                    state = agreement.reports[rank].checksums | message
                     wires.tell(rank, [agreement.announce(checksums=state)])
             elif rank not in settled:
                 agreement, others = agreements[rank], set(ranks) - {rank} - wires.gone[rank]
-                own = agreement.holdings[rank].checksums
+                own = agreement.reports[rank].checksums
                 if not agreement.awaited(others):
                     settled.add(rank)
                     wires.tell(rank, [agreement.announce(is_settled=True)])
-                for target, parts in agreement.fills_due(others).items():
+                for target, parts in agreement.copies_due(others).items():
                     wires.tell(rank, [{part: own[part] for part in parts}], [target])
             if settled.issuperset(wires.alive):
                 break
 
-        states = [agreements[rank].holdings[rank].checksums for rank in wires.alive]
+        states = [agreements[rank].reports[rank].checksums for rank in wires.alive]
         assert settled.issuperset(wires.alive) and all(state == states[0] for state in states)
         assert best not in wires.alive or states[0] == best_state
 
@@ -188,12 +195,12 @@ def test_changes_are_weighted_by_work():
 )
 def test_a_change_that_unequal_ranks_both_made_is_not_overshot(steps, age, is_last):
     weights = [torch.zeros(10), torch.zeros(10)]
-    exchanges = [Exchange(rank, [weights[rank]], {}) for rank in (0, 1)]
+    mergers = [WeightMerger(rank, [weights[rank]], {}) for rank in (0, 1)]
     for rank in (0, 1):
         weights[rank] += 1
-        exchanges[1 - rank].receive(rank, exchanges[rank].next_piece(steps[rank], age, is_last))
+        mergers[1 - rank].receive(rank, mergers[rank].next_delta(steps[rank], age, is_last))
 
-    exchanges[0].complete_round([1])
+    mergers[0].complete_round([1])
 
     assert weights[0].tolist() == pytest.approx([1] * 10)
 
@@ -212,19 +219,19 @@ def test_a_change_that_unequal_ranks_both_made_is_not_overshot(steps, age, is_la
     ],
 )
 def test_momentum_grows_with_the_help_and_the_steps_so_far(steps, age, expected):
-    pieces = [Piece(count, age, False, bytearray()) for count in steps]
+    deltas = [Delta(count, age, False, bytearray()) for count in steps]
 
-    assert momentum_for(pieces) == pytest.approx(expected)
+    assert momentum_for(deltas) == pytest.approx(expected)
 
 
 def test_a_newcomer_does_not_start_the_warm_up_again():
-    pieces = [Piece(50, age, False, bytearray()) for age in (50, 500)]
+    deltas = [Delta(50, age, False, bytearray()) for age in (50, 500)]
 
-    assert momentum_for(pieces) == pytest.approx(0.425)
+    assert momentum_for(deltas) == pytest.approx(0.425)
 
 
 def test_a_pass_ends_on_the_plain_mean():
-    assert momentum_for([Piece(50, 500, True, bytearray())] * 2) == 0
+    assert momentum_for([Delta(50, 500, True, bytearray())] * 2) == 0
 
 
 @pytest.mark.parametrize(("momentum", "expected"), [(0, 2), (0.5, 2 + 0.5 * 3)])
@@ -249,23 +256,23 @@ def _weights():
 def test_ranks_at_any_pace_descend_together_and_end_equal():
     chance, ranks = random.Random(0), range(3)
     weights, steps = [_weights() for _ in ranks], [0, 0, 0]
-    exchanges = [Exchange(rank, weights[rank], {}) for rank in ranks]
+    mergers = [WeightMerger(rank, weights[rank], {}) for rank in ranks]
     turn = 0
-    while not all(exchange.is_over for exchange in exchanges):
+    while not all(merger.is_over for merger in mergers):
         (rank,), turn = chance.choices(ranks, [5, 2, 1]), turn + 1
-        exchange, others, is_last = exchanges[rank], set(ranks) - {rank}, turn > 400
+        merger, others, is_last = mergers[rank], set(ranks) - {rank}, turn > 400
         if not is_last:
             steps[rank] += 1
             for weight in weights[rank]:
                 weight.data = weight + 0.02 * (1 - weight)
-        if not exchange.missing(others):
-            exchange.complete_round(others)
-        if exchange.may_send():
-            piece = exchange.next_piece(steps[rank], 500, is_last)
+        if not merger.missing(others):
+            merger.complete_round(others)
+        if merger.may_send():
+            delta = merger.next_delta(steps[rank], 500, is_last)
             for other in others:
-                exchanges[other].receive(rank, piece)
-    for exchange in exchanges:
-        exchange.return_to_base()
+                mergers[other].receive(rank, delta)
+    for merger in mergers:
+        merger.return_to_base()
 
     for first, *rest in zip(*weights, strict=True):
         assert all(torch.equal(first, other) for other in rest)
@@ -276,23 +283,23 @@ def test_ranks_at_any_pace_descend_together_and_end_equal():
 def test_a_weight_is_merged_whenever_and_wherever_it_thaws(seed):
     chance, ranks = random.Random(seed), range(3)
     late, steps = [torch.zeros(5000) for _ in ranks], [0, 0, 0]
-    exchanges = [Exchange(rank, _weights(), {"late": late[rank]}) for rank in ranks]
+    mergers = [WeightMerger(rank, _weights(), {"late": late[rank]}) for rank in ranks]
     thaws_at, turn = [chance.randrange(40), chance.randrange(200), 200], 0
-    while not all(exchange.is_over for exchange in exchanges):
+    while not all(merger.is_over for merger in mergers):
         rank, turn = chance.choice(ranks), turn + 1
-        exchange, others, is_last = exchanges[rank], set(ranks) - {rank}, turn > 200
+        merger, others, is_last = mergers[rank], set(ranks) - {rank}, turn > 200
         if thaws_at[rank] < turn <= 200:
-            exchange.thaw("late")
+            merger.thaw("late")
             late[rank].lerp_(torch.ones(5000), 0.2)
             steps[rank] += 1
-        if not exchange.missing(others):
-            exchange.complete_round(others)
-        if exchange.may_send():
-            piece = exchange.next_piece(steps[rank], 0, is_last)
+        if not merger.missing(others):
+            merger.complete_round(others)
+        if merger.may_send():
+            delta = merger.next_delta(steps[rank], 0, is_last)
             for other in others:
-                exchanges[other].receive(rank, piece)
-    for exchange in exchanges:
-        exchange.return_to_base()
+                mergers[other].receive(rank, delta)
+    for merger in mergers:
+        merger.return_to_base()
 
     assert torch.equal(late[0], late[1]) and torch.equal(late[0], late[2])
     assert torch.allclose(late[0], torch.ones(5000), atol=0.05)
@@ -300,17 +307,17 @@ def test_a_weight_is_merged_whenever_and_wherever_it_thaws(seed):
 
 def test_a_nan_is_never_packed():
     weights = _weights()
-    exchange = Exchange(0, weights, {})
+    merger = WeightMerger(0, weights, {})
     weights[0][0, 0, 0, 0] = float("nan")
 
     with pytest.raises(NotFinite):
-        exchange.next_piece(1, 1, is_last=False)
+        merger.next_delta(1, 1, is_last=False)
 
 
 @pytest.mark.parametrize(("paces", "help_"), [((), 1), ((1,), 1), ((1, 4), 0.25), ((2, 1, 2), 1)])
 def test_the_others_help_is_their_speed_against_the_fastest(paces, help_):
-    dealer = Dealer(3, range(4), 100)
+    dealer = BatchDealer(3, range(4), 100)
     for rank, pace in enumerate(paces):
-        dealer.receive(rank, Note(pace, 0, [], []), now=0)
+        dealer.receive(rank, BatchUpdate(pace, 0, [], []), now=0)
 
     assert dealer.help_for_the_fastest() == help_

@@ -10,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from nbdist.errors import CollectiveMismatch, NbdistError
-from nbdist.features.together.messages import Hello
+from nbdist.features.together.messages import Fingerprint
+from nbdist.features.together.replica import Replica, changed_since
 from nbdist.features.together.samples import (
     differing_field,
     forget_samples,
@@ -18,7 +19,6 @@ from nbdist.features.together.samples import (
     sample_scales,
 )
 from nbdist.features.together.schedule import learning_rates, position_of
-from nbdist.features.together.trainee import Trainee, changed_since
 from nbdist.group.models.training_state import StatePart
 from nbdist.group.rules.phrases import INTACT
 from nbdist.group.transport.staging import dtype_name
@@ -91,46 +91,48 @@ def _other_problem(model: torch.nn.Module, optimizer: Any, scheduler: Any) -> st
     return ""
 
 
-def introduce(
-    loader: DataLoader[Any], batches: int, trainee: Trainee, tensors: Mapping[str, StatePart]
-) -> Hello:
+def fingerprint_of(
+    loader: DataLoader[Any], batches: int, replica: Replica, tensors: Mapping[str, StatePart]
+) -> Fingerprint:
     model = [
         f"{name}, {dtype_name(weight.dtype)}{list(weight.shape)}"
-        for name, weight in trainee.weights.items()
+        for name, weight in replica.weights.items()
     ]
-    model += [f"the buffer {name}" for name in trainee.buffers()]
-    model.append("a scheduler" if trainee.schedule.scheduler else "no scheduler")
+    model += [f"the buffer {name}" for name in replica.buffers()]
+    model.append("a scheduler" if replica.schedule.scheduler else "no scheduler")
     dataset: Any = loader.dataset
     size = len(dataset) if hasattr(dataset, "__len__") else 0
     subset = 0
     while isinstance(dataset, Subset):
         subset = zlib.crc32(repr(list(map(int, dataset.indices))).encode(), subset)
         dataset = dataset.dataset
-    return Hello(
+    return Fingerprint(
         model=model,
-        frozen={name: tensors[name].checksum for name in trainee.frozen},
+        frozen={name: tensors[name].checksum for name in replica.frozen},
         changed=sorted(
-            changed_since(trainee.earlier.before_first, tensors) & trainee.frozen.keys()
+            changed_since(replica.earlier.before_first, tensors) & replica.frozen.keys()
         ),
-        scales=sample_scales(trainee.model),
+        scales=sample_scales(replica.model),
         loader=f"{size:,} items in {batches:,} batches",
         subset=subset,
         samples=sample_items(loader, size),
-        passes=trainee.earlier.count,
+        passes=replica.earlier.count,
         tensors=zlib.crc32(repr([part.checksum for part in tensors.values()]).encode()),
-        rates=learning_rates(trainee.optimizer),
+        rates=learning_rates(replica.optimizer),
     )
 
 
-def frozen_everywhere(hellos: Mapping[int, Hello]) -> set[str]:
-    return set.intersection(*(set(hello.frozen) for hello in hellos.values()))
+def frozen_everywhere(fingerprints: Mapping[int, Fingerprint]) -> set[str]:
+    return set.intersection(*(set(fingerprint.frozen) for fingerprint in fingerprints.values()))
 
 
-def compare(hellos: Mapping[int, Hello], hosts: Mapping[int, str]) -> None:
+def compare(fingerprints: Mapping[int, Fingerprint], hosts: Mapping[int, str]) -> None:
     """Every rank reaches the same verdict."""
-    (first, one), *rest = sorted(hellos.items())
+    (first, one), *rest = sorted(fingerprints.items())
     # One that has changed, such as an average of the others, is copied as a trained one is.
-    fixed = frozen_everywhere(hellos).difference(*(hello.changed for hello in hellos.values()))
+    fixed = frozen_everywhere(fingerprints).difference(
+        *(fingerprint.changed for fingerprint in fingerprints.values())
+    )
     for second, other in rest:
         if difference := _difference(one, other, fixed):
             forget_samples()
@@ -144,7 +146,7 @@ def compare(hellos: Mapping[int, Hello], hosts: Mapping[int, str]) -> None:
 
 
 def _difference(
-    one: Hello, other: Hello, fixed: Collection[str]
+    one: Fingerprint, other: Fingerprint, fixed: Collection[str]
 ) -> tuple[str, str, str, str] | None:
     for here, there in zip_longest(one.model, other.model, fillvalue="nothing"):
         if here != there:

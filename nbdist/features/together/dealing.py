@@ -1,4 +1,4 @@
-"""Who takes which batch. Pure: notes come in, notes for all other ranks go out.
+"""Who takes which batch. Pure: updates come in, updates for all other ranks go out.
 
 - Every batch has one holder. At first they are dealt in turn, and only its holder passes one on.
 - A rank that would finish well after another passes it some of its last batches, unasked. So the
@@ -12,13 +12,13 @@ from collections.abc import Collection, Sequence
 from itertools import cycle, islice
 from statistics import fmean
 
-from nbdist.features.together.messages import Move, Note
+from nbdist.features.together.messages import BatchUpdate, Move
 
 _PACES_KEPT = 8
 _UNEVEN = 0.6  # Passing batches on sooner would only chase the noise in the paces.
 
 
-class Dealer:
+class BatchDealer:
     def __init__(self, rank: int, ranks: Sequence[int], count: int) -> None:
         self.count = count
         self.done: set[int] = set()
@@ -32,7 +32,7 @@ class Dealer:
         self._own_paces: deque[float] = deque(maxlen=_PACES_KEPT)
         self._current: tuple[int, float] | None = None  # A batch, and when it was begun.
         self._gone: list[int] = []
-        self._censuses: dict[int, Note] = {}
+        self._censuses: dict[int, BatchUpdate] = {}
 
     @property
     def is_over(self) -> bool:
@@ -50,7 +50,7 @@ class Dealer:
         self._current = self.hand.popleft(), now
         return self._current[0]
 
-    def finish(self, now: float, scheduled: int) -> list[Note]:
+    def finish(self, now: float, scheduled: int) -> list[BatchUpdate]:
         if self._current is None:
             return []
         (batch, begun), self._current = self._current, None
@@ -61,22 +61,22 @@ class Dealer:
         self._mark_done(batch)
         return [self._note([batch], self._pass_on(now))]
 
-    def receive(self, rank: int, note: Note, now: float) -> list[Note]:
-        self._paces[rank], self.scheduled[rank] = note.pace, note.scheduled
-        for batch in note.done:
+    def receive(self, rank: int, update: BatchUpdate, now: float) -> list[BatchUpdate]:
+        self._paces[rank], self.scheduled[rank] = update.pace, update.scheduled
+        for batch in update.done:
             self._mark_done(batch)
-        self._learn(note.moves)
-        if note.census is not None:
-            self._censuses[rank] = note
+        self._learn(update.moves)
+        if update.census is not None:
+            self._censuses[rank] = update
             self._deal_orphans()
         return self.tick(now)
 
-    def tick(self, now: float) -> list[Note]:
+    def tick(self, now: float) -> list[BatchUpdate]:
         """A rank that is stuck in one batch gives the rest away."""
         moves = self._pass_on(now)
         return [self._note([], moves)] if moves else []
 
-    def leave_behind(self, gone: Collection[int]) -> list[Note]:
+    def leave_behind(self, gone: Collection[int]) -> list[BatchUpdate]:
         """Call with all that have gone so far, and pass on nothing more from them."""
         if sorted(gone) == self._gone:
             return []
@@ -86,9 +86,11 @@ class Dealer:
         self._deal_orphans()
         return [census]
 
-    def _note(self, done: list[int], moves: list[Move], census: list[int] | None = None) -> Note:
+    def _note(
+        self, done: list[int], moves: list[Move], census: list[int] | None = None
+    ) -> BatchUpdate:
         pace = self._paces.get(self._rank, 0)
-        return Note(pace, self.scheduled[self._rank], done, moves, census)
+        return BatchUpdate(pace, self.scheduled[self._rank], done, moves, census)
 
     def _present(self) -> list[int]:
         return [rank for rank in self._ranks if rank not in self._gone]

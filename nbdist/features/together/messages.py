@@ -6,7 +6,7 @@ Move = tuple[int, int, int]  # A batch, how often it has changed hands, and who 
 Figures = dict[str, list[int | float]]  # By field, a figure for each item that was read.
 
 
-class Hello(Struct, frozen=True, tag="together.hello"):
+class Fingerprint(Struct, frozen=True, tag="together.fingerprint"):
     """What must be alike on all ranks before any of them takes a step."""
 
     model: list[str]  # A line for each weight and buffer.
@@ -22,7 +22,7 @@ class Hello(Struct, frozen=True, tag="together.hello"):
     rates: str
 
 
-class Note(Struct, frozen=True, tag="together.note"):
+class BatchUpdate(Struct, frozen=True, tag="together.update"):
     """News of the batches."""
 
     pace: float  # The sender's seconds per batch; 0 until it has finished one.
@@ -32,7 +32,7 @@ class Note(Struct, frozen=True, tag="together.note"):
     census: list[int] | None = None  # With these ranks gone, the lists hold all that it knows.
 
 
-class Piece(Struct, frozen=True, tag="together.piece"):
+class Delta(Struct, frozen=True, tag="together.delta"):
     """The sender's change to the next fragment of the weights."""
 
     steps: int  # Of the optimizer, since it last sent this fragment.
@@ -43,7 +43,7 @@ class Piece(Struct, frozen=True, tag="together.piece"):
     thawed: tuple[tuple[str, int, bytearray], ...] = ()
 
 
-class Account(Struct, frozen=True):
+class PassStats(Struct, frozen=True):
     """A rank's pass, for the closing line."""
 
     batches: int = 0
@@ -54,18 +54,18 @@ class Account(Struct, frozen=True):
     gone_before: tuple[int, ...] = ()  # As far as it knew when the pass began.
 
 
-class Holding(Struct, frozen=True, tag="together.holding"):
+class StateReport(Struct, frozen=True, tag="together.report"):
     """A checksum of each part of the sender's state, at the start or the end of the pass."""
 
     stage: int
     claim: tuple[int, ...]  # The state of the rank with the greatest is the one to keep.
-    account: Account
+    stats: PassStats
     gone: list[int]
     checksums: dict[str, int]
     is_settled: bool = False
 
 
-class Fill(Struct, frozen=True, tag="together.fill"):
+class StateCopy(Struct, frozen=True, tag="together.copy"):
     """The parts in which the receiver differed, exactly."""
 
     stage: int
@@ -76,4 +76,4 @@ class BreakOff(Struct, frozen=True, tag="together.break"):
     """Take no further batch."""
 
 
-Message = Hello | Note | Piece | Holding | Fill | BreakOff
+Message = Fingerprint | BatchUpdate | Delta | StateReport | StateCopy | BreakOff

@@ -14,17 +14,17 @@ from torch.utils.data import DataLoader
 
 from nbdist.errors import CollectiveError, NbdistError, describe
 from nbdist.features.together import notices
+from nbdist.features.together.batch_loader import BatchLoader, list_batches
 from nbdist.features.together.checks import check_arguments
-from nbdist.features.together.company import Company
-from nbdist.features.together.feed import Feed, list_batches
 from nbdist.features.together.one_pass import Pass
 from nbdist.features.together.opening import open_pass
+from nbdist.features.together.peers import Peers
 from nbdist.features.together.progress import ProgressBar, take_over_tqdm
 from nbdist.features.together.randomness import own_draws
-from nbdist.features.together.trainee import Trainee
-from nbdist.features.together.unmerged import Unmerged, variables_of
+from nbdist.features.together.replica import Replica
+from nbdist.features.together.unmerged import UnmergedWatch, variables_of
+from nbdist.group.channels import Channel, Channels
 from nbdist.group.held_interrupts import held_interrupts
-from nbdist.group.post import Channel, Post
 from nbdist.group.solo import is_solo
 from nbdist.ranks import name_with_hosts
 
@@ -39,7 +39,7 @@ _between_passes = contextlib.ExitStack()
 def install(host: "RankHost") -> None:
     global _host
     _host = host
-    host.every(1, lambda: host.world.post.tick() if host.world else None)
+    host.every(1, lambda: host.world.channels.tick() if host.world else None)
     host.shell.events.register("post_execute", _end_cell)
 
 
@@ -55,7 +55,7 @@ def leads() -> bool:
     if _host is None or is_solo():
         return True
     if world := _host.world:
-        return world.post.leads()
+        return world.channels.leads()
     return _host.place.rank == min(_host.cell.ranks if _host.cell else [0])
 
 
@@ -98,43 +98,43 @@ class _SharedLoader:
     def _one_pass(self, tqdm: Any, variables: dict[str, Any]) -> Generator[Any, None, None]:
         began, world = time.perf_counter(), self._host.world
         assert world
-        trainee, order = Trainee(*self._trained), list_batches(self._loader)
-        company, deed = _gather(world.post, len(order)), "raised an error"
+        replica, order = Replica(*self._trained), list_batches(self._loader)
+        peers, failure = _open_channel(world.channels, len(order)), "raised an error"
         trouble, cause = "", None
         with contextlib.ExitStack() as ending:
             try:
-                open_pass(company, self._loader, order, trainee)
-                ending.callback(trainee.end_pass)
-                work = Pass(company, trainee, Unmerged(trainee, variables), began)
+                open_pass(peers, self._loader, order, replica)
+                ending.callback(replica.end_pass)
+                work = Pass(peers, replica, UnmergedWatch(replica, variables), began)
                 variables.clear()
-                feed = Feed.of(self._loader, order, company.coming)
+                batch_loader = BatchLoader.of(self._loader, order, peers.coming)
                 try:
-                    with own_draws(company.rank, trainee.earlier.count):
-                        yield from work.batches(feed, ProgressBar(len(order), leads, tqdm))
+                    with own_draws(peers.rank, replica.earlier.count):
+                        yield from work.batches(batch_loader, ProgressBar(len(order), leads, tqdm))
                 except CollectiveError:
                     raise
                 except (GeneratorExit, Exception) as error:  # The loop's own, or the loader's.
                     cause = error
                 finally:
-                    feed.close()
-                    del feed
-                _between_passes.enter_context(trainee.optimizer.register_step_post_hook(_say_late))
+                    batch_loader.close()
+                    del batch_loader
+                _between_passes.enter_context(replica.optimizer.register_step_post_hook(_say_late))
                 if isinstance(cause, GeneratorExit):
-                    deed = self._close_unheard(company, work)
+                    failure = self._close_unheard(peers, work)
                     return
                 if cause:
                     work.break_off()
-                trouble, deed = work.close(), ""
+                trouble, failure = work.close(), ""
             finally:
-                with held_interrupts, world.post.lock:
-                    world.post.close(company.channel, deed)
-                _say_new_lead(company.channel)
+                with held_interrupts, world.channels.lock:
+                    world.channels.close(peers.channel, failure)
+                _say_new_lead(peers.channel)
         if cause or trouble:
             raise cause or NbdistError(trouble)
 
-    def _close_unheard(self, company: Company, work: Pass) -> str:
+    def _close_unheard(self, peers: Peers, work: Pass) -> str:
         """After `break`, an error or Stop in the loop. Python ignores what is raised here."""
-        if company.channel.run.ended:
+        if peers.channel.run.ended:
             return "was stopped"
         try:
             work.break_off()
@@ -209,17 +209,17 @@ def _say_late(*_: object) -> None:
     )
 
 
-def _gather(post: Post, batches: int) -> Company:
-    with held_interrupts, post.lock:
-        channel = post.open("nbdist.together")
+def _open_channel(channels: Channels, batches: int) -> Peers:
+    with held_interrupts, channels.lock:
+        channel = channels.open("nbdist.together")
         if channel is None:
             raise NbdistError(
                 "nbdist.together runs on a cell's own thread. To keep the notebook free, "
                 "use `%%distributed --background`."
             )
-        company = Company(channel, batches)
-        post.deliver_early()
-    return company
+        peers = Peers(channel, batches)
+        channels.deliver_early()
+    return peers
 
 
 def _end_unfinished(displaced: bool) -> None:

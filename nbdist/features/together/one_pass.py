@@ -10,14 +10,14 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from nbdist.features.together.company import CLOSING, Company
-from nbdist.features.together.exchange import Exchange, NotFinite
-from nbdist.features.together.feed import Feed
-from nbdist.features.together.messages import Account, BreakOff
+from nbdist.features.together.batch_loader import BatchLoader
+from nbdist.features.together.merging import NotFinite, WeightMerger
+from nbdist.features.together.messages import BreakOff, PassStats
+from nbdist.features.together.peers import CLOSING, Peers
 from nbdist.features.together.progress import ProgressBar
+from nbdist.features.together.replica import Replica
 from nbdist.features.together.summary import describe_nan, summarize
-from nbdist.features.together.trainee import Trainee
-from nbdist.features.together.unmerged import Unmerged
+from nbdist.features.together.unmerged import UnmergedWatch
 from nbdist.group.held_interrupts import held_interrupts
 
 _EXCHANGE_SHARE = 0.03  # Of a rank's time. On a fast link this sets the pace, not the link.
@@ -26,18 +26,18 @@ _MOVES_PER_TURN = 6  # So that a fast rank's rounds never keep a slow one from i
 
 class Pass:
     def __init__(
-        self, company: Company, trainee: Trainee, unmerged: Unmerged, began: float
+        self, peers: Peers, replica: Replica, unmerged: UnmergedWatch, began: float
     ) -> None:
-        self._company, self._channel, self._dealer = company, company.channel, company.dealer
-        self._trainee, self._unmerged, self._began = trainee, unmerged, began
-        self._exchange = Exchange(company.rank, list(trainee.trained.values()), trainee.frozen)
-        self._frozen_names = {id(weight): name for name, weight in trainee.frozen.items()}
-        self._old_nans = trainee.buffers_with_nan()
+        self._peers, self._channel, self._dealer = peers, peers.channel, peers.dealer
+        self._replica, self._unmerged, self._began = replica, unmerged, began
+        self._merger = WeightMerger(peers.rank, list(replica.trained.values()), replica.frozen)
+        self._frozen_names = {id(weight): name for name, weight in replica.frozen.items()}
+        self._old_nans = replica.buffers_with_nan()
         self._steps = self._steps_at_last_turn = 0
         self._exchange_seconds = 0.0
         self._not_finite = ""
         self._broke_off = False
-        company.start_work(self._exchange)
+        peers.start_work(self._merger)
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._unmerged.before_step(optimizer)
@@ -45,44 +45,44 @@ class Pass:
             for weight in group["params"]:
                 is_trained = weight.requires_grad or weight.grad is not None
                 if is_trained and (name := self._frozen_names.pop(id(weight), "")):
-                    self._exchange.thaw(name)
-                    del self._trainee.frozen[name]
+                    self._merger.thaw(name)
+                    del self._replica.frozen[name]
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._unmerged.after_step(optimizer)
-        if optimizer is self._trainee.optimizer:
+        if optimizer is self._replica.optimizer:
             self._steps += 1
-            self._trainee.count_step()
+            self._replica.count_step()
 
-    def batches(self, feed: Feed, bar: ProgressBar) -> Iterator[Any]:
+    def batches(self, batch_loader: BatchLoader, bar: ProgressBar) -> Iterator[Any]:
         try:
             with (
                 register_optimizer_step_pre_hook(self._before_step),
                 register_optimizer_step_post_hook(self._after_step),
             ):
-                yield from self._batches(feed, bar)
+                yield from self._batches(batch_loader, bar)
         finally:
             bar.close(len(self._dealer.done))
 
-    def _batches(self, feed: Feed, bar: ProgressBar) -> Iterator[Any]:
-        company, dealer, schedule = self._company, self._dealer, self._trainee.schedule
-        while not (company.is_broken_off or dealer.is_over):
+    def _batches(self, batch_loader: BatchLoader, bar: ProgressBar) -> Iterator[Any]:
+        peers, dealer, schedule = self._peers, self._dealer, self._replica.schedule
+        while not (peers.is_broken_off or dealer.is_over):
             bar.update(len(dealer.done))
-            with company.locked():
+            with peers.locked():
                 self._channel.raise_if_failed()
                 batch = dealer.begin(time.perf_counter())
             if batch is None:
-                self._trade(is_last=False, starts=False)
-                company.wait(self._awaited_for_work)
+                self._exchange(is_last=False, starts=False)
+                peers.wait(self._awaited_for_work)
                 continue
-            data = feed.load(batch)
+            data = batch_loader.load(batch)
             self._keep_schedule(is_over=False)
             try:
                 yield data
             finally:
                 schedule.finish_batch()
-                with company.locked():
-                    company.tell(dealer.finish(time.perf_counter(), schedule.own_steps))
+                with peers.locked():
+                    peers.tell(dealer.finish(time.perf_counter(), schedule.own_steps))
                     # A slow partner has less to tell, so less time is spent on hearing it.
                     share = _EXCHANGE_SHARE * min(dealer.help_for_the_fastest(), 1) ** 0.5
             del data
@@ -90,93 +90,93 @@ class Pass:
             if self._steps > self._steps_at_last_turn:  # Or a graph may still hold the weights.
                 self._steps_at_last_turn = self._steps
                 spare = share * (time.perf_counter() - self._began)
-                self._trade(is_last=False, starts=self._exchange_seconds < spare)
+                self._exchange(is_last=False, starts=self._exchange_seconds < spare)
 
     def _keep_schedule(self, is_over: bool) -> None:
-        others = (it for rank, it in self._dealer.scheduled.items() if rank != self._company.rank)
-        self._trainee.schedule.catch_up(sum(others), is_over)
+        others = (it for rank, it in self._dealer.scheduled.items() if rank != self._peers.rank)
+        self._replica.schedule.catch_up(sum(others), is_over)
 
     def _awaited_for_work(self) -> list[int]:
         dealer, others = self._dealer, self._channel.others
-        has_news = dealer.hand or dealer.is_over or self._company.is_broken_off
-        return [] if has_news or self._can_trade(starts=False) else others
+        has_news = dealer.hand or dealer.is_over or self._peers.is_broken_off
+        return [] if has_news or self._can_exchange(starts=False) else others
 
-    def _can_trade(self, starts: bool) -> bool:
-        exchange, others = self._exchange, self._channel.others
-        sends = exchange.may_send() and (starts or exchange.is_behind(others))
-        return bool(others) and not exchange.is_over and (sends or not exchange.missing(others))
+    def _can_exchange(self, starts: bool) -> bool:
+        merger, others = self._merger, self._channel.others
+        sends = merger.may_send() and (starts or merger.is_behind(others))
+        return bool(others) and not merger.is_over and (sends or not merger.missing(others))
 
-    def _trade(self, is_last: bool, starts: bool) -> None:
+    def _exchange(self, is_last: bool, starts: bool) -> None:
         """Finish the rounds that are complete, join those that others began, and start one."""
-        exchange = self._exchange
-        if not self._can_trade(starts):
+        merger = self._merger
+        if not self._can_exchange(starts):
             return
-        device = exchange.fragments[0].device
+        device = merger.fragments[0].device
         if device.type != "cpu":  # Or the kernels of training would be timed too.
             torch.get_device_module(device).synchronize()
         began = time.perf_counter()
         for _ in range(_MOVES_PER_TURN):
-            if not self._can_trade(starts):
+            if not self._can_exchange(starts):
                 break
             others = self._channel.others
             with held_interrupts:
-                if not exchange.missing(others):
-                    exchange.complete_round(others)
-                elif exchange.may_send():
-                    self._send_piece(is_last)
+                if not merger.missing(others):
+                    merger.complete_round(others)
+                elif merger.may_send():
+                    self._send_delta(is_last)
                     starts = is_last
         self._exchange_seconds += time.perf_counter() - began
 
-    def _send_piece(self, is_last: bool) -> None:
+    def _send_delta(self, is_last: bool) -> None:
         try:
-            piece = self._exchange.next_piece(self._steps, self._trainee.age, is_last)
+            delta = self._merger.next_delta(self._steps, self._replica.age, is_last)
         except NotFinite:
-            self._not_finite = self._not_finite or self._trainee.weight_not_finite() or "a weight"
-            self._exchange.return_to_base()
+            self._not_finite = self._not_finite or self._replica.weight_not_finite() or "a weight"
+            self._merger.return_to_base()
             self.break_off()
-            piece = self._exchange.next_piece(self._steps, self._trainee.age, is_last)
-        with self._company.locked():
-            self._company.tell([piece])
+            delta = self._merger.next_delta(self._steps, self._replica.age, is_last)
+        with self._peers.locked():
+            self._peers.tell([delta])
 
     def break_off(self) -> None:
         """End the pass for all ranks."""
-        with self._company.locked():
-            self._broke_off = self._company.is_broken_off = True
-            self._company.tell([BreakOff()])
+        with self._peers.locked():
+            self._broke_off = self._peers.is_broken_off = True
+            self._peers.tell([BreakOff()])
 
     def close(self) -> str:
         """Exchange what remains, and make the ranks equal. Returns the trouble, if any."""
-        company, exchange, trainee = self._company, self._exchange, self._trainee
+        peers, merger, replica = self._peers, self._merger, self._replica
         self._check_weights()
         while self._has_rounds_left():
-            self._trade(is_last=True, starts=True)
-            company.wait(self._awaited_for_round)
+            self._exchange(is_last=True, starts=True)
+            peers.wait(self._awaited_for_round)
         if self._channel.others:
             with held_interrupts:
-                exchange.return_to_base()
-        exchange.free()
+                merger.return_to_base()
+        merger.free()
         self._keep_schedule(is_over=True)
         self._unmerged.check()
-        new_nans = sorted(trainee.buffers_with_nan() - self._old_nans)
+        new_nans = sorted(replica.buffers_with_nan() - self._old_nans)
         not_finite = self._not_finite or next(iter(new_nans), "")
         seconds, taken = time.perf_counter() - self._began, self._dealer.taken
-        account = Account(
-            taken, seconds, company.waited, self._broke_off, not_finite, company.gone_before
+        stats = PassStats(
+            taken, seconds, peers.waited, self._broke_off, not_finite, peers.gone_before
         )
         # The buffers to keep, such as batch statistics, are those that have seen the most data.
-        parts = trainee.tensor_parts() | {"the schedule": trainee.schedule_part()}
-        _, accounts, agreed = company.agree(CLOSING, (int(not new_nans), taken), account, parts)
-        trainee.earlier.after_last = agreed
+        parts = replica.tensor_parts() | {"the schedule": replica.schedule_part()}
+        _, all_stats, agreed = peers.agree(CLOSING, (int(not new_nans), taken), stats, parts)
+        replica.earlier.after_last = agreed
         hosts = self._channel.hosts
-        gone_before = set.intersection(*(set(it.gone_before) for it in accounts.values()))
-        left = set(self._channel.ranks) - accounts.keys() - gone_before
-        print(summarize(accounts, self._dealer.count, left, hosts))
-        if not (where := describe_nan(accounts, hosts)):
+        gone_before = set.intersection(*(set(it.gone_before) for it in all_stats.values()))
+        left = set(self._channel.ranks) - all_stats.keys() - gone_before
+        print(summarize(all_stats, self._dealer.count, left, hosts))
+        if not (where := describe_nan(all_stats, hosts)):
             return ""
         if not_finite:
-            trainee.clean_optimizer()
+            replica.clean_optimizer()
         kept = "All ranks hold the last finite weights"
-        if trainee.buffers_with_nan() - self._old_nans:
+        if replica.buffers_with_nan() - self._old_nans:
             kept += ", but no rank's buffers are clean"
         return (
             f"nbdist.together ended the pass: {where}. {kept}. "
@@ -184,18 +184,18 @@ class Pass:
         )
 
     def _check_weights(self) -> None:
-        if name := self._trainee.weight_not_finite():
+        if name := self._replica.weight_not_finite():
             self._not_finite = self._not_finite or name
             with held_interrupts:
-                self._exchange.return_to_base()
+                self._merger.return_to_base()
 
     def _has_rounds_left(self) -> bool:
-        """After a death, ranks may disagree on the last round, and a piece then never comes."""
-        closing, others = self._company.closing(), self._channel.others
-        can_go_on = bool(others) and closing.isdisjoint(self._exchange.missing(others))
-        return can_go_on and not self._exchange.is_over
+        """After a death, ranks may disagree on the last round, and a delta then never comes."""
+        closing, others = self._peers.closing(), self._channel.others
+        can_go_on = bool(others) and closing.isdisjoint(self._merger.missing(others))
+        return can_go_on and not self._merger.is_over
 
     def _awaited_for_round(self) -> list[int]:
-        if not self._has_rounds_left() or self._can_trade(starts=True):
+        if not self._has_rounds_left() or self._can_exchange(starts=True):
             return []
-        return self._exchange.missing(self._channel.others)
+        return self._merger.missing(self._channel.others)

@@ -2,19 +2,19 @@
 
 from collections.abc import Collection, Mapping
 
-from nbdist.features.together.messages import Account
+from nbdist.features.together.messages import PassStats
 from nbdist.ranks import name_ranks, name_with_hosts
 from nbdist.wording import format_duration
 
 
 def summarize(
-    accounts: Mapping[int, Account], count: int, left: Collection[int], hosts: Mapping[int, str]
+    all_stats: Mapping[int, PassStats], count: int, left: Collection[int], hosts: Mapping[int, str]
 ) -> str:
-    seconds = [account.seconds for account in accounts.values()]
-    waiting = sum(account.waited for account in accounts.values()) / max(sum(seconds), 1e-9)
-    shares = ", ".join(f"rank {rank} took {it.batches:,}" for rank, it in sorted(accounts.items()))
-    breakers = [rank for rank, account in accounts.items() if account.broke_off]
-    taken = sum(account.batches for account in accounts.values())
+    seconds = [stats.seconds for stats in all_stats.values()]
+    waiting = sum(stats.waited for stats in all_stats.values()) / max(sum(seconds), 1e-9)
+    shares = ", ".join(f"rank {rank} took {it.batches:,}" for rank, it in sorted(all_stats.items()))
+    breakers = [rank for rank, stats in all_stats.items() if stats.broke_off]
+    taken = sum(stats.batches for stats in all_stats.values())
     amount = f"{taken:,} of {count:,}" if breakers and taken < count else f"{count:,}"
     line = (
         f"{amount} batch{'es' * (count != 1)} in {format_duration(max(seconds))}: {shares}. "
@@ -27,11 +27,11 @@ def summarize(
     return line
 
 
-def describe_nan(accounts: Mapping[int, Account], hosts: Mapping[int, str]) -> str:
+def describe_nan(all_stats: Mapping[int, PassStats], hosts: Mapping[int, str]) -> str:
     """Empty if all was finite."""
     places = [
-        f"`{account.not_finite}` on {name_with_hosts([rank], hosts)}"
-        for rank, account in sorted(accounts.items())
-        if account.not_finite
+        f"`{stats.not_finite}` on {name_with_hosts([rank], hosts)}"
+        for rank, stats in sorted(all_stats.items())
+        if stats.not_finite
     ]
     return f"a NaN or an infinity is in {', and in '.join(places)}" if places else ""

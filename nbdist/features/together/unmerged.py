@@ -12,8 +12,8 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from nbdist.features.together.notices import EXACT_REMEDY, say
+from nbdist.features.together.replica import Replica
 from nbdist.features.together.schedule import learning_rates
-from nbdist.features.together.trainee import Trainee
 from nbdist.group.models.training_state import buffers
 
 _DEPTH = 2  # As far as `self.ema.module`.
@@ -71,18 +71,18 @@ def _tensors(holder: Any) -> list[Tensor]:
     ]
 
 
-class Unmerged:
+class UnmergedWatch:
     """Watches the modules, and the copies of the weights, that the loop's variables lead to."""
 
-    def __init__(self, trainee: Trainee, variables: Mapping[str, Any]) -> None:
-        self._trainee = trainee
-        own = _tensors(trainee.model)
+    def __init__(self, replica: Replica, variables: Mapping[str, Any]) -> None:
+        self._replica = replica
+        own = _tensors(replica.model)
         self._own_addresses = {it.data_ptr() for it in own}
-        self._known = {id(it) for it in (*trainee.weights.values(), *own)}
+        self._known = {id(it) for it in (*replica.weights.values(), *own)}
         self._watched: dict[str, tuple[Any, str]] = {}
         self._rates: dict[int, tuple[str, int]] = {}  # By optimizer, as its last step left them.
         self._batches = 0
-        shapes = [weight.shape for weight in trainee.trained.values()]
+        shapes = [weight.shape for weight in replica.trained.values()]
         for name, value in _reachable(variables):
             is_like_a_model = issubclass(type(value), Module) or _copies(value, shapes, len(own))
             if is_like_a_model and (ids := {id(it) for it in _tensors(value)} - self._known):
@@ -115,7 +115,7 @@ class Unmerged:
                 "nbdist.together was given. So the rate follows each rank's own steps alone. "
                 f"Pass the scheduler after the optimizer. {EXACT_REMEDY}"
             )
-        if optimizer is not self._trainee.optimizer and any(
+        if optimizer is not self._replica.optimizer and any(
             isinstance(it, Parameter) and it.grad is not None and id(it) not in self._known
             for group in optimizer.param_groups
             for it in group["params"]
@@ -129,8 +129,8 @@ class Unmerged:
         self._rates[id(optimizer)] = self._rate_and_position(optimizer)
 
     def _rate_and_position(self, optimizer: Optimizer) -> tuple[str, int]:
-        is_scheduled = optimizer.param_groups is self._trainee.optimizer.param_groups
-        return learning_rates(optimizer), self._trainee.schedule.position if is_scheduled else 0
+        is_scheduled = optimizer.param_groups is self._replica.optimizer.param_groups
+        return learning_rates(optimizer), self._replica.schedule.position if is_scheduled else 0
 
 
 def _copies(value: Any, shapes: list[torch.Size], most: int) -> bool:

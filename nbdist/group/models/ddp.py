@@ -14,11 +14,11 @@ import torch.distributed as dist
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel, distributed
 
-from nbdist.errors import CollectiveMismatch, NbdistError
+from nbdist.errors import CollectiveMismatch, NbdistError, describe
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.models import reducer
 from nbdist.group.models.registry import Models
-from nbdist.group.models.watched_model import ModelWatch, describe
+from nbdist.group.models.watched_model import ModelWatch
 from nbdist.group.torch_autograd import after_backward
 from nbdist.group.torch_internals import hidden_from_dynamo, relying_on_torch
 from nbdist.patches import Patches
@@ -197,7 +197,7 @@ def _refusal(error: Exception) -> str:
     )
     return (
         "This DDP model does not train, because it could not be set up again to average its "
-        f"gradients ({describe(error)}). Its weights are unharmed. {remedy}"
+        f"gradients ({describe(error).strip().rstrip('.')}). Its weights are unharmed. {remedy}"
     )
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.distributed import _composable_state
 
-from nbdist.errors import NbdistError
+from nbdist.errors import NbdistError, describe
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.models.registry import Models
-from nbdist.group.models.watched_model import Event, ModelWatch, describe
+from nbdist.group.models.watched_model import Event, ModelWatch
 from nbdist.group.outdated import check_current
 from nbdist.group.torch_internals import hidden_from_dynamo, relying_on_torch
 from nbdist.patches import Patches
@@ -49,7 +49,7 @@ class FsdpWatch(ModelWatch):
                 _reset(model, drop_gradients)
                 self._needs_reset = False
         except Exception as error:
-            cause = str(error) if type(error) is NbdistError else describe(error)
+            cause = describe(error).strip().rstrip(".")
             raise NbdistError(
                 f"This FSDP2 model was left in mid-step, and would compute wrong numbers ({cause})"
                 ". Its weights are unharmed. On all ranks, keep `weights = model.state_dict()`, "

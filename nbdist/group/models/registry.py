@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from nbdist.errors import NbdistError
+from nbdist.errors import NbdistError, describe
 from nbdist.group.models.training_state import checksum, optimizer_state
-from nbdist.group.models.watched_model import ModelWatch, describe
+from nbdist.group.models.watched_model import ModelWatch
 from nbdist.group.rules.calls import CellRun
 from nbdist.patches import Patches
 from nbdist.protocol.reports import Checksums, ModelUse, Recovery

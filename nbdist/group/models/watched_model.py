@@ -60,7 +60,3 @@ class ModelWatch(ABC):
 
     def module_of(self, model: Any) -> torch.nn.Module:
         return model
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().rstrip('.')}"

@@ -155,18 +155,18 @@ class PeerHello(_Message, tag="hello"):
     is_relayed: bool
 
 
-class Letter(_Message, tag="letter"):
-    """A page of a letter on one of a cell's channels, or the fault that ends the channel."""
+class ChannelPage(_Message, tag="page"):
+    """A page of a message on one of a cell's channels, or the fault that ends the channel."""
 
     cell: int
     channel: int
-    page: bytes = b""
+    data: bytes = b""
     more: bool = False
     fault: Fault | None = None
 
 
 class Heartbeat(_Message, tag="heartbeat"):
-    """A sign of life, with the ranks whose letters the sender no longer reads in that cell."""
+    """A sign of life, with the ranks whose messages the sender no longer reads in that cell."""
 
     cell: int
     gone: tuple[int, ...] = ()
@@ -190,7 +190,7 @@ Message = (
     | Probe
     | ProbeReply
     | Verdict
-    | Letter
+    | ChannelPage
     | Heartbeat
     | PeerHello
     | Bye

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-_persistent: weakref.WeakKeyDictionary[DataLoader[Any], "Feed"] = weakref.WeakKeyDictionary()
+_persistent: weakref.WeakKeyDictionary[DataLoader[Any], "BatchLoader"] = weakref.WeakKeyDictionary()
 
 
 def _sampler_name(loader: DataLoader[Any]) -> str:
@@ -39,7 +39,7 @@ class _Requests:
             yield self.order[batch]
 
 
-class Feed:
+class BatchLoader:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._requests = _Requests()
         self._loader = copy.copy(loader)
@@ -56,13 +56,17 @@ class Feed:
     @classmethod
     def of(
         cls, loader: DataLoader[Any], order: list[Any], coming: Callable[[int], list[int]]
-    ) -> "Feed":
-        """`coming(n)` gives the next n batches of the hand. Workers end with their feed."""
-        feed = _persistent.get(loader) or cls(loader)
+    ) -> "BatchLoader":
+        """`coming(n)` gives the next n batches of the hand. Workers end with their loader."""
+        batch_loader = _persistent.get(loader) or cls(loader)
         if loader.persistent_workers:
-            _persistent[loader] = feed
-        feed._requests.order, feed._requests.coming, feed._batches = order, coming, iter(())
-        return feed
+            _persistent[loader] = batch_loader
+        batch_loader._requests.order, batch_loader._requests.coming, batch_loader._batches = (
+            order,
+            coming,
+            iter(()),
+        )
+        return batch_loader
 
     def load(self, batch: int) -> Any:
         requests = self._requests

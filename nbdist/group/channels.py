@@ -1,8 +1,8 @@
-"""Letters between the ranks of a cell, for work that goes on when one of them leaves.
+"""Messages between the ranks of a cell, for work that goes on when one of them leaves.
 
-A collective needs every rank, and a send needs its recv. A letter needs neither: it never blocks,
-and arrives once and in order unless its sender has gone. Once a rank counts another as gone, it
-reads nothing more from it in that cell, and tells the others to do likewise.
+A collective needs every rank, and a send needs its recv. A channel's message needs neither: it
+never blocks, and arrives once and in order unless its sender has gone. Once a rank counts another
+as gone, it reads nothing more from it in that cell, and tells the others to do likewise.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from nbdist.group.callsite import name_line, users_frame
 from nbdist.group.coordinator import SLICE, Coordinator
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.rules.calls import Call, CellRun, Stage
-from nbdist.group.rules.messages import Fault, Heartbeat, Left, Letter, Message
+from nbdist.group.rules.messages import ChannelPage, Fault, Heartbeat, Left, Message
 from nbdist.machine import clock
 
 SILENT_TICKS = 30  # A machine that loses its power or its cable closes no connection.
@@ -38,7 +38,7 @@ class Channel:
         self.run, self.number = run, number
         self.gone: frozenset[int] = frozenset()
         self.fault: Fault | None = None
-        self.on_letter: Callable[[int, bytes], None] = lambda rank, data: None
+        self.on_message: Callable[[int, bytes], None] = lambda rank, data: None
         self.on_gone: Callable[[], None] = lambda: None
         self.on_tick: Callable[[], None] = lambda: None
         self._coordinator, self._name, self._notice_deaths = coordinator, name, notice_deaths
@@ -55,16 +55,16 @@ class Channel:
         for rank in ranks:
             for start in range(0, len(data), _PAGE):
                 page, more = cast(bytes, whole[start : start + _PAGE]), start + _PAGE < len(data)
-                self._coordinator.send(rank, Letter(self.run.cell.id, self.number, page, more))
+                self._coordinator.send(rank, ChannelPage(self.run.cell.id, self.number, page, more))
 
-    def take(self, rank: int, letter: Letter) -> None:
-        if letter.fault:
-            self.fault = self.fault or letter.fault
+    def take(self, rank: int, page: ChannelPage) -> None:
+        if page.fault:
+            self.fault = self.fault or page.fault
             self.wake()
             return
-        self._pages[rank].append(letter.page)
-        if not letter.more:
-            self.on_letter(rank, b"".join(self._pages.pop(rank)))
+        self._pages[rank].append(page.data)
+        if not page.more:
+            self.on_message(rank, b"".join(self._pages.pop(rank)))
 
     def raise_if_failed(self) -> None:
         if self.fault:
@@ -80,7 +80,7 @@ class Channel:
         coordinator = self._coordinator
         where = name_line(users_frame(sys._getframe()))
         call = Call(self._name, tuple(ranks), where, self.run, clock.now())
-        call.key = (f"letters to {self.rank}", self.run.cell.id, next(self._waits))
+        call.key = (f"channel to {self.rank}", self.run.cell.id, next(self._waits))
         call.is_collective, call.stage = False, Stage.WAITING
         call.fault = self.run.ended or self.fault
         self._wait = coordinator.matcher.calls[call.key] = call
@@ -99,7 +99,7 @@ class Channel:
             raise call.error()
 
 
-class Post:
+class Channels:
     """`tick` takes the lock itself, and `leads` needs none. The other methods need it."""
 
     def __init__(self, coordinator: Coordinator) -> None:
@@ -111,7 +111,7 @@ class Post:
         self._gone: dict[int, frozenset[int]] = defaultdict(frozenset)
         self._ended: dict[int, set[int]] = defaultdict(set)  # Alive, but done with the cell.
         self._shut_out_of: int | None = None  # A cell in which the others went on without it.
-        self._early: list[tuple[int, Letter]] = []
+        self._early: list[tuple[int, ChannelPage]] = []
         self._silence: Counter[int] = Counter()
 
     def open(self, name: str) -> Channel | None:
@@ -130,16 +130,16 @@ class Post:
         """Call once the new channel has its callbacks."""
         self._notice_deaths()
         early, self._early = self._early, []
-        for rank, letter in early:
-            self._receive(rank, letter)
+        for rank, page in early:
+            self._receive(rank, page)
 
-    def close(self, channel: Channel, deed: str = "") -> None:
-        """With a `deed`, such as "raised an error", the others' waits fail."""
-        if deed:
-            fault = channel.fault or channel.run.ended or self._matcher.blame(channel.rank, deed)
+    def close(self, channel: Channel, failure: str = "") -> None:
+        """With a `failure`, such as "raised an error", the others' waits fail."""
+        if failure:
+            fault = channel.fault or channel.run.ended or self._matcher.blame(channel.rank, failure)
             for rank in channel.others:
                 self._coordinator.send(
-                    rank, Letter(channel.run.cell.id, channel.number, fault=fault)
+                    rank, ChannelPage(channel.run.cell.id, channel.number, fault=fault)
                 )
         if self._channel is channel:
             self._channel = None
@@ -147,7 +147,7 @@ class Post:
     def end_cell(self, cell: int) -> tuple[int, ...]:
         """Returns the ranks that were left behind in it."""
         self._channel = None
-        self._early = [(rank, letter) for rank, letter in self._early if letter.cell > cell]
+        self._early = [(rank, page) for rank, page in self._early if page.cell > cell]
         self._ended.pop(cell, None)
         gone = self._gone.pop(cell, ())
         return tuple(sorted(gone)) if self._opened.pop(cell, 0) else ()
@@ -200,8 +200,8 @@ class Post:
     def _receive(self, rank: int, message: Message) -> None:
         run = self._matcher.running
         self._silence[rank] = 0
-        if type(message) is Letter:
-            self._sort(rank, message)
+        if type(message) is ChannelPage:
+            self._route(rank, message)
         elif type(message) is Heartbeat:
             if message.wants_answer:
                 self._coordinator.send(rank, Heartbeat(message.cell))
@@ -216,11 +216,11 @@ class Post:
                 self._ended[run.cell.id].add(rank)
             self._deliver_others(rank, message)
 
-    def _sort(self, rank: int, letter: Letter) -> None:
-        if self._matcher.why_left(letter.cell) or rank in self._gone[letter.cell]:
+    def _route(self, rank: int, page: ChannelPage) -> None:
+        if self._matcher.why_left(page.cell) or rank in self._gone[page.cell]:
             return
         channel = self._channel
-        if channel and (channel.run.cell.id, channel.number) == (letter.cell, letter.channel):
-            channel.take(rank, letter)
-        elif letter.channel >= self._opened[letter.cell]:
-            self._early.append((rank, letter))
+        if channel and (channel.run.cell.id, channel.number) == (page.cell, page.channel):
+            channel.take(rank, page)
+        elif page.channel >= self._opened[page.cell]:
+            self._early.append((rank, page))

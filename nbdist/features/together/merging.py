@@ -3,7 +3,7 @@
 All ranks keep an equal copy of the weights, the base. In each round, every rank sends how its own
 weights differ from the base in one fragment. Once a round is complete, all move the base alike,
 and each moves its weights by that step, less what it had sent. What rounding to four bits lost
-stays in the difference, and goes with the next piece. No sockets, threads or clocks are used.
+stays in the difference, and goes with the next delta. No sockets, threads or clocks are used.
 """
 
 import math
@@ -16,7 +16,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from nbdist.features.together.messages import Piece
+from nbdist.features.together.messages import Delta
 from nbdist.group.four_bits import pack, scales_of, unpack
 
 _MOMENTUM, _MOST_MOMENTUM = 0.85, 0.7  # Two equal ranks get half of the first.
@@ -28,7 +28,7 @@ _SMALLEST, _LARGEST = 1 << 10, 1 << 22  # Values in a fragment. The largest boun
 _IN_FLIGHT = 2  # One crosses the link while the next waits, so the link is never idle.
 _STATE_SHARE = 0.05  # Of a card's free memory. A larger state lives on the host.
 
-Span = tuple[Tensor, slice]  # Some rows of a weight.
+Rows = tuple[Tensor, slice]  # Some rows of a weight.
 
 
 class NotFinite(Exception):
@@ -47,21 +47,21 @@ def shares(steps: Sequence[int], boldness: float) -> list[float]:
     return [each * (boldness * stretched + (1 - boldness) / math.fsum(trust)) for each in trust]
 
 
-def boldness_for(pieces: Collection[Piece]) -> float:
+def boldness_for(deltas: Collection[Delta]) -> float:
     """From 0 to 1: how safe a step beyond the mean is. It overshoots where all ranks agree."""
-    if all(piece.is_last for piece in pieces):
+    if all(delta.is_last for delta in deltas):
         return 0  # No later step would correct it.
-    warmth = min(max(piece.age for piece in pieces) / _WARM_UP, 1)
-    spacing = (max(piece.steps for piece in pieces) - _OFTEN) / (_SELDOM - _OFTEN)
+    warmth = min(max(delta.age for delta in deltas) / _WARM_UP, 1)
+    spacing = (max(delta.steps for delta in deltas) - _OFTEN) / (_SELDOM - _OFTEN)
     return warmth * min(max(spacing, 0), 1)
 
 
-def momentum_for(pieces: Collection[Piece]) -> float:
+def momentum_for(deltas: Collection[Delta]) -> float:
     """The mean of several ranks' changes has less noise than one's, so it bears a longer step."""
-    steps = [piece.steps for piece in pieces]
+    steps = [delta.steps for delta in deltas]
     if not any(steps):
         return 0
-    return min(_MOMENTUM * (1 - max(steps) / sum(steps)), _MOST_MOMENTUM) * boldness_for(pieces)
+    return min(_MOMENTUM * (1 - max(steps) / sum(steps)), _MOST_MOMENTUM) * boldness_for(deltas)
 
 
 def outer_step(
@@ -79,12 +79,12 @@ def _rows(weight: Tensor) -> Tensor:
     return real if real.dim() else real[None]
 
 
-def cut(weights: Sequence[Tensor]) -> list[list[Span]]:
+def cut(weights: Sequence[Tensor]) -> list[list[Rows]]:
     """Fragments of about one size. Only the shapes decide."""
     total = sum(_rows(weight).numel() for weight in weights)
     count = min(max(total // _CHEAP, _FEWEST), _MOST)
     size = min(max(-(-total // count), _SMALLEST), _LARGEST)
-    fragments: list[list[Span]] = []
+    fragments: list[list[Rows]] = []
     room = 0
     for weight in weights:
         rows, start = _rows(weight), 0
@@ -99,7 +99,7 @@ def cut(weights: Sequence[Tensor]) -> list[list[Span]]:
 
 
 class Fragment:
-    def __init__(self, spans: list[Span], on_host: bool) -> None:
+    def __init__(self, spans: list[Rows], on_host: bool) -> None:
         self._spans = spans
         first = self._views()[0]
         self.device, self._dtype = first.device, torch.promote_types(first.dtype, torch.float32)
@@ -127,14 +127,14 @@ class Fragment:
         torch.frombuffer(data, dtype=torch.uint8).copy_(packed)
         return data
 
-    def merge(self, sent: Mapping[int, bytearray], pieces: Mapping[int, Piece], own: int) -> None:
+    def merge(self, sent: Mapping[int, bytearray], deltas: Mapping[int, Delta], own: int) -> None:
         """Moves the base by the changes that were `sent`, and the weights of rank `own` too."""
         changes = {
             rank: unpack(torch.frombuffer(data, dtype=torch.uint8).to(self.device), len(self.base))
             for rank, data in sent.items()
         }
-        senders = [pieces[rank] for rank in sent]
-        weighting = shares([piece.steps for piece in senders], boldness_for(senders))
+        senders = [deltas[rank] for rank in sent]
+        weighting = shares([delta.steps for delta in senders], boldness_for(senders))
         velocity = self.velocity.to(self.device)
         step = outer_step(list(changes.values()), weighting, velocity, momentum_for(senders))
         self.velocity.copy_(velocity)
@@ -150,7 +150,7 @@ def _crowds_its_card(weights: Sequence[Tensor]) -> bool:
     return 8 * sum(weight.numel() for weight in weights) > _STATE_SHARE * free
 
 
-class Exchange:
+class WeightMerger:
     """Only `receive` may be called from another thread."""
 
     def __init__(self, rank: int, weights: Sequence[Tensor], frozen: Mapping[str, Tensor]) -> None:
@@ -159,7 +159,7 @@ class Exchange:
         self._rank, self._frozen = rank, dict(frozen)
         self._thawed: dict[str, list[Fragment]] = {}
         self._thaws_on_host = _crowds_its_card([*weights, *frozen.values()])
-        self._pieces: dict[int, deque[Piece]] = defaultdict(deque)  # Of the rounds to come.
+        self._deltas: dict[int, deque[Delta]] = defaultdict(deque)  # Of the rounds to come.
         self._rounds = 0
         self._last_rounds = 0  # Those in which no rank was training any more.
 
@@ -167,8 +167,8 @@ class Exchange:
     def is_over(self) -> bool:
         return self._last_rounds >= len(self.fragments)
 
-    def receive(self, rank: int, piece: Piece) -> None:
-        self._pieces[rank].append(piece)
+    def receive(self, rank: int, delta: Delta) -> None:
+        self._deltas[rank].append(delta)
 
     def thaw(self, name: str) -> list[Fragment]:
         """Exchange a frozen weight from now on. Call before this rank changes it."""
@@ -178,19 +178,19 @@ class Exchange:
         return self._thawed[name]
 
     def may_send(self) -> bool:
-        in_flight = len(self._pieces[self._rank])
+        in_flight = len(self._deltas[self._rank])
         return in_flight < _IN_FLIGHT and self._last_rounds + in_flight < len(self.fragments)
 
     def is_behind(self, others: Collection[int]) -> bool:
-        return any(len(self._pieces[rank]) > len(self._pieces[self._rank]) for rank in others)
+        return any(len(self._deltas[rank]) > len(self._deltas[self._rank]) for rank in others)
 
     def missing(self, others: Collection[int]) -> list[int]:
-        """The ranks whose piece the next round lacks."""
-        return [rank for rank in [self._rank, *others] if not self._pieces[rank]]
+        """The ranks whose delta the next round lacks."""
+        return [rank for rank in [self._rank, *others] if not self._deltas[rank]]
 
-    def next_piece(self, steps: int, age: int, is_last: bool) -> Piece:
+    def next_delta(self, steps: int, age: int, is_last: bool) -> Delta:
         """For all other ranks. `steps` counts from the start of the pass."""
-        own = self._pieces[self._rank]
+        own = self._deltas[self._rank]
         turn = (self._rounds + len(own)) % len(self.fragments)
         fragment = self.fragments[turn]
         # A thawed fragment's turn follows from its name, so the ranks need not agree when it began.
@@ -200,22 +200,22 @@ class Exchange:
             for index, it in enumerate(fragments)
             if (zlib.crc32(name.encode()) + index) % len(self.fragments) == turn
         )
-        own.append(Piece(steps - fragment.sent_at, age, is_last, fragment.pack_change(), thawed))
+        own.append(Delta(steps - fragment.sent_at, age, is_last, fragment.pack_change(), thawed))
         fragment.sent_at = steps
         return own[-1]
 
     def complete_round(self, others: Collection[int]) -> None:
         fragment = self.fragments[self._rounds % len(self.fragments)]
-        pieces = {rank: self._pieces[rank].popleft() for rank in sorted([self._rank, *others])}
+        deltas = {rank: self._deltas[rank].popleft() for rank in sorted([self._rank, *others])}
         sent: dict[Fragment, dict[int, bytearray]] = defaultdict(dict)
-        for rank, piece in pieces.items():
-            sent[fragment][rank] = piece.packed
-            for name, index, packed in piece.thawed:
+        for rank, delta in deltas.items():
+            sent[fragment][rank] = delta.packed
+            for name, index, packed in delta.thawed:
                 sent[self.thaw(name)[index]][rank] = packed
         for it, changes in sent.items():
-            it.merge(changes, pieces, self._rank)
+            it.merge(changes, deltas, self._rank)
         self._rounds += 1
-        self._last_rounds += all(piece.is_last for piece in pieces.values())
+        self._last_rounds += all(delta.is_last for delta in deltas.values())
 
     def return_to_base(self) -> None:
         for fragment in chain(self.fragments, *self._thawed.values()):
