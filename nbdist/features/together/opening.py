@@ -50,12 +50,12 @@ def open_pass(peers: Peers, loader: DataLoader[Any], order: list[Any], replica: 
         replica.clean_optimizer()
     if broken or replica.earlier.count != passes:
         say(f"Took the trained model from {name_with_hosts([source], hosts)}.")
-    peers = {
+    alike = {
         rank: fingerprints[rank]
         for rank in all_stats
         if fingerprints[rank].passes == fingerprints[source].passes
     }
-    _say_differences(peers, source, hosts, is_scheduled=replica.schedule.scheduler is not None)
+    _say_differences(alike, source, hosts, is_scheduled=replica.schedule.scheduler is not None)
     replica.begin_pass(agreed)
 
 
