@@ -282,7 +282,7 @@ class Server:
         if link and self.membership.members[name].key != key:
             return
         if isinstance(header, Hello) and link:
-            self._transmit(name, frames.Welcome(self.attendance.members[name].local))
+            self._transmit(name, frames.Welcome(self.membership.members[name].local))
         elif isinstance(header, Hello):
             invited = self._invitation is not None and not self._invitation.expired
             self.tell(e.Applied(Member(name, key, header, key == self.local_keys.public), invited))

@@ -78,7 +78,7 @@ class GroupReport(Struct, frozen=True):
     released_by: tuple[int, ...] = ()
     half_written: tuple[str, ...] = ()  # Tensors that an abandoned transfer may have changed.
     models: tuple[ModelUse, ...] = ()
-    left_behind: tuple[int, ...] = ()  # Ranks that a channel of `post.py` went on without.
+    left_behind: tuple[int, ...] = ()  # Ranks that a channel of `channels.py` went on without.
 
 
 class Sample(Struct, frozen=True):
