@@ -70,7 +70,9 @@ def test_stop_reaches_the_unpickling_before_the_notebook_waits_for_it(local):
         f"class Napper:\n    def __reduce__(self): return exec, ({NAP!r},)\nit = Napper()\n"
         "import time\nfrom unittest.mock import patch\n"
         "from nbdist.cluster.messenger import Messenger\n"
-        "late = patch.object(Messenger, 'gather', lambda *_, **__: time.sleep(600))"
+        "def gather(self, answers, pulse=None, plain=Messenger.gather):\n"
+        "    return time.sleep(600) if pulse else plain(self, answers)\n"
+        "late = patch.object(Messenger, 'gather', gather)"
     )
 
     stop_when_running(local, "with late:\n    %dist_push it --ranks 1")
