@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from nbdist.errors import CollectiveMismatch, NbdistError
 from nbdist.features.together.messages import Fingerprint
-from nbdist.features.together.replica import Replica, changed_since
+from nbdist.features.together.replica import ModelReplica, changed_since
 from nbdist.features.together.samples import (
     differing_field,
     forget_samples,
@@ -92,7 +92,7 @@ def _other_problem(model: torch.nn.Module, optimizer: Any, scheduler: Any) -> st
 
 
 def fingerprint_of(
-    loader: DataLoader[Any], batches: int, replica: Replica, tensors: Mapping[str, StatePart]
+    loader: DataLoader[Any], batches: int, replica: ModelReplica, tensors: Mapping[str, StatePart]
 ) -> Fingerprint:
     model = [
         f"{name}, {dtype_name(weight.dtype)}{list(weight.shape)}"

@@ -21,7 +21,7 @@ from nbdist.features.together.opening import open_pass
 from nbdist.features.together.peers import Peers
 from nbdist.features.together.progress import ProgressBar, take_over_tqdm
 from nbdist.features.together.randomness import own_draws
-from nbdist.features.together.replica import Replica
+from nbdist.features.together.replica import ModelReplica
 from nbdist.features.together.unmerged import UnmergedWatch, variables_of
 from nbdist.group.channels import Channel, Channels
 from nbdist.group.held_interrupts import held_interrupts
@@ -98,7 +98,7 @@ class _SharedLoader:
     def _one_pass(self, tqdm: Any, variables: dict[str, Any]) -> Generator[Any, None, None]:
         began, world = time.perf_counter(), self._host.world
         assert world
-        replica, order = Replica(*self._trained), list_batches(self._loader)
+        replica, order = ModelReplica(*self._trained), list_batches(self._loader)
         peers, failure = _open_channel(world.channels, len(order)), "raised an error"
         trouble, cause = "", None
         with contextlib.ExitStack() as ending:

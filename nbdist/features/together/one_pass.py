@@ -15,7 +15,7 @@ from nbdist.features.together.merging import NotFinite, WeightMerger
 from nbdist.features.together.messages import BreakOff, PassStats
 from nbdist.features.together.peers import CLOSING, Peers
 from nbdist.features.together.progress import ProgressBar
-from nbdist.features.together.replica import Replica
+from nbdist.features.together.replica import ModelReplica
 from nbdist.features.together.summary import describe_nan, summarize
 from nbdist.features.together.unmerged import UnmergedWatch
 from nbdist.group.held_interrupts import held_interrupts
@@ -26,7 +26,7 @@ _MOVES_PER_TURN = 6  # So that a fast rank's rounds never keep a slow one from i
 
 class Pass:
     def __init__(
-        self, peers: Peers, replica: Replica, unmerged: UnmergedWatch, began: float
+        self, peers: Peers, replica: ModelReplica, unmerged: UnmergedWatch, began: float
     ) -> None:
         self._peers, self._channel, self._dealer = peers, peers.channel, peers.dealer
         self._replica, self._unmerged, self._began = replica, unmerged, began

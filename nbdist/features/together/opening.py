@@ -11,14 +11,16 @@ from nbdist.features.together import checks
 from nbdist.features.together.messages import Fingerprint, PassStats
 from nbdist.features.together.notices import say
 from nbdist.features.together.peers import OPENING, Peers
-from nbdist.features.together.replica import Replica, changed_since
+from nbdist.features.together.replica import ModelReplica, changed_since
 from nbdist.features.together.summary import describe_nan
 from nbdist.group.models.training_state import StatePart
 from nbdist.group.rules.phrases import INTACT
 from nbdist.ranks import name_with_hosts
 
 
-def open_pass(peers: Peers, loader: DataLoader[Any], order: list[Any], replica: Replica) -> None:
+def open_pass(
+    peers: Peers, loader: DataLoader[Any], order: list[Any], replica: ModelReplica
+) -> None:
     """Afterwards all ranks have the same weights, and the same `order` of batches."""
     hosts, tensors = peers.channel.hosts, replica.tensor_parts()
     fingerprints = _swap_fingerprints(

@@ -31,7 +31,7 @@ def changed_since(before: Mapping[str, int], parts: Mapping[str, StatePart]) -> 
     }
 
 
-class Replica:
+class ModelReplica:
     def __init__(self, model: torch.nn.Module, optimizer: Any, scheduler: Any) -> None:
         self.model: torch.nn.Module = getattr(model, "_orig_mod", model)  # Under torch.compile.
         self.optimizer, self.schedule = optimizer, Schedule(optimizer, scheduler)

@@ -12,7 +12,7 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from nbdist.features.together.notices import EXACT_REMEDY, say
-from nbdist.features.together.replica import Replica
+from nbdist.features.together.replica import ModelReplica
 from nbdist.features.together.schedule import learning_rates
 from nbdist.group.models.training_state import buffers
 
@@ -74,7 +74,7 @@ def _tensors(holder: Any) -> list[Tensor]:
 class UnmergedWatch:
     """Watches the modules, and the copies of the weights, that the loop's variables lead to."""
 
-    def __init__(self, replica: Replica, variables: Mapping[str, Any]) -> None:
+    def __init__(self, replica: ModelReplica, variables: Mapping[str, Any]) -> None:
         self._replica = replica
         own = _tensors(replica.model)
         self._own_addresses = {it.data_ptr() for it in own}
