@@ -70,9 +70,11 @@ def test_stop_reaches_the_unpickling_before_the_notebook_waits_for_it(local):
         f"class Napper:\n    def __reduce__(self): return exec, ({NAP!r},)\nit = Napper()\n"
         "import time\nfrom unittest.mock import patch\n"
         "from nbdist.cluster.messenger import Messenger\n"
-        "def gather(self, answers, pulse=None, plain=Messenger.gather):\n"
-        "    return time.sleep(600) if pulse else plain(self, answers)\n"
-        "late = patch.object(Messenger, 'gather', gather)"
+        "def call(self, ranks, request, plain=Messenger.call):\n"
+        "    answers = plain(self, ranks, request)\n"
+        "    if type(request).__name__ == 'UnpackValue': time.sleep(600)\n"
+        "    return answers\n"
+        "late = patch.object(Messenger, 'call', call)"
     )
 
     stop_when_running(local, "with late:\n    %dist_push it --ranks 1")
