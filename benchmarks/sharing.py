@@ -26,7 +26,7 @@ def measure(folder: Path, files: int = 5000) -> None:
         first = timed(lambda: notebook.run("%dist_share data", timeout=600))
         report(f"sharing {files:,} small files", {"nbdist": first}, "s")
         for what, seconds in _costs(notebook).items():
-            verdict = at_most(100, 1000 * (seconds - without[what]), " ms more")
+            verdict = at_most(15, 1000 * (seconds - without[what]), " ms more")
             report(what, {"with no share": without[what], "with it": seconds}, "ms", verdict)
 
 

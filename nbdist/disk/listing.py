@@ -2,18 +2,15 @@
 
 import glob
 import os
-import posixpath
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
 from nbdist.disk.copying import Pulse, describe_file, explained
-from nbdist.disk.leaving_out import Rules, is_clutter, is_environment, is_ignored, rules_in
 from nbdist.disk.paths import inside, portable, relative
+from nbdist.disk.walking import MAX_FILES, Walker, is_environment
 from nbdist.errors import NbdistError
 from nbdist.protocol.chunks import Listing
-
-MAX_FILES = 50_000
 
 _MAX_PATH_BYTES = 8 * 2**20  # In all: a listing is one message.
 _IGNORED_NAMED = 4
@@ -21,13 +18,13 @@ _IGNORED_NAMED = 4
 
 def list_files(folder: Path, typed: Iterable[str | os.PathLike[str]], pulse: Pulse) -> Listing:
     """Every path is checked before any is read. What is named outright is never ignored."""
-    walk = _Walk(folder, pulse)
+    selection = _Selection(folder, pulse)
     for each in typed:
         with explained("read", each):
             for path in _matches(folder, relative(each, folder)):
-                walk.add(path)
-    entries = [describe_file(folder, path, pulse) for path in walk.files.values()]
-    return Listing(entries, walk.ignored)
+                selection.add(path)
+    entries = [describe_file(folder, path, pulse) for path in selection.files.values()]
+    return Listing(entries, selection.ignored[:_IGNORED_NAMED])
 
 
 def _matches(folder: Path, path: str) -> list[str]:
@@ -39,7 +36,7 @@ def _matches(folder: Path, path: str) -> list[str]:
     raise NbdistError(f"There is no {path} in {folder}: give a path from that folder.")
 
 
-class _Walk:
+class _Selection:
     def __init__(self, folder: Path, pulse: Pulse) -> None:
         self.files: dict[str, str] = {}  # By the name as Windows and macOS compare it.
         self.ignored: list[str] = []
@@ -49,7 +46,7 @@ class _Walk:
     def add(self, path: str) -> None:
         place = inside(self._folder, path)
         if place.is_dir():
-            self._add_folder("" if path == "." else f"{path}/", self._rules_above(path), {place})
+            self._add_folder("" if path == "." else f"{path}/")
         elif place.is_file():
             self._add_file(path)
         else:
@@ -66,32 +63,25 @@ class _Walk:
                 "send them as one archive, or list some in .gitignore."
             )
 
-    def _add_folder(self, prefix: str, rules: Rules, above: set[Path]) -> None:
-        rules = [*rules, *rules_in(self._folder, prefix)]
-        with explained("read", prefix or "."), os.scandir(self._folder / prefix) as found:
-            children = sorted(found, key=lambda child: child.name)
-        for child in children:
-            self._pulse()
-            path = prefix + child.name + ("/" if child.is_dir() else "")
-            if is_clutter(child.name) or (child.is_dir() and is_environment(child.path)):
-                continue
-            if is_ignored(path, rules):
-                self.ignored = [*self.ignored, path][:_IGNORED_NAMED]
-            elif child.is_dir():
-                portable(path[:-1])
-                if (place := inside(self._folder, path)) not in above:  # A link may lead back up.
-                    self._add_folder(path, rules, above | {place})
-            elif child.is_file():
-                if child.is_symlink():
-                    inside(self._folder, path)
-                self._add_file(path)
+    def _add_folder(self, start: str) -> None:
+        def enters(path: str) -> bool:
+            if is_environment(self._folder / path):
+                return False
+            portable(path[:-1])
+            ends = [end for end in range(len(start), len(path)) if path[:end][-1:] in "/"]
+            above = [inside(self._folder, path[:end]) for end in ends]
+            return inside(self._folder, path) not in above  # A link may lead back up.
 
-    def _rules_above(self, path: str) -> Rules:
-        rules: Rules = []
-        prefix = ""
-        for name in [] if path == "." else path.split("/"):
-            rules += rules_in(self._folder, prefix)
-            prefix = posixpath.join(prefix, name, "")
-            if is_ignored(prefix, rules):  # Asked for all the same, so those rules are overruled.
-                rules = []
-        return rules
+        for prefix, files, ignored in Walker(self._folder, enters, _refuse).walk(start):
+            self.ignored += [prefix + name for name in ignored]
+            for name, child in files.items():
+                self._pulse()
+                if child.is_file():
+                    if child.is_symlink():
+                        inside(self._folder, prefix + name)
+                    self._add_file(prefix + name)
+
+
+def _refuse(prefix: str, error: OSError) -> None:
+    with explained("read", prefix or "."):
+        raise error

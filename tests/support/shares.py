@@ -35,11 +35,12 @@ class Machine:
     def files(self):
         return contents(self.folder)
 
-    def fetch(self, other, amid_writes=False, source=None):
+    def fetch(self, other, amid_writes=False, source=None, renames=()):
         state = other.desk(m.Scan("", amid_writes))
         sync = OneWaySync(
             "", *map(BlockingChannel, (source or other.desk, self.desk)), 2**16, notes=state.notes
         )
+        sync.renames = renames
         self._heard[state.copy] = sync.run(self._heard.get(state.copy, 0))
         return sync
 

@@ -5,6 +5,7 @@ import mmap
 import os
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -40,6 +41,7 @@ class Auditor:
             events = FileEvents(site.ledger)
             with contextlib.suppress(NbdistError):  # The next scan reports it.
                 events.add("cell", cell)
+                events.clear("moved", time.time_ns())
             # The second spelling may lead through a link.
             for folder in {site.folder, os.path.abspath(self._working_folder / site.name)}:
                 folders.append((os.path.normcase(os.path.join(folder, "")), events))
@@ -90,18 +92,23 @@ class Auditor:
         self._add("made", path, "/")
 
     def _on_rename(self, source: Any, target: Any, *_: object) -> None:
-        if os.path.isdir(source):
+        ending = "/" if os.path.isdir(source) else ""
+        old, new = self._find(source), self._find(target)
+        self._add("moved", source, f"{ending}*{new[1] if old and new and old[0] is new[0] else ''}")
+        if ending:
             self._add("renamed", source, "/")
             self._add("placed", target, "/")
         else:
             self._add("placed", target)
-            self._add("updated" if self._find(target) in self._read else "written", target)
+            self._add("updated" if new in self._read else "written", target)
 
     def _on_rmtree(self, path: Any, folder_descriptor: int | None = None) -> None:
         if folder_descriptor is None and not os.path.islink(path):
             # shutil.move ends in this when it copies to another drive.
             is_move = sys._getframe(3).f_code.co_name == "move"
             self._add("renamed" if is_move else "removed", path, "/")
+            if is_move:
+                self._add("moved", path, "/*")
 
     def _on_mmap(self, descriptor: int, _: int, access: int, *__: object) -> None:
         if descriptor != -1 and access not in (mmap.ACCESS_READ, mmap.ACCESS_COPY):

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from nbdist.disk.copying import Pulse
-from nbdist.disk.leaving_out import DISPOSABLE
+from nbdist.disk.walking import DISPOSABLE
 from nbdist.features.share import messages as m
 from nbdist.features.share import rule
 from nbdist.features.share.databases import companions_of
 from nbdist.features.share.folder_copy import Copy
-from nbdist.features.share.ledger import Holding
-from nbdist.features.share.rule import Version, key_of
+from nbdist.features.share.ledger import LedgerEntry
+from nbdist.features.share.rule import Version
 from nbdist.wording import first_few
 
 _PATIENCE_SECONDS = 1  # A virus scanner or an indexer holds a new file for a moment.
@@ -34,6 +34,7 @@ class Deleter:
         self._copy, self._ledger, self._folder = copy, copy.ledger, copy.folder
         self._pulse, self._guarded, self._receipt = pulse, guarded, receipt
         self._patience: float = _PATIENCE_SECONDS
+        self._named: set[str] = set()
 
     def check_closed(self, path: str) -> None:
         """Comes before any file is replaced or deleted."""
@@ -44,37 +45,36 @@ class Deleter:
             time.sleep(0.25)
             self._patience -= 0.25
 
-    def delete(self, held: Holding, version: Version) -> None:
+    def delete(self, held: LedgerEntry, version: Version) -> None:
         if held.path.endswith("/"):  # It goes once it is empty.
-            self._ledger.put(Holding(version, held.path, held.stamp))
+            self._ledger.put(LedgerEntry(version, held.path, held.stamp))
         else:
             self._unlink(held)
-            self._ledger.put(Holding(version, held.path, None))
+            self._ledger.put(LedgerEntry(version, held.path, None))
 
     def delete_companions(self, path: str) -> None:
         """SQLite would apply an old journal to the next database of that name."""
         for ending in companions_of(self._folder / path):
             (self._folder / (path + ending)).unlink()
 
-    def _unlink(self, held: Holding) -> None:
+    def _unlink(self, held: LedgerEntry) -> None:
         self.check_closed(held.path)
         with dated(self._copy, held.version):
             self.delete_companions(held.path)
             (self._folder / held.path).unlink()
         self._receipt.changed += 1
 
-    def spares(self, folder: Holding, deletion: Version) -> bool:
+    def spares(self, folder: LedgerEntry, deletion: Version) -> bool:
         """Whether a folder stays, as it may only have moved and files from here would be lost."""
         inside = self._ledger.inside(folder.path) if deletion.modified and not folder.stamp else []
         own = [it.path for it in inside if it.own and it.stamp and self._may_delete(it)]
         own = [it for it in own if it not in self._receipt.waiting]
         if not own:
             return False
-        self._ledger.put(Holding(deletion, folder.path, ()))
+        self._ledger.put(LedgerEntry(deletion, folder.path, ()))
         self._copy.keep_folders_of(folder.path)
         self._receipt.has_news = True
-        depth = folder.path.count("/")
-        self._tell_that_it_stays(folder.path, [it for it in own if it.count("/") == depth])
+        self._tell_that_it_stays(folder.path, own)
         return True
 
     def apply_removal(self, removal: Version) -> None:
@@ -99,11 +99,12 @@ class Deleter:
             elif held.stamp and held.own and held.path not in self._receipt.waiting:
                 newer.append(held)
                 # One disk would have it too only if it was begun afresh, and surely later.
-                if when and not (held.version.cell and touched > when + 2 * _TIME_LAG):
+                is_fresh = held.version.cell and touched > when + 2 * _TIME_LAG
+                if when and (removal.moved or not is_fresh):
                     stranded.append(held.path)
         if len(self._receipt.waiting) > waiting:  # So that it is still news when it comes again.
             removal = replace(removal, clock={it: n - 1 for it, n in removal.clock.items()})
-        self._ledger.put(Holding(removal, removal.path, None))
+        self._ledger.put(LedgerEntry(removal, removal.path, None))
         for path in gone:
             copy.note(path, self._pulse)
         for held in newer:
@@ -113,16 +114,17 @@ class Deleter:
         self._tell_that_it_stays(folder, stranded)
 
     def _tell_that_it_stays(self, folder: str, files: list[str]) -> None:
-        if files:
+        if files := [it for it in files if it not in self._named]:
+            self._named.update(files)
             self._receipt.notes.append(
                 f"{self._copy.shown(folder)} was renamed or deleted on a machine that lacked the "
                 f"latest {first_few(list(map(self._copy.shown, files)))}, so it stays to hold that."
             )
 
-    def _may_delete(self, held: Holding) -> bool:
+    def _may_delete(self, held: LedgerEntry) -> bool:
         return not (self._guarded and rule.is_laptops_own(held.path))
 
-    def _last_touched(self, held: Holding) -> int:
+    def _last_touched(self, held: LedgerEntry) -> int:
         """The latest time at which it may have been written, or have got its name."""
         events, names = self._copy.events, {held.path, *rule.folders_above(held.path)}
         times = [events.time_of("placed", it) for it in names]
@@ -144,7 +146,7 @@ class Deleter:
                 if self._may_delete(held) and DISPOSABLE.issuperset(os.listdir(place)):
                     with dated(self._copy, gone := Version(held.version.path, held.version.clock)):
                         shutil.rmtree(place)
-                    self._ledger.put(Holding(gone, held.path, None))
+                    self._ledger.put(LedgerEntry(gone, held.path, None))
 
 
 @contextlib.contextmanager
@@ -155,10 +157,10 @@ def dated(copy: Copy, version: Version) -> Iterator[None]:
     if not before:
         folders = rule.folders_above(version.path.removesuffix("/"))
         missing = [it for it in folders if not (copy.folder / it).is_dir()]
+        noted = {it: copy.note(it, lambda: None) for it in missing}  # It may be newly deleted.
         parent.mkdir(parents=True, exist_ok=True)
-        for path in missing:  # Or a scan would take a deleted folder for one that was made again.
-            held = copy.ledger.holdings.get(key_of(path))
-            copy.ledger.put(Holding(held.version if held else Version(path, {}), path, ()))
+        for path, held in noted.items():  # Or a scan would take it for one that was made again.
+            copy.ledger.put(LedgerEntry(held.version if held else Version(path, {}), path, ()))
     yield
     if parent != copy.folder:
         with contextlib.suppress(OSError):

@@ -16,7 +16,7 @@ from nbdist.features.share.file_events import FileEvents
 from nbdist.features.share.ledger import Stamp
 from nbdist.features.share.open_files import OpenFiles
 from nbdist.features.share.rule import Version, key_of
-from nbdist.features.share.survey import has_journal, stamp_at
+from nbdist.features.share.scanning import has_journal, stamp_at
 
 _SECOND = 10**9
 _TICK = _SECOND // 40  # Two writes this close together may leave the same stamp.

@@ -18,6 +18,7 @@ Kind = Literal[
     "cell",  # A cell began. Its path is the cell's name.
     "removed",  # A folder, with all that it held.
     "renamed",  # A folder lost this name.
+    "moved",  # Since all ranks were last in step. Its path is the old name, a star, and the new.
     "placed",  # A file or folder was given this name.
     "made",  # A folder, even if it was there.
     "written",  # A file was begun afresh.
@@ -59,6 +60,9 @@ class FileEvents:
     def drop(self, kind: Kind, path: str, until: int = 2**63 - 1) -> None:
         statement = "DELETE FROM events WHERE kind = ? AND key = ? AND time <= ?"
         self._run(statement, kind, key_of(path), until)
+
+    def clear(self, kind: Kind, until: int) -> None:
+        self._run("DELETE FROM events WHERE kind = ? AND time <= ?", kind, until)
 
     def all(self, kind: Kind) -> list[FileEvent]:
         rows = self._run("SELECT path, time FROM events WHERE kind = ? ORDER BY time", kind)

@@ -12,16 +12,16 @@ from typing import BinaryIO
 from msgspec.structs import replace
 
 from nbdist.disk.copying import Pulse, explained, hash_stream
-from nbdist.disk.leaving_out import is_clutter
+from nbdist.disk.walking import is_clutter
 from nbdist.errors import NbdistError
 from nbdist.features.share import messages as m
 from nbdist.features.share import rule
 from nbdist.features.share.describing import QUIET, Describer
 from nbdist.features.share.file_events import FileEvents
-from nbdist.features.share.ledger import Holding, Ledger
+from nbdist.features.share.ledger import Ledger, LedgerEntry
 from nbdist.features.share.open_files import OpenFiles, without_length_limit
 from nbdist.features.share.rule import LAPTOP, Version, key_of
-from nbdist.features.share.survey import Survey, has_journal, stamp_at
+from nbdist.features.share.scanning import Scanner, has_journal, stamp_at
 from nbdist.machine.folders import config_folder, log_folder
 from nbdist.wording import first_few
 
@@ -36,7 +36,7 @@ class Copy:
         ours = [it.resolve() for it in (config_folder(), log_folder())]  # Keys are among them.
         inner = [it.relative_to(folder) for it in ours if it.is_relative_to(folder)]
         self.without = [*site.without, *(it.as_posix() for it in inner)]
-        self._survey = Survey(self.folder, self.without, self._leave_out)
+        self._scanner = Scanner(self.folder, self.without, self._leave_out)
         self._describer = Describer(self.folder, site.ledger, self.events, self.open_files)
         self._left_out: set[str] = set()
         self._unsaid: dict[str, list[str]] = {}  # What was left out, by the reason.
@@ -64,7 +64,7 @@ class Copy:
         self._drive = self._find_drive()
         with ledger.turn(pulse):
             if not (trusted and ledger.copy) or (is_bare and ledger.stamps):
-                found = self._survey.stamps(pulse)
+                found = self._scanner.stamps(pulse)
                 removed = tuple(it.path for it in self.events.all("removed"))
                 for path, _ in ledger.stamps.items() - found.items():
                     if path in found or not path.startswith(removed):
@@ -113,11 +113,15 @@ class Copy:
                 self._count = ledger.serial, sum(map(bool, ledger.stamps.values()))
             unsaid, self._unsaid = self._unsaid, {}
             notes = [f"Not shared: {first_few(paths)}. {why}" for why, paths in unsaid.items()]
-            return m.State(ledger.copy, ledger.serial, self._count[1], notes)
+            return m.State(ledger.copy, ledger.serial, self._count[1], notes, self.renames())
+
+    def renames(self) -> list[rule.Rename]:
+        names = (key_of(it.path).partition("*") for it in self.events.all("moved")[-_PAGE:])
+        return [rule.Rename(old, new, self.ledger.copy) for old, _, new in names]
 
     def note_changes(self, pulse: Pulse, amid_writes: bool = False, folder: str = "") -> bool:
         """False if deletions wait for a file that is being written. Needs the ledger's turn."""
-        ledger, found = self.ledger, self._survey.stamps(pulse)
+        ledger, found = self.ledger, self._scanner.stamps(pulse)
         if has_changed := found != ledger.stamps:
             self.check_drive()
         mapped = set() if amid_writes else {key_of(it.path) for it in self.events.all("mapped")}
@@ -156,7 +160,7 @@ class Copy:
             if stamp_at(self.folder, path) is None:
                 self.note(path, pulse)
                 return
-        self.ledger.put(Holding(self.ledger.holdings[key_of(path)].version, path, None))
+        self.ledger.put(LedgerEntry(self.ledger.holdings[key_of(path)].version, path, None))
 
     def note_removals(self, amid_writes: bool) -> None:
         """Tell of the folders that ranks here removed or renamed. Needs the ledger's turn."""
@@ -167,13 +171,13 @@ class Copy:
                 continue  # The event comes before the deed.
             name = unicodedata.normalize("NFC", path)
             news = rule.removal(name, ledger.copy, when, moved)
-            ledger.put(Holding(news, news.path, None))
+            ledger.put(LedgerEntry(news, news.path, None))
             for held in ledger.inside(path):
                 if stamp_at(self.folder, held.path) is not None:
                     self.renew(held)
             self.events.drop("renamed" if moved else "removed", path, when)
 
-    def note(self, path: str, pulse: Pulse) -> Holding | None:
+    def note(self, path: str, pulse: Pulse) -> LedgerEntry | None:
         """Bring the ledger's entry up to date with the disk. Needs the ledger's turn."""
         ledger, place = self.ledger, self.folder / path
         held, stamp = ledger.holdings.get(key_of(path)), stamp_at(self.folder, path)
@@ -195,10 +199,10 @@ class Copy:
             self.events.drop("mapped", path, mapped)
         if held and has_journal(held.stamp) and not has_journal(stamp):
             self._describer.drop_snapshot(path)
-        if held and _is_unchanged(held, Holding(version, path, stamp)):
+        if held and _is_unchanged(held, LedgerEntry(version, path, stamp)):
             ledger.put(holding := replace(held, stamp=stamp))
             return holding
-        ledger.put(holding := Holding(version, path, stamp, own=True))
+        ledger.put(holding := LedgerEntry(version, path, stamp, own=True))
         if stamp is not None:
             self.keep_folders_of(path)
         return holding
@@ -209,19 +213,19 @@ class Copy:
         clock = rule.advanced(before, self.ledger.copy, time.time_ns() // 10**6)
         return rule.merged(clock, self.ledger.removals_over(path))
 
-    def _went_with_folder(self, held: Holding) -> bool:
+    def _went_with_folder(self, held: LedgerEntry) -> bool:
         if not rule.outlives(held.version, self.ledger.removals_over(held.path)):
             return True
         when, folders = self.events.time_of, rule.folders_above(held.path)
         return any(when("removed", it) or when("renamed", it) for it in folders)
 
-    def renew(self, held: Holding) -> None:
+    def renew(self, held: LedgerEntry) -> None:
         """Make it outlive its own deletion elsewhere, and the known removals of its folders."""
         digest = held.version.digest or b""
         version = replace(held.version, clock=self._next_clock(held.path), digest=digest)
         self.ledger.put(replace(held, version=version))
 
-    def is_left_over(self, held: Holding) -> bool:
+    def is_left_over(self, held: LedgerEntry) -> bool:
         """Whether it is a deleted folder, which is here only for the files that are still in it."""
         removals = self.ledger.removals_over(held.path) if held.stamp == () else None
         return removals is not None and not rule.outlives(held.version, removals)
@@ -276,7 +280,7 @@ class Copy:
         return self._describer.content(held.path, held.stamp)
 
 
-def _is_unchanged(old: Holding, new: Holding) -> bool:
+def _is_unchanged(old: LedgerEntry, new: LedgerEntry) -> bool:
     """Writing the same bytes again is a change: it outlives a deletion that was made elsewhere."""
     if (old.path, old.version.digest) != (new.path, new.version.digest) or new.stamp == ():
         return False

@@ -7,6 +7,7 @@ goes wrong on one disk, so that an error reaches them together.
 import itertools
 import sys
 import threading
+import time
 from functools import partial
 
 import torch
@@ -16,6 +17,7 @@ from msgspec import Struct
 from nbdist.errors import NbdistError, describe
 from nbdist.features.share import messages as m
 from nbdist.features.share.replica import Replica
+from nbdist.features.share.rule import Rename
 from nbdist.features.share.syncing import OneWaySync
 from nbdist.transfer.channel import BlockingChannel
 from nbdist.transfer.messages import DropTransfer, ReadChunk
@@ -32,6 +34,7 @@ class _CopySerial(Struct, array_like=True):
     copy: str
     serial: int
     heard: Heard
+    renames: list[Rename]
 
 
 class _RankState(Struct, array_like=True):
@@ -54,7 +57,13 @@ class GroupSync:
         self._carrier = GroupCarrier(group, device, tag)
         self._problem, self._has_news = "", False
 
-    def run(self) -> None:
+    def run(self, with_all_ranks: bool) -> None:
+        began = time.time_ns()
+        self._sync()
+        for replica, _ in self._replicas if with_all_ranks else []:
+            replica.copy.events.clear("moved", began)
+
+    def _sync(self) -> None:
         try:
             for replica, _ in self._replicas:
                 replica(m.Scan("", amid_writes=False))  # The agent tells what is left out.
@@ -70,14 +79,16 @@ class GroupSync:
                 if self._me == source:
                     self._carrier.serve(target, _SERVED, self._replicas[share][0])
                 elif self._me == target:
-                    self._fetch(share, source, states[source].serials[share].copy)
+                    self._fetch(share, source, states)
             states = self._exchange_states()
             if not any(state.has_news for state in states.values()):
                 return
 
     def _exchange_states(self) -> dict[int, _RankState]:
         serials = [
-            _CopySerial(replica.copy.ledger.copy, replica.copy.ledger.serial, heard)
+            _CopySerial(
+                replica.copy.ledger.copy, replica.copy.ledger.serial, heard, replica.copy.renames()
+            )
             for replica, heard in self._replicas
         ]
         problem = f"{self._who}: {self._problem}" if self._problem else ""
@@ -88,10 +99,13 @@ class GroupSync:
             )
         return states
 
-    def _fetch(self, share: int, source: int, copy: str) -> None:
+    def _fetch(self, share: int, source: int, states: dict[int, _RankState]) -> None:
+        copy = states[source].serials[share].copy
+        copies = [it.serials[share] for it in states.values() if it.serials]
         replica, heard = self._replicas[share]
         remote = BlockingChannel(partial(self._carrier.ask, source))
         sync = OneWaySync("", remote, BlockingChannel(replica), GroupCarrier.CHUNK_BYTES)
+        sync.renames = [it for each in copies for it in each.renames]
         try:
             heard[copy] = sync.run(heard.get(copy, 0))
         except (NbdistError, OSError) as error:

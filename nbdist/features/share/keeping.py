@@ -14,6 +14,7 @@ from nbdist.features.share import messages as m
 from nbdist.features.share.folder_copy import Copy
 from nbdist.features.share.ledger import ledger_file
 from nbdist.features.share.replica import Replica
+from nbdist.features.share.rule import Rename
 from nbdist.features.share.syncing import OneWaySync
 from nbdist.ranks import name_with_hosts
 from nbdist.transfer.channel import BlockingChannel, RequestChannel
@@ -43,6 +44,7 @@ class Round:
     scanned: Collection[MemberId | None]  # Those that may have news. None is the laptop.
     updated: Collection[MemberId]  # Those that are given news. The others are amid a cell.
     on_progress: Callable[[int, int], object] = lambda done, total: None
+    renames: list[Rename] = field(default_factory=list)
     sent: int = 0
     fetched: int = 0
     has_news: bool = False  # A receiver made changes of its own in this pass.
@@ -80,6 +82,7 @@ class Share:
     def visit(self, visit: Round) -> None:
         try:
             laptop, machines = self._scan(visit)
+            visit.renames = [it for each in (laptop, *machines) for it in each.state.renames]
             for _ in range(_PASSES):
                 visit.has_news = False
                 self._pass(visit, laptop, machines)
@@ -140,7 +143,8 @@ class Share:
                 m.Scan(self.name, amid_writes=any(it not in visit.updated for it in own))
             )
         else:  # Whatever arrives is checked against the disk all the same.
-            state = m.State(replica.copy.ledger.copy, replica.copy.ledger.serial, self.files, [])
+            ledger = replica.copy.ledger
+            state = m.State(ledger.copy, ledger.serial, self.files, [], replica.copy.renames())
         laptop = _Participant("the laptop", BlockingChannel(replica), state)
         visit.notes += laptop.state.notes
         for member in members:
@@ -185,7 +189,13 @@ class Share:
             self._pulse()
             visit.on_progress(done, total)
 
-        sync = OneWaySync(self.name, source.channel, target.channel, on_progress=on_progress)
+        sync = OneWaySync(
+            self.name,
+            source.channel,
+            target.channel,
+            on_progress=on_progress,
+            renames=visit.renames,
+        )
         try:
             self._heard[pair] = sync.run(since)
         except NbdistError as error:

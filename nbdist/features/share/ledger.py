@@ -23,14 +23,14 @@ _SLICE_SECONDS = 0.1
 Stamp = tuple[int, ...]  # Changes whenever a file does. A folder's is empty.
 
 
-class Holding(Struct, array_like=True, frozen=True):
+class LedgerEntry(Struct, array_like=True, frozen=True):
     version: Version
     path: str  # As this disk spells it.
     stamp: Stamp | None  # None if it is deleted, or out of the share's sight.
     own: bool = False  # A program on this machine wrote it.
 
 
-_decode = msgspec.msgpack.Decoder(Holding | None).decode
+_decode = msgspec.msgpack.Decoder(LedgerEntry | None).decode
 
 
 def ledger_file(folder: Path, laptop: str = "") -> Path:
@@ -45,7 +45,7 @@ class Ledger:
     def __init__(self, file: Path) -> None:
         self.copy = ""  # Its name in clocks.
         self.serial = 0
-        self.holdings: dict[str, Holding] = {}  # By key, in the order of their changes.
+        self.holdings: dict[str, LedgerEntry] = {}  # By key, in the order of their changes.
         self.stamps: dict[str, Stamp] = {}  # By path, of all that is in sight.
         self._serials: dict[str, int] = {}
         self._removals: dict[str, Clock] = {}  # By the folder's key.
@@ -107,7 +107,7 @@ class Ledger:
         self.copy = prefix + secrets.token_hex(6)
         self._connect().execute("UPDATE copy SET name = ?", [self.copy])
 
-    def put(self, holding: Holding) -> None:
+    def put(self, holding: LedgerEntry) -> None:
         self._write(key_of(holding.path), holding)
 
     def forget(self, key: str) -> None:
@@ -116,24 +116,24 @@ class Ledger:
     def removals_over(self, path: str) -> Clock:
         return merged(*(self._removals.get(it, {}) for it in folders_above(key_of(path))))
 
-    def inside(self, folder: str) -> list[Holding]:
+    def inside(self, folder: str) -> list[LedgerEntry]:
         """What is in sight there, with the folder itself."""
         start = key_of(folder)
         found = (it for key, it in self.holdings.items() if key.startswith(start))
         return [it for it in found if it.stamp is not None]
 
-    def since(self, serial: int) -> Iterator[tuple[int, Holding]]:
+    def since(self, serial: int) -> Iterator[tuple[int, LedgerEntry]]:
         if serial < self.serial:
             for key, holding in self.holdings.items():
                 if self._serials[key] > serial:
                     yield self._serials[key], holding
 
-    def _write(self, key: str, holding: Holding | None) -> None:
+    def _write(self, key: str, holding: LedgerEntry | None) -> None:
         row = self.serial + 1, key, msgspec.msgpack.encode(holding)
         self._connect().execute("INSERT OR REPLACE INTO files VALUES (?, ?, ?)", row)
         self._remember(self.serial + 1, key, holding)
 
-    def _remember(self, serial: int, key: str, holding: Holding | None) -> None:
+    def _remember(self, serial: int, key: str, holding: LedgerEntry | None) -> None:
         if old := self.holdings.pop(key, None):
             self.stamps.pop(old.path, None)
         if holding:

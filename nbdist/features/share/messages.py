@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from nbdist.features.share.rule import Version
+from nbdist.features.share.rule import Rename, Version
 from nbdist.protocol.encoding import Message, Request
 
 
@@ -20,6 +20,7 @@ class State(Struct):
     serial: int  # Of its latest change.
     files: int
     notes: list[str]
+    renames: list[Rename] = []
 
 
 class Changes(Struct):

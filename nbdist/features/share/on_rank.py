@@ -100,4 +100,6 @@ class _Shares:
                 (Replica(copy, lambda: None, self._on_laptop), heard) for copy, heard in copies
             ]
             with self._auditor.paused():
-                GroupSync(group, device, replicas, f"rank {me} ({socket.gethostname()})").run()
+                GroupSync(group, device, replicas, f"rank {me} ({socket.gethostname()})").run(
+                    len(ranks) == dist.get_world_size()
+                )

@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
 import io
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -17,6 +19,24 @@ from nbdist.features.share.rule import key_of
 T = TypeVar("T")
 
 _FRESH_SECONDS = 0.05
+_LOCAL_DISKS = "ext4", "xfs", "btrfs", "f2fs", "tmpfs"
+
+
+def is_on_local_linux_disk(facts: os.stat_result) -> bool:
+    """There, the kernel knows of every open file and every change."""
+    return sys.platform == "linux" and facts.st_dev in _local_devices()
+
+
+@functools.cache
+def _local_devices() -> set[int]:
+    mounts = {it.mountpoint: it.fstype for it in psutil.disk_partitions(all=True)}
+    local = (it for it, kind in mounts.items() if kind in _LOCAL_DISKS and os.path.exists(it))
+    return {os.stat(it).st_dev for it in local}
+
+
+def open_among(folder: Path, paths: set[str]) -> set[str]:
+    found = _opened() | _mapped()
+    return {it for it in paths if key_of(os.path.join(folder, it)) in found}
 
 
 def without_length_limit(folder: Path) -> Path:
@@ -43,13 +63,31 @@ class OpenFiles:
             except OSError as error:
                 return error.winerror == _SHARING_VIOLATION
             return False
+        if self._is_surely_closed(file):
+            return False
         return key_of(str(file)) in self._look(_opened) or self.is_mapped(file)
 
     def is_mapped(self, file: Path) -> bool:
         """Whether a program may write to it through memory, which leaves its time as it was."""
         if sys.platform == "win32":  # Asking would lock it. A rank tells of what it maps.
             return False
-        return key_of(str(file)) in self._look(_mapped if sys.platform == "linux" else _opened)
+        find = _mapped if sys.platform == "linux" else _opened
+        return not self._is_surely_closed(file) and key_of(str(file)) in self._look(find)
+
+    def _is_surely_closed(self, file: Path) -> bool:
+        """Linux grants a lease only on a file that nobody else has open or mapped."""
+        if sys.platform != "linux":
+            return False
+        with contextlib.suppress(OSError):
+            facts, own = os.stat(file), self._look(_own_descriptors)
+            if is_on_local_linux_disk(facts) and (facts.st_dev, facts.st_ino) not in own:
+                with open(file, "rb", 0) as probe:
+                    # If a program opens it just now, the usual signal would end this process.
+                    fcntl.fcntl(probe, fcntl.F_SETSIG, signal.SIGURG)
+                    fcntl.fcntl(probe, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+                    fcntl.fcntl(probe, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+                return True
+        return False
 
     def read(self, file: Path) -> BinaryIO:
         if sys.platform == "win32":
@@ -109,14 +147,15 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-    def _own_descriptors() -> dict[tuple[int, int], int]:
-        """Those that can be read from, by device and inode."""
-        found = {}
+    def _own_descriptors() -> dict[tuple[int, int], int | None]:
+        """By device and inode. None if the file is open only for writing."""
+        found: dict[tuple[int, int], int | None] = {}
         for descriptor in map(int, os.listdir("/dev/fd")):
             with contextlib.suppress(OSError):
+                facts = os.fstat(descriptor)
+                found.setdefault(key := (facts.st_dev, facts.st_ino))
                 if not fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_WRONLY:
-                    facts = os.fstat(descriptor)
-                    found[facts.st_dev, facts.st_ino] = descriptor
+                    found[key] = descriptor
         return found
 
     class _Borrowed(io.RawIOBase):

@@ -10,17 +10,17 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from nbdist.disk.copying import PARTIAL_SUFFIX, Draft, Pulse, chunks_of
-from nbdist.disk.leaving_out import is_clutter, is_environment
 from nbdist.disk.paths import portable
+from nbdist.disk.walking import is_clutter, is_environment
 from nbdist.errors import NbdistError
 from nbdist.features.share import messages as m
 from nbdist.features.share import rule
 from nbdist.features.share.databases import companions_of
 from nbdist.features.share.deleting import Deleter, InUse, dated
 from nbdist.features.share.folder_copy import Copy
-from nbdist.features.share.ledger import Holding
+from nbdist.features.share.ledger import LedgerEntry
 from nbdist.features.share.rule import Ruling, Version, is_laptops_own, key_of, name_aside, rule_on
-from nbdist.features.share.survey import has_journal, is_link, stamp_at
+from nbdist.features.share.scanning import has_journal, is_link, stamp_at
 from nbdist.machine.whole_files import replace
 from nbdist.wording import first_few
 
@@ -128,7 +128,7 @@ class Receiver:
                 "space and the permissions, and that no program holds it open."
             )
 
-    def _obtain(self, version: Version, twin: Holding | None) -> None:
+    def _obtain(self, version: Version, twin: LedgerEntry | None) -> None:
         held = self._ledger.holdings.get(key_of(version.path))
         may_grow = held and held.stamp and not has_journal(held.stamp)
         shorter = held and may_grow and held.version.size < version.size
@@ -205,7 +205,7 @@ class Receiver:
             with dated(self._copy, version):
                 (self._folder / version.path).mkdir(exist_ok=True)
                 os.utime(self._folder / version.path, ns=(version.modified, version.modified))
-            self._ledger.put(Holding(version, version.path, ()))
+            self._ledger.put(LedgerEntry(version, version.path, ()))
         elif draft is None or not self._install(held, ruling, draft):
             return False
         # Until the winner's copy hears of the merged clock, its next change would be a conflict.
@@ -244,7 +244,7 @@ class Receiver:
         place, ours = self._folder / path, self._folder / held
         return place.is_file() and not (ours.exists() and place.samefile(ours))
 
-    def _keep(self, held: Holding | None, version: Version, renamed: bool) -> None:
+    def _keep(self, held: LedgerEntry | None, version: Version, renamed: bool) -> None:
         path, stamp = (held.path, held.stamp) if held else (version.path, None)
         if renamed and stamp is not None:  # Only the case of its letters differs.
             (self._folder / version.path).parent.mkdir(parents=True, exist_ok=True)
@@ -253,16 +253,16 @@ class Receiver:
                 if path.endswith("/"):
                     self._note_move(path, version.path)
                 path, stamp = version.path, stamp_at(self._folder, version.path)
-        self._ledger.put(Holding(version, path, stamp, bool(held and held.own)))
+        self._ledger.put(LedgerEntry(version, path, stamp, bool(held and held.own)))
 
     def _note_move(self, folder: str, to: str) -> None:
         """What a renamed folder holds would otherwise pass for deleted, and then for new."""
         for it in [it for it in self._ledger.holdings.values() if it.path.startswith(folder)]:
             self._ledger.put(
-                Holding(it.version, to + it.path.removeprefix(folder), it.stamp, it.own)
+                LedgerEntry(it.version, to + it.path.removeprefix(folder), it.stamp, it.own)
             )
 
-    def _install(self, held: Holding | None, ruling: Ruling, draft: _VersionDraft) -> bool:
+    def _install(self, held: LedgerEntry | None, ruling: Ruling, draft: _VersionDraft) -> bool:
         version, old = ruling.version, held if held and held.stamp else None
         if draft.start and (old is None or old.version.digest != draft.beginning):
             return False
@@ -277,17 +277,17 @@ class Receiver:
         stamp = stamp_at(self._folder, path)
         if stamp and stamp[0] != version.size:  # A program added to it too, as the next scan finds.
             stamp = version.size, 0, 0
-        self._ledger.put(Holding(version, path, stamp))
+        self._ledger.put(LedgerEntry(version, path, stamp))
         self._receipt.changed += 1
         return True
 
-    def _can_extend(self, old: Holding, path: str) -> bool:
+    def _can_extend(self, old: LedgerEntry, path: str) -> bool:
         place = self._folder / path
         is_plain = old.path == path and not place.is_symlink() and not companions_of(place)
         return is_plain and place.stat().st_nlink == 1
 
     def _replace(
-        self, old: Holding | None, ruling: Ruling, draft: _VersionDraft, target: Path
+        self, old: LedgerEntry | None, ruling: Ruling, draft: _VersionDraft, target: Path
     ) -> None:
         version = ruling.version
         if old:
@@ -308,7 +308,7 @@ class Receiver:
             replace(self._folder / old.path, target)
         replace(draft.place, target)
 
-    def _set_aside(self, loser: Holding) -> None:
+    def _set_aside(self, loser: LedgerEntry) -> None:
         for attempt in itertools.count():
             path = name_aside(loser.version, attempt)
             there = self._copy.note(path, self._pulse)

@@ -3,7 +3,8 @@
 Each version of a file has a vector clock, which tells a version that was made from another from one
 that was made without knowing of it. Only the first kind may replace or delete, with two exceptions
 that one disk has too: of files that ranks wrote whole in one cell the last stays, and a folder that
-a rank removes takes along the older files that the rank never saw.
+a rank removes takes along the older files that the rank never saw. A rename that may have
+moved such a file out of the way cancels both exceptions.
 """
 
 import posixpath
@@ -30,6 +31,14 @@ class Version(Struct, array_like=True, frozen=True):
     cell: str = ""  # Set if a rank wrote it whole in that cell, without regard to what was there.
     elapsed: int = 0  # Since that cell began, which machines agree on though their clocks differ.
     moved: bool = False  # Of a `removal`: the folder was only renamed, so it takes no file along.
+
+
+class Rename(Struct, array_like=True, frozen=True):
+    """By a rank, since all ranks were last in step."""
+
+    source: str  # A key. A folder's ends in a slash.
+    target: str  # Empty if it is outside the share.
+    copy: str
 
 
 class Ruling(NamedTuple):
@@ -60,6 +69,23 @@ def removal(folder: str, copy: str, when: int, moved: bool) -> Version:
 def removed_folder(version: Version) -> str:
     """Empty unless it is a `removal`."""
     return version.path.rpartition("*")[0]
+
+
+def renames_in_the_way(version: Version, renames: list[Rename]) -> list[Rename]:
+    """Those that, on one disk, may have saved a file that this version would replace or remove."""
+    if version.cell:
+        names = {key := key_of(version.path), *folders_above(key)}
+        return [it for it in renames if it.source in names]
+    if version.moved or not (folder := key_of(removed_folder(version))):
+        return []
+    leaving = (it for it in renames if not it.target.startswith(folder))
+    above = folders_above(folder)
+    return [it for it in leaving if it.source.startswith(folder) or it.source in above]
+
+
+def harmless(version: Version) -> Version:
+    """It replaces and removes only what its writer knew of."""
+    return replace(version, cell="", moved=bool(removed_folder(version)))
 
 
 def in_order_of_deletion(deleted: list[Version]) -> list[Version]:

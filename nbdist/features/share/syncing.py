@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from nbdist.errors import NbdistError
 from nbdist.features.share import messages as m
-from nbdist.features.share.rule import Version, in_order_of_deletion, removed_folder
+from nbdist.features.share import rule
+from nbdist.features.share.rule import Rename, Version, in_order_of_deletion, removed_folder
 from nbdist.protocol.chunks import CHUNK_BYTES
 from nbdist.transfer.channel import RequestChannel
 from nbdist.transfer.copying import copy, new_transfer
@@ -29,6 +30,7 @@ class OneWaySync:
     target: RequestChannel
     chunk_bytes: int = CHUNK_BYTES
     on_progress: Callable[[int, int], object] = lambda done, total: None
+    renames: list[Rename] = field(default_factory=list)  # Of all copies.
     changed: int = 0
     sent_bytes: int = 0
     notes: list[str] = field(default_factory=list)
@@ -45,6 +47,7 @@ class OneWaySync:
         while not changes.complete:
             changes = self.source.ask(m.ListChanges(self.share, changes.until))
             versions += changes.versions
+        versions = list(map(self._with_renames_in_mind, versions))
         # Folders, then files as they were written, and only then what these may have replaced.
         present = [it for it in versions if it.digest is not None]
         present.sort(key=lambda it: (1, it.modified) if it.digest else (0, len(it.path)))
@@ -60,6 +63,15 @@ class OneWaySync:
         if not self.lacks_files:
             self._offer(self._on_targets_clock(deleted))
         return since if self.problems or self.waits else changes.until
+
+    def _with_renames_in_mind(self, version: Version) -> Version:
+        renames, folder = rule.renames_in_the_way(version, self.renames), removed_folder(version)
+        if folder and any(f"*{it.copy}" not in version.clock for it in renames):
+            self.notes.append(
+                f"One rank removed {folder} while another renamed it or a part of it, so the "
+                "renamed copy may lack files. Put dist.barrier() before the rename."
+            )
+        return rule.harmless(version) if renames else version
 
     def _on_targets_clock(self, deleted: list[Version]) -> list[Version]:
         """The target is asked first, so a delay makes a removal seem earlier, and take less."""

@@ -41,6 +41,20 @@ def test_a_renamed_folder_loses_no_file_that_was_not_yet_in_it(shared):
     assert len(cell.lines) == 1 and f"{shared.name}/tmp/ was renamed" in cell.text
 
 
+@pytest.mark.parametrize("meet", ["dist.barrier()", "pass"])
+def test_a_removal_takes_no_file_that_a_rename_has_moved_away(shared, meet):
+    shared.run("(here / 'd').mkdir(); (here / 'd/x').write_text('old'); None", "--ranks 0")
+    cell = shared.run(
+        "import time\nif rank == 1: (here / 'd/x').write_text('new'); time.sleep(0.1)\n"
+        f"{IN_TURN}\n"
+        "if rank == 0: os.rename(here / 'd/x', here / 'x'); shutil.rmtree(here / 'd')\n"
+        f"{meet}"
+    )
+
+    assert b"new" in shared.everywhere().values()
+    assert f"{shared.name}/d/x" in cell.text
+
+
 @pytest.mark.parametrize("ending", ["", "dist.barrier(); assert len(os.listdir(here)) == 2"])
 def test_of_files_that_ranks_write_whole_in_one_cell_the_last_stays(shared, ending):
     cell = shared.run(

@@ -40,7 +40,7 @@ class Cluster:
         self.disk, self.laptop = folder / "disk", Machine(folder / "laptop", laptop=True)
         self.pcs = [Machine(folder / f"pc{rank}") for rank in range(3)]
         self.notes, self.handles, self._cells = [], [], itertools.count()
-        self.unsent, self.overwritten = {}, set()  # What was written whole, by path.
+        self.on_disks = set()  # The marks that a copy held when a sync began.
         self._auditors = {pc: Auditor(pc.folder) for pc in self.pcs}
         self.disk.mkdir()
         self.next_cell()
@@ -73,11 +73,10 @@ class Cluster:
         self.run(pc, lambda it: os.rename(it / old, it / new))
 
     def _spread(self, trips):
-        self.unsent.clear()
-        for pc in self.pcs:
-            pc.desk(m.Scan("", False))
+        renames = [it for pc in self.pcs for it in pc.desk(m.Scan("", False)).renames]
+        self.on_disks.update(*(marks(pc.files()) for pc in self.pcs))
         for _ in range(4):
-            done = [target.fetch(source) for source, target in trips]
+            done = [target.fetch(source, renames=renames) for source, target in trips]
             self.notes += [note for it in done for note in it.notes]
             assert not any(it.problems for it in done)
             if not any(it.has_news for it in done):
@@ -85,6 +84,8 @@ class Cluster:
 
     def barrier(self):
         self._spread(list(itertools.permutations(self.pcs, 2)))
+        for pc in self.pcs:
+            pc.desk.copy.events.clear("moved", time.time_ns())
 
     def next_cell(self):
         self._spread(
@@ -102,6 +103,10 @@ class Cluster:
         return laptop
 
 
+def marks(files):
+    return set(re.findall(rb"<\d+>", b"".join(filter(None, files.values()))))
+
+
 def opening(path, mode):
     def deed(folder):
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -114,9 +119,6 @@ def write(cluster, pc, path, content, mode="wb"):
     for file in cluster.run(pc, opening(path, mode)):
         with file:
             file.write(content)
-    if mode == "wb":
-        cluster.overwritten.add(cluster.unsent.get(path))
-        cluster.unsent[path] = content
     time.sleep(0.01)
 
 
@@ -126,7 +128,7 @@ MEETINGS = {"barrier": 5, "cell": 1, "restart": 1}
 
 def play(cluster, chance):
     """Until the first note: from then on, the program would find other files than on one disk."""
-    seen, renamers = set(), set()  # The files when the ranks last met; who has renamed since.
+    seen = set()  # The files when the ranks last met.
     for step in range(chance.randint(5, 25)):
         pc, mark = chance.choice(cluster.pcs), b"<%d>" % step
         path = chance.choice(["", "a/", "a/", "b/", "b/c/"]) + chance.choice("xyz")
@@ -143,19 +145,16 @@ def play(cluster, chance):
                 handle.write(mark)
         elif deed == "close":
             cluster.close_handles()
-        elif deed == "rotate" and renamers <= {
-            pc
-        }:  # Else it deletes what it cannot know has moved.
+        elif deed == "rotate":
             cluster.remove(pc, folder)
         elif deed == "rename" and (pc.folder / old).exists() and (cluster.disk / old).exists():
             cluster.rename(pc, old, new)
-            renamers.add(pc)
         elif deed in MEETINGS:
             if deed == "restart":
                 for machine in cluster.laptop, *cluster.pcs:
                     machine.restart()
             cluster.barrier() if deed == "barrier" else cluster.next_cell()
-            seen, renamers = set(pc.files()), set()
+            seen = set(pc.files())
             if cluster.notes:
                 return
 
@@ -168,12 +167,42 @@ def test_a_program_ends_as_on_one_disk_or_with_a_note_and_nothing_lost(cluster, 
 
     shared, one_disk = cluster.outcome(), tree(cluster.disk)
 
-    def marks(files):
-        return set(re.findall(rb"<\d+>", b"".join(filter(None, files.values()))))
-
-    # A third rank may have renamed the folder between two writes of one name. The last stays.
-    assert marks(one_disk) - cluster.overwritten <= marks(shared), cluster.notes
+    # What a program destroys on its own machine before any sync never reaches the share.
+    assert marks(one_disk) & cluster.on_disks <= marks(shared), cluster.notes
     assert shared == one_disk or cluster.notes
+
+
+@pytest.mark.parametrize("meet", [Cluster.barrier, Cluster.next_cell])
+@pytest.mark.parametrize("renamed", ["d", "d/x"])
+@pytest.mark.parametrize("then", ["remove", "write"])
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (0, 2, 2)])
+def test_a_file_that_a_rename_saves_on_one_disk_is_kept(cluster, order, then, renamed, meet):
+    writer, renamer, last = (cluster.pcs[it] for it in order)
+    write(cluster, writer, "d/x", b"old")
+    cluster.next_cell()
+    write(cluster, writer, "d/x", b"<1>")
+    cluster.rename(renamer, renamed, "moved")
+    cluster.remove(last, "d") if then == "remove" else write(cluster, last, "d/x", b"<2>")
+
+    meet(cluster)
+
+    assert marks(cluster.outcome()) == marks(tree(cluster.disk))
+    assert cluster.notes
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+@pytest.mark.parametrize("unseen", ["d/y", "d/new/y"])
+def test_a_folder_that_was_deleted_by_hand_comes_back_only_with_a_note(cluster, unseen, is_scanned):
+    write(cluster, cluster.pcs[0], "d/x", b"1")
+    cluster.next_cell()
+    write(cluster, cluster.pcs[0], unseen, b"2")
+    shutil.rmtree(cluster.laptop.folder / "d")
+    if is_scanned:
+        cluster.laptop.desk(m.Scan("", False))
+
+    assert [path for path, content in cluster.outcome().items() if content] == [unseen]
+    (note,) = cluster.notes
+    assert f"lacked the latest runs/{unseen}" in note
 
 
 @pytest.mark.parametrize("seed", range(6))
