@@ -102,10 +102,12 @@ class Cluster:
         background: bool = False,
         show: bool = False,
         solo: bool = False,
+        together: bool = False,
     ) -> Result:
         """Run a cell, showing its output as it comes. Raises RemoteError if a rank fails.
 
-        With `solo`, each rank is a world of one for this cell.
+        With `solo`, each rank is a world of one for this cell. With `together`, the ranks run it
+        as one computer, and share the batches of Trainer and Lightning.
         """
         if timeout is not None and not timeout > 0:
             raise NbdistError("A time limit is a number of seconds above zero.")
@@ -113,7 +115,11 @@ class Cluster:
             raise NbdistError(
                 "--background takes no --timeout or --show: %dist_interrupt stops it."
             )
-        work = Solo(code) if solo else code
+        if solo and together:
+            raise NbdistError(
+                "Choose one: --solo gives each rank a job of its own, and --together one for all."
+            )
+        work = Solo(code, together) if solo or together else code
         if background:
             return _result(self._session.begin_in_background(work, ranks))
         if show:

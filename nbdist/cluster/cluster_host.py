@@ -141,7 +141,8 @@ class ClusterHost:
         attend: Callable[[Run], bool] = lambda run: False,
     ) -> Run:
         """Run code or a job as a cell, to its end. `silent` shows none of its output."""
-        run = self.runs.prepare(self.screen.cell_number(), self.select_for_cell(ranks), capture)
+        chosen = self.select_for_cell(ranks)
+        run = self.runs.prepare(self.screen.cell_number(), chosen, work, capture)
         run.attend = attend
         with self.ending(run):
             self.follower(run, silent).follow(work, timeout)

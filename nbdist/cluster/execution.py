@@ -45,6 +45,12 @@ class Execution:
         lost.update(*(end.group.left_behind for end in list(self.ends.values())))
         return all(rank in unreachable and rank in lost for rank in self.running)
 
+    def leader(self) -> int | None:
+        """The lowest rank that has neither died nor been lost by a rank that goes on."""
+        gone = set(self.deaths).union(rank for _, rank in self.lost)
+        gone.update(*(end.group.left_behind for end in list(self.ends.values())))
+        return min(set(self.cell.ranks) - gone, default=None)
+
     @property
     def failed(self) -> bool:
         ends = list(self.ends.values())

@@ -38,6 +38,7 @@ class Solo:
     """Work that each rank does as a world of one."""
 
     work: str | Job[Any]
+    together: bool = False  # It is one program, and the ranks share its training.
 
 
 Work = str | Job[Any] | Solo
@@ -111,9 +112,10 @@ class Runs:
         server.dispatcher.on(m.CellEnd, self._on_end)
         server.loop.every(1, self.logs.flush)
 
-    def prepare(self, number: int, ranks: list[int], capture: bool) -> Run:
+    def prepare(self, number: int, ranks: list[int], work: Work, capture: bool = False) -> Run:
         self._last_id = max(self._last_id + 1, time.time_ns() // 1000)
-        return self._new_run(Cell(self._last_id, number, tuple(ranks), capture), ranks)
+        together = isinstance(work, Solo) and work.together
+        return self._new_run(Cell(self._last_id, number, tuple(ranks), capture, together), ranks)
 
     def begin(self, run: Run, work: Work) -> None:
         self._server.loop.post(lambda: self._begin(run, work))
@@ -160,7 +162,9 @@ class Runs:
     # The rest runs on the I/O thread.
 
     def _new_run(self, cell: Cell, running: list[int]) -> Run:
-        return Run(Execution(cell, frozenset(running)), CellOutput(cell.ranks, self.logs.path))
+        execution = Execution(cell, frozenset(running))
+        leader = execution.leader if cell.together else None
+        return Run(execution, CellOutput(cell.ranks, self.logs.path, leader))
 
     def _begin(self, run: Run, work: Work) -> None:
         cell = run.cell

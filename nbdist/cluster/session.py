@@ -316,7 +316,7 @@ class Session:
 
     def begin_in_background(self, code: Work, spec: RankSpec) -> Run:
         ranks = self.host.select_for_cell(spec)
-        run = self._runs.prepare(self._screen.cell_number(), ranks, False)
+        run = self._runs.prepare(self._screen.cell_number(), ranks, code)
         self._runs.begin_unfollowed(run, code)
         self._screen.say(
             f"Cell {run.cell.number} runs in the background on {name_ranks(run.cell.ranks)}: "

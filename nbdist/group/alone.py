@@ -22,6 +22,17 @@ def alone(work: str, advice: str = "Call it from a cell instead.") -> Iterator[N
         _work = ""
 
 
+@contextlib.contextmanager
+def not_alone() -> Iterator[None]:
+    """Lifts `alone`, for calls that the other ranks do make too."""
+    global _work
+    work, _work = _work, ""
+    try:
+        yield
+    finally:
+        _work = work
+
+
 def check_not_alone(kind: str, ranks: tuple[int, ...]) -> None:
     if not _work or len(ranks) == 1 or kind.endswith(("send", "recv")):
         return

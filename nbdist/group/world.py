@@ -1,11 +1,12 @@
 """A rank's place in the cluster: its connections, its groups and the cell that it is running."""
 
+import contextlib
 import hashlib
 import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from nbdist.errors import CollectiveError
 from nbdist.group import torch_autograd, torch_internals
+from nbdist.group.alone import not_alone
 from nbdist.group.channels import Channels
 from nbdist.group.coordinator import SLICE, Coordinator
 from nbdist.group.held_interrupts import held_interrupts
@@ -76,6 +78,7 @@ class World:
         )
         self._subgroups: weakref.WeakSet[GuardedGroup] = weakref.WeakSet()
         self._subgroups_made: Counter[tuple[int | str, tuple[int, ...]]] = Counter()
+        self._cell_groups: dict[str, GuardedGroup] = {}
         self._plain = False
         self._patches = Patches()
         self._models = models or torch_models(self._patches)
@@ -208,6 +211,20 @@ class World:
         with held_interrupts, self.mesh:
             self._subgroups.add(group)
         return group
+
+    @contextlib.contextmanager
+    def cell_group(self) -> Iterator[GuardedGroup]:
+        """The running cell's ranks, even under --together, where the default group has one."""
+        assert self._matcher.running
+        ranks = self._matcher.running.cell.ranks
+        name = f"cell:{self._era}:{','.join(map(str, ranks))}"
+        if len(ranks) < self._size and name not in self._cell_groups:
+            group = GuardedGroup(self._coordinator, self._point_to_point, name, ranks)
+            with held_interrupts, self._mesh:
+                self._cell_groups[name] = group
+                self._subgroups.add(group)
+        with not_alone():
+            yield self._cell_groups.get(name, self._default)
 
     def begin_cell(self, cell: Cell) -> None:
         with held_interrupts:

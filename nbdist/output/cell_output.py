@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from nbdist.output.merge import Bundle, Item, itemise, merge
+from nbdist.output.merge import Bundle, Item, itemise, merge, with_leaders_bars
 from nbdist.output.transcript import Entry, Line, Transcript
 
 _LINES_PER_RANK = 2000
@@ -14,7 +14,14 @@ _CHARS_PER_LINE = 100
 
 
 class CellOutput:
-    def __init__(self, ranks: Sequence[int], log_of: Callable[[int], str]) -> None:
+    def __init__(
+        self,
+        ranks: Sequence[int],
+        log_of: Callable[[int], str],
+        leader: Callable[[], int | None] | None = None,
+    ) -> None:
+        """With a `leader`, that rank's bars stand for those of all."""
+        self._leader = leader
         self.version = 0
         self.listeners: list[Callable[[], None]] = []  # Told of each change.
         self._log_of = log_of
@@ -64,7 +71,7 @@ class CellOutput:
                 rank: self._items(rank, transcript.head, transcript.cut, transcript.tail, displays)
                 for rank, transcript in self._transcripts.items()
             }
-        return merge(items, displays)
+        return self._merge(items, displays)
 
     def set_figure(self, draw: Callable[[], Bundle]) -> None:
         """Give the cell a picture of all ranks, or say that it has changed. Drawn when shown."""
@@ -109,7 +116,12 @@ class CellOutput:
                     seen[rank] = max(entry.serial for entry in (*head, *tail))
                     items = self._items(rank, head, missed, tail, displays)
                     by_place.setdefault(last, {})[rank] = items
-        return [bundle for place in sorted(by_place) for bundle in merge(by_place[place], displays)]
+        return [it for place in sorted(by_place) for it in self._merge(by_place[place], displays)]
+
+    def _merge(self, items: dict[int, list[Item]], displays: dict[str, Bundle]) -> list[Bundle]:
+        if self._leader and (leader := self._leader()) is not None:
+            items = with_leaders_bars(items, displays, leader)
+        return merge(items, displays)
 
     def _announce(self) -> None:
         for listener in self.listeners:

@@ -1,7 +1,8 @@
 """Merging the ranks' output, so that what is equal is shown once."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbdist.output.alignment import NUMBER, align
@@ -9,6 +10,7 @@ from nbdist.output.transcript import Entry, Line
 from nbdist.ranks import name_ranks
 
 _NUMBERS = re.compile(r"(?:[-+]?\d[\d.,]*e?)+")
+_FIGURES = re.compile(r"\s*\d.*", re.DOTALL)  # What follows a bar's title.
 _TRACEBACK = "Traceback (most recent call last):"
 
 
@@ -37,6 +39,7 @@ class Item(NamedTuple):
     text: str
     rich: str = ""
     owner: int | None = None
+    is_live: bool = False  # A bar, a widget, or a display that is updated.
 
 
 def label(ranks: Iterable[int]) -> str:
@@ -63,16 +66,32 @@ def itemise(rank: int, entries: Iterable[Entry], displays: dict[str, Bundle]) ->
             close_paragraph()
         if not isinstance(entry, Line):
             if entry.is_text:
-                items.append(Item(entry.text.rstrip("\n")))
+                items.append(Item(entry.text.rstrip("\n"), is_live=entry.is_live))
             else:
                 displays.setdefault(entry.identity, Bundle(entry.data, entry.metadata))
-                items.append(Item("", entry.identity))
+                items.append(Item("", entry.identity, is_live=entry.is_live))
         elif not entry.redrawn:
             paragraph.append(entry.text)
         elif entry.text.strip():  # A finished bar may have wiped itself.
-            items.append(Item(entry.text.rstrip(), owner=rank))
+            items.append(Item(entry.text.rstrip(), owner=rank, is_live=True))
     close_paragraph()
     return items
+
+
+def with_leaders_bars(
+    items: Mapping[int, Sequence[Item]], displays: Mapping[str, Bundle], leader: int
+) -> dict[int, list[Item]]:
+    """For ranks that run one program: each shows the leader's copy of a live item."""
+
+    def places(rank: int) -> Iterator[tuple[tuple[str, int], Item]]:
+        seen: Counter[str] = Counter()
+        for item in items.get(rank, ()):
+            kind = " ".join(displays[item.rich].data) if item.rich else _FIGURES.sub("", item.text)
+            seen[kind] += item.is_live
+            yield (kind, seen[kind] if item.is_live else 0), item
+
+    leaders = {place: item._replace(owner=None) for place, item in places(leader) if item.is_live}
+    return {rank: [leaders.get(place, item) for place, item in places(rank)] for rank in items}
 
 
 def _continues(paragraph: Sequence[str], line: Line) -> bool:

@@ -42,6 +42,10 @@ class Rich:
         self.identity = repr(sorted((richer or self.data).items()))
 
     @property
+    def is_live(self) -> bool:
+        return bool(self.id) or "application/vnd.jupyter.widget-view+json" in self.data
+
+    @property
     def is_text(self) -> bool:
         return self.data.keys() <= {"text/plain"}
 

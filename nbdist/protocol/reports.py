@@ -38,6 +38,7 @@ class Cell(Struct, frozen=True):
     number: int  # What the user sees, as in "cell 7".
     ranks: tuple[int, ...]
     capture: bool = False  # Keep samples of the tensors, for `--show`.
+    together: bool = False  # The ranks run it as one computer.
 
 
 class Wait(Struct, frozen=True):

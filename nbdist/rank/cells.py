@@ -104,7 +104,9 @@ class CellRunner:
                 self._main.cell = cell
             if self._is_stopping():
                 raise KeyboardInterrupt
-            with self._environment.of_cell(execute.solo):
+            with self._environment.of_cell(execute.solo), contextlib.ExitStack() as stack:
+                for around in self._main.around_cell:
+                    stack.enter_context(around(cell))
                 error = await self._run_in_shell(execute, end)
         except BaseException as escaped:
             error = escaped

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import traceback
 from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager
 from typing import Any
 
 from nbdist.protocol.reports import Cell
@@ -17,6 +18,7 @@ _OWN_TASK = "nbdist"
 class MainThread:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.cell: Cell | None = None  # The one that it is running.
+        self.around_cell: list[Callable[[Cell], AbstractContextManager[None]]] = []
         self.errors: list[BaseException] = []  # The last cell's, kept for `%debug`.
         self._loop = loop
         self._steps: asyncio.Queue[Step] = asyncio.Queue()

@@ -20,6 +20,7 @@ from nbdist.features.together.one_pass import Pass
 from nbdist.features.together.opening import open_pass
 from nbdist.features.together.peers import Peers
 from nbdist.features.together.progress import ProgressBar, take_over_tqdm
+from nbdist.features.together.random_state import equal_in_together_cell
 from nbdist.features.together.randomness import own_draws
 from nbdist.features.together.replica import ModelReplica
 from nbdist.features.together.unmerged import UnmergedWatch, variables_of
@@ -40,7 +41,12 @@ def install(host: "RankHost") -> None:
     global _host
     _host = host
     host.every(1, lambda: host.world.channels.tick() if host.world else None)
+    host.around_cell(partial(equal_in_together_cell, host))
     host.shell.events.register("post_execute", _end_cell)
+
+
+def _is_on_its_own(host: "RankHost") -> bool:
+    return is_solo() and not (host.cell and host.cell.together)
 
 
 def leads() -> bool:
@@ -52,7 +58,7 @@ def leads() -> bool:
         if nbdist.leads():
             nbdist.save(model.state_dict(), "ckpt.pt")
     """
-    if _host is None or is_solo():
+    if _host is None or _is_on_its_own(_host):
         return True
     if world := _host.world:
         return world.channels.leads()
@@ -75,7 +81,7 @@ def together(
     """
     if _host is None or _host.cell is None or len(_host.cell.ranks) == 1:
         return loader
-    if not _host.world or is_solo():
+    if not _host.world or _is_on_its_own(_host):
         return loader
     check_arguments(loader, model, optimizer, scheduler)
     return _SharedLoader(_host, loader, (model, optimizer, scheduler))

@@ -23,10 +23,12 @@ from nbdist.frontend.arguments import (
 from nbdist.notebook.state import NotebookMagics
 from nbdist.options import Parser, seconds
 
+_SWITCHES = ("--together", "--solo", "--show", "--background")
+
 
 @cache  # Building it would be a noticeable part of a small cell's time.
 def _cell_parser(name: str) -> Parser:
-    switches = map(switch, ("--solo", "--show", "--background"))
+    switches = map(switch, _SWITCHES)
     return magic_parser(name, flag("--ranks"), flag("--timeout", type=seconds), *switches)
 
 
@@ -41,6 +43,7 @@ class RunningMagics(NotebookMagics):
 
         --ranks RANKS  all (the default), 0, 0,2-3 or [0, 1]
         --timeout S    stop the cell after S seconds
+        --together     run a cell written for one GPU on all ranks, as one computer
         --solo         make each rank a world of one, to run a trial of its own
         --show         draw the cell's collectives
         --background   return at once; %dist_wait follows the cell
@@ -54,7 +57,7 @@ class RunningMagics(NotebookMagics):
         """
         name = "%distributed" if cell is None else "%%distributed"
         if cell is None:
-            line, cell = split_statement(line, switches=("--solo", "--show", "--background"))
+            line, cell = split_statement(line, switches=_SWITCHES)
             if not cell:
                 raise NbdistError("Give a statement to run, as in `%distributed print(rank)`.")
         flags = _cell_parser(name).parse_args(split_line(self.notebook.shell.var_expand(line)))
