@@ -70,6 +70,11 @@ class Channel:
         if self.fault:
             self.wait(self.others)
 
+    def pause(self) -> None:
+        """Read messages for a moment. Unlike `wait`, it also works after Stop."""
+        self._coordinator.sleep(SLICE)
+        self._notice_deaths()
+
     def wake(self) -> None:
         if self._wait:
             self._wait.stage = Stage.DONE

@@ -30,6 +30,10 @@ class Patches(ExitStack):
         setattr(owner, name, value)
         return original
 
+    def around(self, instance: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Patch one object's method, which a subclass may have overridden. Called as by `wrap`."""
+        self.set(instance, name, functools.partial(wrapper, getattr(instance, name)))
+
     def wrap(self, path: str, wrapper: Callable[..., Any]) -> None:
         """Patch a function of the table once its module is imported, which this never does.
 

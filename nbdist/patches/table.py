@@ -28,6 +28,8 @@ class Target(NamedTuple):
 _C10D = "torch.distributed.distributed_c10d"
 _DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState"
+_TRAINER = "transformers.trainer:Trainer"
+_OPTIMIZATION = "loops.optimization.automatic:_AutomaticOptimization"
 _MESH = "torch.distributed.device_mesh"
 # Lightning's, of DDP on Apple silicon and of "ddp_notebook" on Windows.
 STRATEGY_REFUSALS = ("from the DDP family are not supported", "forking is not supported")
@@ -114,6 +116,35 @@ _TABLE = {
     "give Lightning's checkpoints a folder on each machine": [
         Target(f"{it}.callbacks.model_checkpoint:ModelCheckpoint.setup", "self, trainer, ...")
         for it in LIGHTNING
+    ],
+    "share a Trainer's batches under --together": [
+        Target(f"{_TRAINER}.train", "self, resume_from_checkpoint, ..."),
+        Target(f"{_TRAINER}.get_batch_samples", text=r"in enumerate\(batch_samples\)"),
+        Target(f"{_TRAINER}.training_step", "self, model, inputs, num_items_in_batch"),
+        Target(f"{_TRAINER}.evaluation_loop", "self, dataloader, ..."),
+        Target(f"{_TRAINER}.prediction_step", "self, model, inputs, ..."),
+        Target(f"{_TRAINER}.log", "self, logs, ..."),
+        *(Target(f"{_TRAINER}.{it}") for it in ("evaluate", "save_model", "_save_rng_state")),
+        *(Target(f"{_TRAINER}.is_{it}_process_zero") for it in ("world", "local")),
+        Target("transformers.trainer_callback:CallbackHandler.call_event", "self, event, ..."),
+        Target("transformers.training_args:TrainingArguments.should_save"),
+        Target("transformers.training_args:TrainingArguments.__post_init__", text="_setup_devices"),
+    ],
+    "share Lightning's batches under --together": [
+        Target(f"{package}.{path}", parameters)
+        for package in LIGHTNING
+        for path, parameters in (
+            ("trainer.trainer:Trainer._run", ""),
+            ("trainer.trainer:Trainer._run_stage", "self"),
+            ("trainer.connectors.checkpoint_connector:_CheckpointConnector.resume_start", ""),
+            (f"{_OPTIMIZATION}._make_closure", "self, kwargs, optimizer, batch_idx"),
+            (f"{_OPTIMIZATION}._optimizer_step", ""),
+            ("strategies.single_device:SingleDeviceStrategy.is_global_zero", ""),
+            ("strategies.strategy:Strategy.broadcast", ""),
+            ("strategies.strategy:Strategy.reduce_boolean_decision", ""),
+            ("strategies.strategy:Strategy.validation_step", ""),
+            ("strategies.strategy:Strategy.test_step", ""),
+        )
     ],
     "hide IPython's advice when Lightning answers Stop with sys.exit": [
         Target("IPython.core.interactiveshell:warn", text="To exit:")

@@ -25,16 +25,17 @@ from nbdist.group.transport.staging import dtype_name
 from nbdist.ranks import name_with_hosts
 
 
-def check_arguments(loader: Any, model: Any, optimizer: Any, scheduler: Any) -> None:
+def check_arguments(loader: Any, model: Any, optimizer: Any, scheduler: Any, exact: bool) -> None:
     if problem := (
-        _loader_problem(loader)
+        ("" if exact else _indices_problem(loader))
+        or _sampler_problem(loader)
         or _model_problem(model)
         or _other_problem(model, optimizer, scheduler)
     ):
         raise NbdistError(f"nbdist.together {problem}")
 
 
-def _loader_problem(loader: Any) -> str:
+def _indices_problem(loader: Any) -> str:
     if not isinstance(loader, DataLoader):
         return (
             f"takes a DataLoader first, not a {type(loader).__name__}. "
@@ -43,10 +44,14 @@ def _loader_problem(loader: Any) -> str:
     if isinstance(loader.dataset, IterableDataset):
         return (
             "deals batches by their indices, which an iterable dataset lacks. "
-            "Use a dataset with __getitem__ and __len__."
+            "Pass `accumulate=`, or use a dataset with __getitem__ and __len__."
         )
-    batches = loader.batch_sampler
-    for sampler in (loader.sampler, batches, getattr(batches, "sampler", None)):
+    return ""
+
+
+def _sampler_problem(loader: Any) -> str:
+    batches = getattr(loader, "batch_sampler", None)
+    for sampler in (getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None)):
         if max(getattr(sampler, name, 1) for name in ("num_replicas", "num_processes")) > 1:
             return (
                 f"shares the batches out itself, and a {type(sampler).__name__} would hide most "
@@ -92,7 +97,7 @@ def _other_problem(model: torch.nn.Module, optimizer: Any, scheduler: Any) -> st
 
 
 def fingerprint_of(
-    loader: DataLoader[Any], batches: int, replica: ModelReplica, tensors: Mapping[str, StatePart]
+    loader: DataLoader[Any] | None, batches: int, replica: ModelReplica, tensors: Mapping[str, StatePart]
 ) -> Fingerprint:
     model = [
         f"{name}, {dtype_name(weight.dtype)}{list(weight.shape)}"
@@ -100,7 +105,7 @@ def fingerprint_of(
     ]
     model += [f"the buffer {name}" for name in replica.buffers()]
     model.append("a scheduler" if replica.schedule.scheduler else "no scheduler")
-    dataset: Any = loader.dataset
+    dataset: Any = () if loader is None else loader.dataset
     size = len(dataset) if hasattr(dataset, "__len__") else 0
     subset = 0
     while isinstance(dataset, Subset):
@@ -115,7 +120,7 @@ def fingerprint_of(
         scales=sample_scales(replica.model),
         loader=f"{size:,} items in {batches:,} batches",
         subset=subset,
-        samples=sample_items(loader, size),
+        samples={} if loader is None else sample_items(loader, size),
         passes=replica.earlier.count,
         tensors=zlib.crc32(repr([part.checksum for part in tensors.values()]).encode()),
         rates=learning_rates(replica.optimizer),

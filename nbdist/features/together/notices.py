@@ -1,6 +1,6 @@
 """What `together` says when it cannot merge something. Each line is said once in a cell."""
 
-EXACT_REMEDY = "For one PC's result, use DistributedDataParallel or train on one rank."
+EXACT_REMEDY = "For one PC's result, give nbdist.together `accumulate=`, or train on one rank."
 
 _said: set[str] = set()
 

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,13 +15,16 @@ from torch.utils.data import DataLoader
 
 from nbdist.errors import CollectiveError, NbdistError, describe
 from nbdist.features.together import notices
+from nbdist.features.together.accumulation import hf_trainer, lightning_trainer, undealt
+from nbdist.features.together.accumulation.own_loop import Steps, shared_steps
+from nbdist.features.together.accumulation.random_state import equal_in_together_cell
+from nbdist.features.together.accumulation.training import is_spread
 from nbdist.features.together.batch_loader import BatchLoader, list_batches
 from nbdist.features.together.checks import check_arguments
 from nbdist.features.together.one_pass import Pass
 from nbdist.features.together.opening import open_pass
 from nbdist.features.together.peers import Peers
 from nbdist.features.together.progress import ProgressBar, take_over_tqdm
-from nbdist.features.together.random_state import equal_in_together_cell
 from nbdist.features.together.randomness import own_draws
 from nbdist.features.together.replica import ModelReplica
 from nbdist.features.together.unmerged import UnmergedWatch, variables_of
@@ -42,6 +46,9 @@ def install(host: "RankHost") -> None:
     _host = host
     host.every(1, lambda: host.world.channels.tick() if host.world else None)
     host.around_cell(partial(equal_in_together_cell, host))
+    hf_trainer.install(host, leads)
+    lightning_trainer.install(host, leads)
+    undealt.install(host, lambda: any(it.is_running for it in _unfinished))
     host.shell.events.register("post_execute", _end_cell)
 
 
@@ -66,25 +73,49 @@ def leads() -> bool:
 
 
 def together(
-    loader: DataLoader[Any],
+    loader: Any,
     model: torch.nn.Module,
     optimizer: torch.optim.Optimizer,
     scheduler: Any = None,
+    *,
+    accumulate: int | None = None,
 ) -> Iterable[Any]:
     """One pass over `loader`, shared among the cell's ranks by their speed.
 
-    Each rank steps its own plain model, and they exchange what they learn as the link allows.
-    At the end all hold the same weights. A scheduler that the loop steps is also stepped for the
-    other ranks' batches. Outside a cluster, or on one rank, this is the plain loop.
+    With `accumulate`, the result is one PC's. It yields steps of so many batches, and each step
+    yields this rank's part of them. When those run out, the gradients are summed.
+
+        for step in nbdist.together(loader, model, optimizer, accumulate=8):
+            for x, y in step:
+                (loss_fn(model(x), y) / len(step)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    Without it, each rank steps its own plain model, and they exchange what they learn as the link
+    allows. At the end all hold the same weights. A scheduler that the loop steps is also stepped
+    for the other ranks' batches. Outside a cluster, or on one rank, this is the plain loop.
 
         for x, y in nbdist.together(loader, model, optimizer):
     """
-    if _host is None or _host.cell is None or len(_host.cell.ranks) == 1:
-        return loader
-    if not _host.world or _is_on_its_own(_host):
-        return loader
-    check_arguments(loader, model, optimizer, scheduler)
-    return _SharedLoader(_host, loader, (model, optimizer, scheduler))
+    if accumulate is not None and not (type(accumulate) is int and accumulate > 0):
+        raise NbdistError(f"accumulate is the number of batches in a step, not {accumulate!r}.")
+    host = _host
+    has_partners = host and host.cell and len(host.cell.ranks) > 1 and host.world
+    if not (host and has_partners) or _is_on_its_own(host) or (accumulate and _is_spread(model)):
+        return Steps(loader, accumulate) if accumulate else loader
+    check_arguments(loader, model, optimizer, scheduler, exact=bool(accumulate))
+    if not accumulate:
+        return _SharedLoader(host, loader, (model, optimizer, scheduler))
+
+    def begin(caller: FrameType) -> Generator[Any, None, None]:
+        replica = Replica(model, optimizer, scheduler)
+        return shared_steps(host, loader, replica, accumulate, variables_of(caller))
+
+    return Steps(loader, accumulate, partial(_Batches, begin))
+
+
+def _is_spread(model: Any) -> bool:
+    return isinstance(model, torch.nn.Module) and is_spread(model)
 
 
 class _SharedLoader:
@@ -98,8 +129,7 @@ class _SharedLoader:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        _end_unfinished(displaced=True)
-        return _Batches(self._one_pass)
+        return _Batches(lambda caller: self._one_pass(take_over_tqdm(caller), variables_of(caller)))
 
     def _one_pass(self, tqdm: Any, variables: dict[str, Any]) -> Generator[Any, None, None]:
         began, world = time.perf_counter(), self._host.world
@@ -162,11 +192,16 @@ class _SharedLoader:
 class _Batches:
     """A pass's iterator. The pass begins when the loop asks for its first batch."""
 
-    def __init__(self, begin: Callable[[Any, dict[str, Any]], Generator[Any, None, None]]) -> None:
+    def __init__(self, begin: Callable[[FrameType], Generator[Any, None, None]]) -> None:
+        _end_unfinished(displaced=True)
         self._begin = begin
         self._pass: Generator[Any, None, None] | None = None
         self._is_over = self._is_displaced = False
         _unfinished.add(self)
+
+    @property
+    def is_running(self) -> bool:
+        return not self._is_over
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -181,9 +216,7 @@ class _Batches:
         if self._is_over:
             raise StopIteration
         if self._pass is None:
-            self._pass = self._begin(
-                take_over_tqdm(sys._getframe(1)), variables_of(sys._getframe(1))
-            )
+            self._pass = self._begin(sys._getframe(1))
         try:
             return next(self._pass)
         except StopIteration:

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import zlib
 from collections.abc import Iterator
 
 import numpy
@@ -9,18 +10,25 @@ import torch
 
 
 @contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Python's, numpy's and torch's on the CPU. Afterwards they go on where they were."""
+def seeded(seed: int | str, device: torch.device | None = None) -> Iterator[None]:
+    """Python's, numpy's, and torch's on the CPU and `device`. They then go on where they were."""
+    number = seed if isinstance(seed, int) else zlib.crc32(seed.encode())
     pythons, numpys = random.getstate(), numpy.random.get_state()
+    card = torch.get_device_module(device) if device and device.type != "cpu" else None
+    cards = card.get_rng_state(device) if card else None
     try:
         with torch.random.fork_rng(devices=[]):
-            random.seed(seed)
-            numpy.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
+            random.seed(number)
+            numpy.random.seed(number)
+            torch.default_generator.manual_seed(number)
+            if card:
+                card.manual_seed(number)
             yield
     finally:
         random.setstate(pythons)
         numpy.random.set_state(numpys)
+        if card:
+            card.set_rng_state(cards, device)
 
 
 @contextlib.contextmanager

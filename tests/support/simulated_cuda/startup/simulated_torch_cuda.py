@@ -119,6 +119,9 @@ def install(library):
         is_bf16_supported=lambda including_emulation=True: including_emulation,
         is_current_stream_capturing=lambda: False,
         manual_seed_all=lambda seed: None,  # The kernels draw from the CPU's generator.
+        manual_seed=lambda seed: None,
+        get_rng_state=lambda device=None: torch.zeros(16, dtype=torch.uint8, device="cpu"),
+        set_rng_state=lambda state, device=None: None,
         _exchange_device=bindings._accelerator_exchangeDevice,
         _maybe_exchange_device=bindings._accelerator_maybeExchangeDevice,
         _initialized=True,

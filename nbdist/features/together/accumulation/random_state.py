@@ -1,7 +1,6 @@
 """Giving the ranks one random state, so that they shuffle and initialize as one computer."""
 
 import contextlib
-import pickle
 import random
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy
 import torch
 
-from nbdist.group.channels import Channels
-from nbdist.group.held_interrupts import held_interrupts
+from nbdist.features.together.accumulation.lockstep import Lockstep, lockstep
 from nbdist.protocol.reports import Cell
 
 if TYPE_CHECKING:
@@ -19,47 +17,26 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def equal_in_together_cell(host: "RankHost", cell: Cell) -> Iterator[None]:
-    if cell.together and len(cell.ranks) > 1 and host.world:
-        with equal_random_state(host.world.channels, host.device):
-            yield
-    else:
+    with contextlib.ExitStack() as stack:
+        if cell.together and len(cell.ranks) > 1 and host.world:
+            with lockstep(host.world.channels) as ranks:
+                stack.enter_context(equal_random_state(ranks, host.device))
         yield
 
 
 @contextlib.contextmanager
 def equal_random_state(
-    channels: Channels, device: torch.device, generators: Sequence[torch.Generator] = ()
+    ranks: Lockstep, device: torch.device, generators: Sequence[torch.Generator] = ()
 ) -> Iterator[None]:
     """The lowest rank's. A rank whose own was different gets that back afterwards."""
     own = _read(device, generators)
-    lowest = pickle.loads(_from_lowest_rank(channels, pickle.dumps(own)))
+    lowest = ranks.leaders("a copy of the random state", own)
     differing = [name for name in own if own[name] != lowest.get(name, own[name])]
     _write({name: lowest[name] for name in differing}, device, generators)
     try:
         yield
     finally:
         _write({name: own[name] for name in differing}, device, generators)
-
-
-def _from_lowest_rank(channels: Channels, data: bytes) -> bytes:
-    with held_interrupts, channels.lock:
-        if (channel := channels.open("--together")) is None:
-            return data
-        received = {channel.rank: data}
-
-        def on_message(rank: int, message: bytes) -> None:
-            received[rank] = message
-            channel.wake()
-
-        channel.on_message = on_message
-        try:
-            channels.deliver_early()
-            channel.send(channel.others, data)
-            while awaited := [rank for rank in channel.others if rank not in received]:
-                channel.wait(awaited[:1])
-        finally:
-            channels.close(channel)
-        return received[min([channel.rank, *channel.others])]
 
 
 def _read(device: torch.device, generators: Sequence[torch.Generator]) -> dict[str | int, Any]:

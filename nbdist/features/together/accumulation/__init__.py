@@ -1,0 +1,1 @@
+"""One PC's numbers: the batches of each step are dealt, and their gradients summed."""

@@ -1,0 +1,127 @@
+"""Who takes which of a step's batches. Pure: all ranks feed it alike, so all reach one deal."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Mapping, Sequence
+from statistics import median
+from typing import NamedTuple
+
+_TRIALS = 2  # Single batches by which a rank is timed. The first also warms its card up.
+_RETRIAL_SHARE = 0.01  # Of the time, for asking whether a rank without batches is still slow.
+_WORTHWHILE = 0.99
+
+
+class Work(NamedTuple):
+    """What a rank did in one round."""
+
+    batches: int
+    seconds: float
+    bytes: int  # That it sent.
+    seconds_per_byte: float  # Of what it received.
+
+
+class StepDealer:
+    def __init__(self) -> None:
+        self.transfer = 0.0  # Seconds for one rank's gradients or results to reach another.
+        self._transfer_per_batch = 0.0
+        self._paces: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=5))
+        self._rates: deque[float] = deque(maxlen=5)
+        self._rounds: Counter[int] = Counter()
+        self._idle: dict[int, float] = defaultdict(float)
+        self._too_large: dict[int, int] = {}  # The smallest batch that did not fit each card.
+
+    def pace(self, rank: int) -> float:
+        """Seconds for a batch. 0 until it has taken one."""
+        return median(self._paces[rank] or [0])
+
+    def learn(self, work: Mapping[int, Work]) -> None:
+        busy = {rank: it for rank, it in work.items() if it.batches}
+        for rank, it in busy.items():
+            if self._rounds[rank] < _TRIALS or self._is_due_for_retrial(rank):
+                self._paces[rank].clear()
+            self._paces[rank].append(it.seconds / it.batches)
+            self._rounds[rank] += 1
+        longest = max(it.seconds for it in work.values())
+        for rank in work:
+            self._idle[rank] = 0 if rank in busy else self._idle[rank] + longest
+        if rate := max(it.seconds_per_byte for it in work.values()):
+            self._rates.append(rate)
+        if busy and self._rates:
+            rate = median(self._rates)
+            self.transfer = rate * max(it.bytes for it in busy.values())
+            self._transfer_per_batch = rate * max(it.bytes / it.batches for it in busy.values())
+
+    def did_not_fit(self, rank: int, size: int) -> None:
+        self._too_large[rank] = min(size, self._too_large.get(rank, size))
+
+    def is_quicker_alone(self, ranks: Collection[int]) -> bool:
+        """Whether every rank computes a batch's result sooner than it could receive it."""
+        return all(0 < self.pace(rank) < self._transfer_per_batch for rank in ranks)
+
+    def deal(
+        self, sizes: Mapping[int, int], ranks: Sequence[int], failed: Collection[tuple[int, int]]
+    ) -> dict[int, list[int]]:
+        """Each rank's batches. While ranks are being timed, some are left for another round.
+
+        `sizes` is by batch. `failed` has a rank and a batch that did not fit it, never every rank.
+        """
+        able = {}
+        for batch, size in sizes.items():
+            untried = [rank for rank in ranks if (rank, batch) not in failed]
+            able[batch] = [r for r in untried if size < self._too_large.get(r, size + 1)] or untried
+        by_trials = sorted(ranks, key=lambda rank: min(self._rounds[rank], _TRIALS))
+        trial = _one_each(by_trials, able)
+        if any(self._rounds[rank] < _TRIALS for rank in trial):
+            hands = trial
+        else:
+            retrial = _one_each([rank for rank in ranks if self._is_due_for_retrial(rank)], able)
+            fastest = sorted(ranks, key=self.pace)
+            hands = self._fill(retrial, fastest, able) or {}
+            for count in range(len(ranks) - 1, 0, -1):
+                fewer = self._fill(retrial, fastest[:count], able)
+                if fewer and self._seconds(hands) > _WORTHWHILE * self._seconds(fewer):
+                    hands = fewer
+        if all(len(it) == len(ranks) for it in able.values()):  # In order, as BatchNorm needs.
+            batches = iter(sorted(sizes))
+            hands = {rank: [next(batches) for _ in hands[rank]] for rank in sorted(hands)}
+        return {rank: sorted(hands.get(rank, ())) for rank in ranks}
+
+    def can_wait(self, rank: int, hands: Mapping[int, Sequence[int]]) -> list[int]:
+        """The ranks with time to spare, to which a busy one sends last."""
+        loads = {other: len(hand) * self.pace(other) for other, hand in hands.items()}
+        spare = {other: max(loads.values()) - load for other, load in loads.items()}
+        if spare[rank] >= self.transfer:
+            return []
+        return [other for other in hands if spare[other] >= 1.5 * self.transfer]
+
+    def _is_due_for_retrial(self, rank: int) -> bool:
+        return 0 < self.pace(rank) <= _RETRIAL_SHARE * self._idle[rank]
+
+    def _fill(
+        self, begun: Mapping[int, list[int]], ranks: Sequence[int], able: Mapping[int, list[int]]
+    ) -> dict[int, list[int]] | None:
+        """Each batch goes to the rank that would finish it first. None if one fits none."""
+        hands = {rank: list(begun.get(rank, ())) for rank in (*ranks, *begun)}
+        taken = {batch for hand in begun.values() for batch in hand}
+        for batch in sorted(able.keys() - taken, key=lambda batch: len(able[batch])):
+            if not (takers := [rank for rank in ranks if rank in able[batch]]):
+                return None
+            hands[min(takers, key=lambda r: (len(hands[r]) + 1) * self.pace(r))].append(batch)
+        return hands
+
+    def _seconds(self, hands: Mapping[int, Sequence[int]]) -> float:
+        """Of a step, in the long run. A rank that finishes early sends while the others work."""
+        loads = sorted((len(it) * self.pace(r) for r, it in hands.items() if it), reverse=True)
+        if len(loads) == 1:
+            return max(loads[0], self.transfer)
+        busiest_pair = (loads[0] + loads[1]) / 2 + self.transfer
+        return max(loads[0], busiest_pair, (len(loads) - 1) * self.transfer)
+
+
+def _one_each(ranks: Sequence[int], able: Mapping[int, list[int]]) -> dict[int, list[int]]:
+    hands: dict[int, list[int]] = {}
+    left = list(able)
+    for rank in ranks:
+        if (batch := next((it for it in left if rank in able[it]), None)) is not None:
+            left.remove(batch)
+            hands[rank] = [batch]
+    return hands

@@ -1,0 +1,82 @@
+"""Checking that the ranks begin with one model, and copying what may be copied."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nbdist.errors import CollectiveMismatch, NbdistError
+from nbdist.features.together import checks
+from nbdist.features.together.accumulation.lockstep import Lockstep
+from nbdist.features.together.notices import say
+from nbdist.features.together.replica import Replica
+from nbdist.group.models import training_state
+from nbdist.group.models.training_state import StatePart
+from nbdist.group.rules.phrases import INTACT
+
+
+def begin_equal(
+    ranks: Lockstep, replica: Replica, settings: Mapping[str, Any], adopts_weights: bool
+) -> None:
+    """Unless it `adopts_weights`, only a model that the ranks have trained before is copied."""
+    _check_optimizer(replica)
+    tensors = replica.tensor_parts()
+    own = checks.fingerprint_of(None, 0, replica, tensors)
+    everyones = ranks.values("the start of training", (own, dict(settings)))
+    fingerprints = {rank: fingerprint for rank, (fingerprint, _) in everyones.items()}
+    (first, (one, ours)), *others = everyones.items()
+    for rank, (_, theirs) in others:
+        for name in sorted(ours.keys() & theirs.keys()):
+            if ours[name] != theirs[name]:
+                raise CollectiveMismatch(
+                    f"No step was taken, because the ranks differ in {name}: {ranks.name(first)} "
+                    f"has {ours[name]}, where {ranks.name(rank)} has {theirs[name]}.\nGive every "
+                    f"rank the same data and settings. {INTACT}"
+                )
+    checks.compare(fingerprints, ranks.channel.hosts)
+    source = max(fingerprints, key=lambda rank: fingerprints[rank].passes)
+    if odd := [r for r, it in fingerprints.items() if it.tensors != fingerprints[source].tensors]:
+        if not (adopts_weights or fingerprints[source].passes):
+            raise CollectiveMismatch(
+                f"No step was taken, because the weights differ between {ranks.name(source)} and "
+                f"{ranks.name(*odd)}.\nBuild the model in a `%%distributed --together` cell, or "
+                f"copy it with %dist_resync. {INTACT}"
+            )
+        say(f"The weights differed, so {ranks.name(*odd)} took those of {ranks.name(source)}.")
+    optimizer = replica.history_part()
+    state = training_state.optimizer_state(replica.model, replica.optimizer)
+    checksum = hash((optimizer.checksum, training_state.checksum(state.values())))
+    parts = {"the optimizer": optimizer._replace(checksum=checksum)}
+    parts["the schedule"] = replica.schedule_part()
+    agreed = copy_parts(ranks, tensors | parts, replica.earlier.count)
+    replica.begin_pass(agreed)
+
+
+def copy_parts(ranks: Lockstep, parts: Mapping[str, StatePart], claim: int = 0) -> dict[str, int]:
+    """From the lowest rank with the greatest claim. Returns the checksums that all now have."""
+    own = {name: part.checksum for name, part in parts.items()}
+    while True:
+        everyones = ranks.values("a comparison of weights", (claim, own))
+        source = max(everyones, key=lambda rank: everyones[rank][0])
+        kept = everyones[source][1]
+        differing = [n for n in kept if any(it.get(n) != kept[n] for _, it in everyones.values())]
+        if not differing:
+            return kept
+        dumps = {name: parts[name].dump() for name in differing if source == ranks.rank}
+        ranks.hold_stop()  # It must not leave half of each model.
+        copies = ranks.values("a copy of weights", dumps).get(source)
+        for name, data in (copies or {}).items():
+            if own[name] != kept[name]:
+                parts[name].load(data)
+        ranks.release_stop()
+        if copies:  # Otherwise the source has gone.
+            return kept
+
+
+def _check_optimizer(replica: Replica) -> None:
+    kind = type(getattr(replica.optimizer, "optimizer", replica.optimizer)).__name__
+    has_hooks = any(it._post_accumulate_grad_hooks for it in replica.weights.values())
+    if kind in ("LBFGS", "Lomo", "AdaLomo") or has_hooks:
+        raise NbdistError(
+            f"These batches cannot be dealt: {kind} does not take one step from the sum of their "
+            "gradients. Use an optimizer such as AdamW, with no step in the backward pass, or "
+            "train on one rank."
+        )

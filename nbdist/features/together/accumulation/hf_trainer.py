@@ -1,0 +1,315 @@
+"""transformers' Trainer, and its subclasses, in a --together cell.
+
+At a step's first batch all of them are dealt. Trainer's own loop then runs on every rank, and is
+handed each batch's loss in turn. Evaluation reads ahead, and does the same.
+"""
+
+import contextlib
+import copy
+import functools
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from nbdist.errors import NbdistError
+from nbdist.features.together.accumulation.checkpoints import on_every_rank
+from nbdist.features.together.accumulation.summary import Wording
+from nbdist.features.together.accumulation.training import (
+    EVALUATED_AT_ONCE,
+    SharedTraining,
+    is_one_computer,
+    is_spread,
+    shared_training,
+)
+from nbdist.features.together.notices import say
+from nbdist.features.together.replica import Replica
+from nbdist.patches import Patches, import_hook
+
+if TYPE_CHECKING:
+    from nbdist.rank.rank_host import RankHost
+
+Function = Callable[..., Any]
+
+_TRAINER = "transformers.trainer:Trainer"
+_WORDING = Wording("gradient_accumulation_steps", "--solo --ranks {}")
+_SETTINGS = ("train_batch_size", "learning_rate", "max_grad_norm", "weight_decay", "seed")
+_DISPLAYS = ("ProgressCallback", "PrinterCallback")
+_DECIDING = ("on_step_end", "on_epoch_end", "on_evaluate", "on_save")
+_LIBRARIES = ("transformers", "trl", "sentence_transformers")
+
+
+def install(host: "RankHost", leads: Callable[[], bool]) -> None:
+    adapters: dict[int, _Adapter] = {}  # By the id of a running trainer.
+
+    def writes() -> bool:
+        return not is_one_computer(host) or leads()
+
+    def shared(method: Callable[..., Any]) -> Function:
+        def wrapper(original: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not is_one_computer(host):
+                return original(trainer, *args, **kwargs)
+            with contextlib.ExitStack() as stack:
+                if id(trainer) not in adapters:
+                    training = stack.enter_context(shared_training(host, _WORDING))
+                    adapters[id(trainer)] = _Adapter(trainer, training, leads, stack)
+                    stack.callback(adapters.pop, id(trainer))
+                bound = functools.partial(original, trainer)
+                return method(adapters[id(trainer)], bound, *args, **kwargs)
+
+        return wrapper
+
+    def save(original: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+        if writes() or (original.__name__ == "save_model" and is_spread(trainer.model)):
+            original(trainer, *args, **kwargs)
+
+    def use_own_card(original: Function, arguments: Any) -> None:
+        """Alone in its world, a rank would take all of its PC's cards."""
+        original(arguments)
+        if host.cell and host.cell.together and host.device.type == arguments.device.type == "cuda":
+            vars(arguments).update(_setup_devices=host.device, _n_gpu=1)
+            torch.cuda.set_device(host.device)
+
+    def let_the_leader_save() -> None:
+        from transformers.training_args import TrainingArguments
+
+        saves = property(lambda arguments: plain.fget(arguments) and writes())
+        plain = patches.set(TrainingArguments, "should_save", saves)
+
+    patches = host.patches
+    patches.wrap(f"{_TRAINER}.train", shared(_Adapter.train))
+    patches.wrap(f"{_TRAINER}.evaluate", shared(_Adapter.evaluate))
+    patches.wrap(f"{_TRAINER}.evaluation_loop", shared(_Adapter.evaluation_loop))
+    for name in ("is_world_process_zero", "is_local_process_zero"):
+        patches.wrap(f"{_TRAINER}.{name}", lambda original, it: original(it) and writes())
+    for name in ("save_model", "_save_rng_state"):
+        patches.wrap(f"{_TRAINER}.{name}", save)
+    patches.wrap("transformers.training_args:TrainingArguments.__post_init__", use_own_card)
+    patches.callback(import_hook.on_import("transformers.training_args", let_the_leader_save))
+
+
+class _Adapter:
+    def __init__(
+        self,
+        trainer: Any,
+        training: SharedTraining,
+        leads: Callable[[], bool],
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._trainer, self._training, self._ranks = trainer, training, training.ranks
+        self._leads, self._led, self._stack = leads, leads(), stack
+        self._deals = not is_spread(trainer.model)
+        self._batches: list[Any] = []
+        self._results: deque[Any] = deque()
+        self._patches = stack.enter_context(Patches())
+        self._patches.around(trainer, "log", self._log)
+        self._patches.around(trainer.callback_handler, "call_event", self._call_event)
+
+    def train(
+        self, train: Function, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        trainer = self._trainer
+        if self._deals:
+            _check(trainer)
+            self._patches.around(trainer, "get_batch_samples", self._get_batch_samples)
+            self._patches.around(trainer, "training_step", self._training_step)
+        if resume_from_checkpoint:
+            resume_from_checkpoint = self._borrow_to_resume(resume_from_checkpoint)
+        output = train(resume_from_checkpoint, *args, **kwargs)
+        self._training.finish()
+        return output
+
+    def evaluate(self, evaluate: Function, *args: Any, **kwargs: Any) -> Any:
+        return evaluate(*args, **kwargs)
+
+    def _get_batch_samples(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        self._batches, count = original(*args, **kwargs)
+        self._results.clear()
+        return self._batches, count
+
+    def _training_step(self, original: Function, model: Any, _: Any, *args: Any) -> Any:
+        trainer, batches = self._trainer, self._batches
+        if not self._results:
+            step = self._training.step(batches, f"{trainer.args.seed} {trainer.state.global_step}")
+            work = self._recorded(lambda index: original(model, batches[index], *args))
+            self._results.extend(step.compute(work))
+        return self._replayed(*self._results.popleft())
+
+    def evaluation_loop(self, loop: Function, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._deals:
+            return loop(dataloader, *args, **kwargs)
+        trainer, loader = self._trainer, _ReadAhead(dataloader)
+        results: deque[Any] = deque()
+        shrink = trainer.preprocess_logits_for_metrics  # Before the logits travel.
+
+        def prediction_step(original: Function, model: Any, _: Any, *args: Any, **kw: Any) -> Any:
+            def predict(index: int) -> Any:
+                loss, logits, labels = original(model, loader.batches[index], *args, **kw)
+                is_shrunk = shrink is not None and logits is not None
+                return loss, shrink(logits, labels) if is_shrunk else logits, labels
+
+            if not results:
+                evaluation = self._training.evaluation(loader.batches, trainer.args.device)
+                results.extend(evaluation.compute(self._recorded(predict)))
+            return self._replayed(*results.popleft())
+
+        with Patches() as patches:
+            patches.around(trainer, "prediction_step", prediction_step)
+            patches.callback(setattr, trainer, "preprocess_logits_for_metrics", shrink)
+            trainer.preprocess_logits_for_metrics = None
+            return loop(loader, *args, **kwargs)
+
+    def _recorded(self, work: Callable[[int], Any]) -> Callable[[int], Any]:
+        """Also returns what the batch adds to the logs of TRL, or of sentence-transformers."""
+        trainer = self._trainer
+
+        def record(index: int) -> Any:
+            components: list[Any] = []
+            blank = {
+                "_metrics": {"train": defaultdict(list), "eval": defaultdict(list)},
+                "_total_train_tokens": 0,
+                "track_loss_components": components.append,
+            }
+            state = vars(trainer)
+            kept = {name: state[name] for name in blank if name in state}
+            state.update({name: it for name, it in blank.items() if hasattr(trainer, name)})
+            try:
+                result = work(index)
+                tokens = state.get("_total_train_tokens", 0)
+                return result, state.get("_metrics", {}), tokens, components
+            finally:
+                for name in blank:
+                    state.pop(name, None)
+                state.update(kept)
+
+        return record
+
+    def _replayed(self, result: Any, metrics: Any, tokens: int, components: list[Any]) -> Any:
+        trainer = self._trainer
+        if tokens:
+            trainer._total_train_tokens += tokens
+        for mode, lists in metrics.items():
+            for name, values in lists.items():
+                if name == "num_tokens":
+                    trainer._metrics[mode][name] = [trainer._total_train_tokens]
+                else:
+                    trainer._metrics[mode][name].extend(values)
+        for losses in components:
+            trainer.track_loss_components(losses)
+        return result
+
+    def _log(self, original: Function, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Metrics pass through here before anything is decided from them."""
+        if any(name.endswith("_runtime") for name in logs):
+            logs.update(self._ranks.leaders("the metrics", logs))
+        original(logs, *args, **kwargs)
+        if "train_runtime" in logs and self._trainer.args.load_best_model_at_end:
+            self._borrow_the_best()
+
+    def _call_event(
+        self, _: Function, event: str, args: Any, state: Any, control: Any, **kwargs: Any
+    ) -> Any:
+        handler = self._trainer.callback_handler
+        callbacks, leads = handler.callbacks, self._leads()
+        if event == "on_train_begin" and self._deals:
+            self._begin()
+        elif event == "on_step_end":
+            self._ranks.release_stop()
+        if leads and not self._led:
+            self._led = True
+            for tracker in (it for it in callbacks if getattr(it, "_initialized", False)):
+                tracker._initialized = False  # It opens its run again, this time in earnest.
+        single = copy.copy(handler)
+        for callback in list(callbacks):
+            single.callbacks = [callback]
+            # Every rank draws the bar, and the notebook shows the leader's.
+            is_first = leads or type(callback).__name__ in _DISPLAYS
+            state.is_world_process_zero = state.is_local_process_zero = is_first
+            control = type(handler).call_event(single, event, args, state, control, **kwargs)
+        state.is_world_process_zero = state.is_local_process_zero = leads
+        if event in _DECIDING and any(_is_users_own(getattr(it, event)) for it in callbacks):
+            vars(control).update(self._ranks.leaders(f"the callbacks' {event}", vars(control)))
+        return control
+
+    def _begin(self) -> None:
+        trainer = self._trainer
+        scaler = trainer.accelerator.scaler
+        settings = {name: getattr(trainer.args, name) for name in _SETTINGS} | {
+            "the number of steps": trainer.state.max_steps,
+            "the first step": trainer.state.global_step,
+            "the loss scale of fp16": scaler.get_scale() if scaler else 1.0,
+        }
+        with contextlib.suppress(TypeError):  # A stream has no length.
+            settings["the dataset's length"] = len(trainer.train_dataset)
+        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+        replica = Replica(trainer.model, optimizer, None)
+        self._training.begin(replica, trainer.args.gradient_accumulation_steps, settings)
+
+    def _borrow_to_resume(self, wanted: Any) -> Any:
+        """The newest may be on the rank that took over from a lost one."""
+        own, step = wanted, 0
+        if wanted is True:
+            states = Path(self._trainer.args.output_dir).glob("checkpoint-*/trainer_state.json")
+            numbers = {it.parent.name.removeprefix("checkpoint-"): it.parent for it in states}
+            found = {int(number): it for number, it in numbers.items() if number.isdigit()}
+            own = found.get(step := max(found, default=0))
+        return self._stack.enter_context(on_every_rank(self._ranks, own, step)) or wanted
+
+    def _borrow_the_best(self) -> None:
+        state = self._trainer.state
+        own = state.best_model_checkpoint
+        self._stack.callback(setattr, state, "best_model_checkpoint", own)
+        is_best = own and own.endswith(f"-{state.best_global_step}")
+        borrowed = on_every_rank(self._ranks, own if is_best else None, skip=["optimizer.pt"])
+        state.best_model_checkpoint = self._stack.enter_context(borrowed)
+        if state.best_global_step and not state.best_model_checkpoint:
+            say(
+                f"The best model is in checkpoint-{state.best_global_step}, on a PC that has left. "
+                "The ranks keep the last one."
+            )
+
+
+class _ReadAhead:
+    """An evaluation's loader, which holds the `batches` that it is in the middle of yielding."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self.batches: list[Any] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        loader, self.batches = self._loader, []
+        for batch in loader:
+            self.batches.append(batch)
+            # Accelerate cuts a batch's results short when its loader says that it is the last.
+            if getattr(loader, "end_of_dataloader", False):
+                loader.end_of_dataloader = False
+                yield from self.batches[:-1]
+                loader.end_of_dataloader = True
+                yield batch
+                self.batches = []
+            elif len(self.batches) == EVALUATED_AT_ONCE:
+                yield from self.batches
+                self.batches = []
+        yield from self.batches
+
+
+def _is_users_own(method: Function) -> bool:
+    return method.__module__.partition(".")[0] not in _LIBRARIES
+
+
+def _check(trainer: Any) -> None:
+    if hasattr(trainer, "_buffered_inputs"):
+        problem = "generates its own data, and keeps it from batch to batch. Train on one rank"
+    elif trainer.args.auto_find_batch_size:
+        problem = "would choose a batch size for each card. Leave auto_find_batch_size out"
+    else:
+        return
+    raise NbdistError(f"These batches cannot be dealt: this {type(trainer).__name__} {problem}.")

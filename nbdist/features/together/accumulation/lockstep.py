@@ -1,0 +1,188 @@
+"""An all-gather over a channel, which goes on without a rank that leaves."""
+
+import contextlib
+import pickle
+import time
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec import msgpack
+
+from nbdist.errors import CollectiveError, CollectiveMismatch, NbdistError
+from nbdist.features.together.accumulation import messages as m
+from nbdist.features.together.accumulation.rounds import Rounds
+from nbdist.group.channels import Channel, Channels
+from nbdist.group.held_interrupts import held_interrupts
+from nbdist.ranks import name_with_hosts
+
+T = TypeVar("T")
+
+_END = "the end of training"
+_TIMED_BYTES = 64 << 10  # Less than this says nothing about the link.
+_STOP_SECONDS = 20  # How long Stop waits for gradients that are on their way.
+_decode = msgpack.Decoder(m.Message).decode
+_open: "Lockstep | None" = None
+
+
+class Received(NamedTuple):
+    value: Any
+    payload: bytes
+
+
+class _Held(NamedTuple):
+    header: m.Contribution
+    payload: bytes
+
+
+@contextlib.contextmanager
+def lockstep(channels: Channels) -> Iterator["Lockstep"]:
+    """A rank has one channel at a time, so an evaluation within a training shares its lockstep."""
+    global _open
+    if _open:
+        yield _open
+        return
+    with held_interrupts, channels.lock:
+        channel = channels.open("the shared training")
+        if channel is None:
+            raise NbdistError(
+                "The ranks share training only on a cell's own thread. To keep the notebook free, "
+                "use `%%distributed --background`."
+            )
+        ranks = Lockstep(channel)
+        channels.deliver_early()
+    failure = "raised an error"
+    try:
+        _open = ranks
+        yield ranks
+        ranks.gather(_END)
+        failure = ""
+    finally:
+        with held_interrupts, channels.lock:
+            _open = None
+            if failure:
+                ranks.leave()
+            channels.close(channel, failure)
+
+
+class Lockstep:
+    """All ranks make the same calls in the same order. The callbacks come with the lock."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel, self.rank = channel, channel.rank
+        self.seconds_per_byte = 0.0  # As the last large payload arrived.
+        self._rounds: Rounds[_Held] = Rounds(channel.rank, channel.ranks)
+        self._arriving: dict[int, tuple[m.Contribution, float]] = {}
+        self._leavers: set[int] = set()
+        self._put_off: list[tuple[Collection[int], _Held]] = []
+        self._holds_stop = False
+        channel.on_message, channel.on_gone = self._on_message, self._on_gone
+        if channel.gone:
+            self._on_gone()
+
+    @property
+    def members(self) -> list[int]:
+        """The same on all ranks."""
+        return self._rounds.members
+
+    def name(self, *ranks: int) -> str:
+        return name_with_hosts(ranks, self.channel.hosts)
+
+    def values(self, topic: str, value: T) -> dict[int, T]:
+        return {rank: it.value for rank, it in self.gather(topic, value).items()}
+
+    def leaders(self, topic: str, value: T) -> T:
+        """The lowest rank's."""
+        return next(iter(self.values(topic, value).values()))
+
+    def gather(
+        self, topic: str, value: Any = None, payload: bytes = b"", last: Collection[int] = ()
+    ) -> dict[int, Received]:
+        """By rank, in order. The ranks in `last` get this one's only once it has all of theirs."""
+        rounds = self._rounds
+        header = m.Contribution(rounds.number, self.rank, topic, pickle.dumps(value), len(payload))
+        own = _Held(header, payload)
+        with held_interrupts, self.channel.lock:
+            rounds.add(header.round, self.rank, own)
+            self._send([rank for rank in self.channel.others if rank not in last], own)
+            self._put_off.append((last, own))
+            self._wait(is_last=topic == _END)
+            self._send_put_off()
+            held = rounds.finish()
+        first, *others = held
+        for rank in others:
+            if (theirs := held[rank].header.topic) != (ours := held[first].header.topic):
+                raise CollectiveMismatch(
+                    f"The ranks are out of step: {self.name(first)} is at {ours}, and "
+                    f"{self.name(rank)} is at {theirs}. Give every rank the same data, and decide "
+                    "when to stop or evaluate from what is equal on all, such as the step's number."
+                )
+        return {r: Received(pickle.loads(it.header.value), it.payload) for r, it in held.items()}
+
+    def hold_stop(self) -> None:
+        """Others may step with the gradients that this rank sends next, and then so must it."""
+        if not self._holds_stop:
+            held_interrupts.__enter__()
+            self._holds_stop = True
+
+    def release_stop(self) -> None:
+        if self._holds_stop:
+            self._holds_stop = False
+            held_interrupts.__exit__()
+
+    def leave(self) -> None:
+        """Needs the lock."""
+        self._send_put_off()
+        self.channel.send(self.channel.others, msgpack.encode(m.Leaving()))
+        self.release_stop()
+
+    def _wait(self, is_last: bool) -> None:
+        channel = self.channel
+        while awaited := self._rounds.awaited(is_last):
+            try:
+                if held_interrupts.pending():
+                    raise KeyboardInterrupt
+                channel.wait(awaited[:1])  # One, so that the guard names a rank that never comes.
+            except (KeyboardInterrupt, CollectiveError):
+                is_ending = held_interrupts.pending() or channel.run.ended or self._leavers
+                if not (self._holds_stop and is_ending and self._outlast()):
+                    raise
+
+    def _outlast(self) -> bool:
+        """Whether the round ends in spite of Stop or a peer's error, as it may have for others."""
+        deadline = time.monotonic() + _STOP_SECONDS
+        while awaited := self._rounds.awaited():
+            if self._leavers.intersection(awaited) or time.monotonic() > deadline:
+                return False
+            self.channel.pause()
+        return True
+
+    def _send(self, ranks: Collection[int], held: _Held) -> None:
+        self.channel.send(ranks, msgpack.encode(held.header))
+        self.channel.send(ranks, held.payload)
+
+    def _send_put_off(self) -> None:
+        while self._put_off:
+            ranks, held = self._put_off.pop()
+            self._send([rank for rank in self.channel.others if rank in ranks], held)
+
+    def _on_message(self, rank: int, data: bytes) -> None:
+        if arriving := self._arriving.pop(rank, None):
+            header, since = arriving
+            if len(data) >= _TIMED_BYTES:
+                self.seconds_per_byte = (time.perf_counter() - since) / len(data)
+            self._rounds.add(header.round, header.origin, _Held(header, data))
+        elif isinstance(message := _decode(data), m.Flushed):
+            self._rounds.flushed[rank] = message.gone
+        elif isinstance(message, m.Leaving):
+            self._leavers.add(rank)
+        elif message.size:
+            self._arriving[rank] = message, time.perf_counter()
+        else:
+            self._rounds.add(message.round, message.origin, _Held(message, b""))
+        self.channel.wake()
+
+    def _on_gone(self) -> None:
+        channel = self.channel
+        for held in self._rounds.leave_behind(channel.gone):
+            self._send(channel.others, held)
+        channel.send(channel.others, msgpack.encode(m.Flushed(channel.gone)))

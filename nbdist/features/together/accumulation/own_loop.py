@@ -1,0 +1,121 @@
+"""`nbdist.together(..., accumulate=K)`."""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from nbdist.errors import CollectiveError, NbdistError
+from nbdist.features.together.accumulation.dealt_batches import DealtBatches
+from nbdist.features.together.accumulation.random_state import equal_random_state
+from nbdist.features.together.accumulation.summary import Wording
+from nbdist.features.together.accumulation.training import SharedTraining, shared_training
+from nbdist.features.together.replica import Replica
+
+if TYPE_CHECKING:
+    from nbdist.rank.rank_host import RankHost
+
+_WORDING = Wording("accumulate", "--ranks {}")
+
+
+class Step:
+    """The batches of one optimizer step. Iterating yields this rank's, and `len` counts all."""
+
+    def __init__(self, batches: list[Any], dealt: DealtBatches | None = None) -> None:
+        self._batches, self._dealt = batches, dealt
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._dealt is None:
+            yield from self._batches
+            return
+        if self._dealt.is_finished:
+            raise NbdistError("A step's batches can be walked only once.")
+        for index in self._dealt:
+            yield self._batches[index]
+
+    def sum(self, value: float | torch.Tensor) -> float:
+        """The total of each rank's `value`, such as its batches' losses. Call it on all ranks."""
+        own = float(value.detach() if isinstance(value, torch.Tensor) else value)
+        if self._dealt is None:
+            return own
+        return sum(self._dealt.ranks.values(f"the sum for {self._dealt.topic}", own).values())
+
+
+class Steps:
+    """One pass over a loader. `share` turns its batches into dealt steps."""
+
+    def __init__(
+        self, loader: Any, accumulate: int, share: Callable[[], Iterator[Step]] | None = None
+    ) -> None:
+        self._loader, self._accumulate, self._share = loader, accumulate, share
+
+    def __len__(self) -> int:
+        return -(-len(self._loader) // self._accumulate)
+
+    def __iter__(self) -> Iterator[Step]:
+        return self._share() if self._share else map(Step, _chunks(self._loader, self._accumulate))
+
+
+def _chunks(loader: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    batches = iter(loader)
+    return iter(lambda: list(islice(batches, size)), [])
+
+
+def shared_steps(
+    host: "RankHost", loader: Any, replica: Replica, accumulate: int, variables: dict[str, Any]
+) -> Generator[Step, None, None]:
+    settings = {
+        f"the scale of `{name}`": it.get_scale()
+        for name, it in variables.items()
+        if issubclass(type(it), torch.amp.GradScaler)
+    }
+    variables.clear()
+    with contextlib.suppress(TypeError):  # A stream has no length.
+        settings["the number of batches"] = len(loader)
+    holders = loader, getattr(loader, "sampler", None)
+    generators = [it.generator for it in holders if getattr(it, "generator", None)]
+    is_left = False
+    try:
+        with (
+            shared_training(host, _WORDING) as training,
+            equal_random_state(training.ranks, host.device, generators),
+        ):
+            training.begin(replica, accumulate, settings, adopts=True)
+            try:
+                yield from _steps(training, _chunks(loader, accumulate), replica.optimizer)
+            except GeneratorExit:  # `break`, an error or Stop, in the user's loop.
+                is_left = True
+                if training.ranks.channel.run.ended:
+                    raise
+            training.finish()
+    except CollectiveError:
+        if not is_left:  # Otherwise Python would ignore it, and the other ranks raise their own.
+            raise
+
+
+def _steps(training: SharedTraining, chunks: Iterator[list[Any]], optimizer: Any) -> Iterator[Step]:
+    seed = zlib.crc32(torch.get_rng_state().numpy().tobytes())
+    dealt: DealtBatches | None = None
+
+    def check_finished(*_: object) -> None:
+        if dealt and not dealt.is_finished:
+            raise NbdistError(
+                "The gradients are summed when a step's batches run out, so let `for batch in "
+                "step:` run to its end, and call the optimizer after it."
+            )
+
+    with (
+        optimizer.register_step_pre_hook(check_finished),
+        optimizer.register_step_post_hook(lambda *_: training.ranks.release_stop()),
+    ):
+        for batches in chunks:
+            dealt = training.step(batches, f"{seed} {training.steps}")
+            yield Step(batches, dealt)
+            training.ranks.release_stop()
+            check_finished()
