@@ -220,7 +220,7 @@ class World:
         name = f"cell:{self._era}:{','.join(map(str, ranks))}"
         if len(ranks) < self._size and name not in self._cell_groups:
             group = GuardedGroup(self._coordinator, self._point_to_point, name, ranks)
-            with held_interrupts, self._mesh:
+            with held_interrupts, self.mesh:
                 self._cell_groups[name] = group
                 self._subgroups.add(group)
         with not_alone():

@@ -1,4 +1,4 @@
-"""Trainings as a user would write them. Under --solo, each gives one PC's result to compare with."""
+"""Trainings as a user would write them. Under --solo, each gives one PC's result."""
 
 OWN_LOOP = """
 import os, time, zlib, nbdist

@@ -127,7 +127,8 @@ TOKENIZER = """
 import datasets, tokenizers
 words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(at): at for at in range(50)}, "0"))
 words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="2", pad_token="0")
+tokenizer = transformers.PreTrainedTokenizerFast(
+    tokenizer_object=words, eos_token="2", pad_token="0")
 texts = [" ".join(map(str, it["labels"])) for it in ragged(22)]
 """
 
@@ -151,7 +152,8 @@ from sentence_transformers.sentence_transformer import losses, modules
 torch.manual_seed(0)
 model = st.SentenceTransformer(modules=[modules.StaticEmbedding(tokenizer, embedding_dim=8)])
 data = datasets.Dataset.from_dict({"anchor": texts, "positive": texts[::-1]})
-arguments = st.SentenceTransformerTrainingArguments(**settings(folder + "-st", save_strategy="epoch"))
+arguments = st.SentenceTransformerTrainingArguments(
+    **settings(folder + "-st", save_strategy="epoch"))
 loss = losses.MultipleNegativesRankingLoss(model)
 trainer = st.SentenceTransformerTrainer(model, arguments, data, loss=loss)
 trainer.train(); found = result(trainer)

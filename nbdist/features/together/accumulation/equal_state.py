@@ -22,7 +22,7 @@ def begin_equal(
     own = checks.fingerprint_of(None, 0, replica, tensors)
     everyones = ranks.values("the start of training", (own, dict(settings)))
     fingerprints = {rank: fingerprint for rank, (fingerprint, _) in everyones.items()}
-    (first, (one, ours)), *others = everyones.items()
+    (first, (_, ours)), *others = everyones.items()
     for rank, (_, theirs) in others:
         for name in sorted(ours.keys() & theirs.keys()):
             if ours[name] != theirs[name]:

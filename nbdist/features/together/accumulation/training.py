@@ -45,7 +45,7 @@ def is_spread(model: torch.nn.Module) -> bool:
 def shared_training(host: "RankHost", wording: Wording) -> Iterator["SharedTraining"]:
     assert host.world
     with lockstep(host.world.channels) as ranks:
-        training = SharedTraining(ranks, host.compress, wording)
+        training = SharedTraining(ranks, "compress" in host.switches, wording)
         running.append(training)
         try:
             yield training
