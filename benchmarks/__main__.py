@@ -7,12 +7,13 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import cells, collectives, link, scale, sharing, soak, training, transfers
+from benchmarks import cells, collectives, finetune, link, scale, sharing, soak, training, transfers
 from benchmarks import map as mapping
 
 PARTS = {
     "cells": cells.measure,
     "collectives": collectives.measure,
+    "finetune": finetune.measure,
     "link": link.measure,
     "map": mapping.measure,
     "scale": scale.measure,
@@ -27,10 +28,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="run.py bench", description="Measure nbdist.")
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all but soak")
     parser.add_argument(
-        "--cases", nargs="+", choices=training.CASES, default=(), help="only these of training"
+        "--cases",
+        nargs="+",
+        choices=list(training.CASES | finetune.CASES),
+        default=(),
+        help="only these of training and finetune",
     )
     arguments = parser.parse_args()
-    PARTS["training"] = partial(training.measure, cases=arguments.cases)
+    for name, part in (("training", training), ("finetune", finetune)):
+        cases = [case for case in arguments.cases or part.CASES if case in part.CASES]
+        PARTS[name] = partial(part.measure, cases=cases)
     chosen = arguments.parts or [part for part in PARTS if part != "soak"]
     if unknown := set(chosen) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()!r}")

@@ -174,8 +174,8 @@ CASES = {
 }
 
 
-def measure(folder: Path, cases: Sequence[str] = ()) -> None:
+def measure(folder: Path, cases: Sequence[str]) -> None:
     with lan(folder, init="%dist_init --remote 3 --device cpu", pcs=3) as notebook:
         lab = Lab(notebook)
-        for case in cases or CASES:
+        for case in cases:
             CASES[case](lab)

@@ -92,7 +92,7 @@ for number, step in enumerate(nbdist.together(loader, model, optimizer, accumula
     [
         ("rows.tensors[1][:] += rank; train()", "other batches for step 1, which was not taken"),
         ("loader = DataLoader(rows, 4 + rank); train()", "differ in the number of batches"),
-        ("scaler = torch.amp.GradScaler('cpu', rank + 1.0); train()", "the scale of `scaler`"),
+        ("train(scaler=torch.amp.GradScaler('cpu', rank + 1.0))", "scale their losses differently"),
         ("build(nn.utils.spectral_norm(nn.Linear(16, 16))); train()", "changes the buffer"),
         ("optimizer = torch.optim.LBFGS(model.parameters()); train()", "LBFGS does not take"),
         ("train(each=optimizer.step)", "run to its end"),

@@ -28,6 +28,7 @@ class _Report:
     too_large: int | None = None  # The batch that ran out of memory.
     problem: str = ""
     used: list[int] = field(default_factory=list)
+    scale: float = 1  # Of its losses.
     device: str = ""
     results: bytes = b""
 
@@ -127,6 +128,7 @@ class DealtBatches:
         if gradients:
             own.results = payload
             own.used, payload = gradients.take()
+            own.scale = gradients.scaler.get_scale() if gradients.scaler else 1
             ranks.hold_stop()
         own.work = Work(len(own.done), seconds, len(payload), ranks.seconds_per_byte)
         received = ranks.gather(self.topic, own, payload, last)
@@ -180,6 +182,14 @@ class DealtBatches:
                     "data on every rank, seed what is random, sort what comes from a set or a "
                     "folder's listing, and draw no random numbers on one rank alone."
                 )
+        scales = {it.scale: rank for rank, it in reports.items() if it.used}
+        if len(scales) > 1:
+            each = ", and ".join(f"{self.ranks.name(r)} by {it:g}" for it, r in scales.items())
+            raise CollectiveMismatch(
+                f"The ranks scale their losses differently ({each}), so {self.topic} was not "
+                "taken.\nMake the GradScaler anew on every rank. A rank without a CUDA card may "
+                "have none: then leave that rank out, or train without fp16."
+            )
         if problem := next((it.problem for it in reports.values() if it.problem), ""):
             raise NbdistError(f"This model's batches cannot be dealt, because {problem}.")
 

@@ -22,6 +22,7 @@ class GradientSum:
     def __init__(self, compress: bool) -> None:
         self._compress = compress
         self._leftover: Tensor | None = None  # What rounding lost. It joins the next gradient.
+        self.scaler: torch.amp.GradScaler | None = None  # The one that scaled this step's losses.
         self.weights: Sequence[Tensor] = ()
         self._earlier: list[Tensor | None] = []
         self._total: Tensor | None = None
@@ -33,7 +34,7 @@ class GradientSum:
             self._dtype = functools.reduce(torch.promote_types, (it.dtype for it in weights))
             self._sizes = [weight.numel() for weight in weights]
         self._earlier = [weight.grad for weight in weights]
-        self._total, self._used = None, set()
+        self._total, self._used, self.scaler = None, set(), None
         self.discard()
 
     def discard(self) -> None:

@@ -235,11 +235,9 @@ class _Adapter:
 
     def _begin(self) -> None:
         trainer = self._trainer
-        scaler = trainer.accelerator.scaler
         settings = {name: getattr(trainer.args, name) for name in _SETTINGS} | {
             "the number of steps": trainer.state.max_steps,
             "the first step": trainer.state.global_step,
-            "the loss scale of fp16": scaler.get_scale() if scaler else 1.0,
         }
         with contextlib.suppress(TypeError):  # A stream has no length.
             settings["the dataset's length"] = len(trainer.train_dataset)

@@ -136,14 +136,12 @@ class _Adapter:
                     f"{type(owner).__name__}.on_train_batch_start can change only the first batch "
                     "of a step, since all are computed then. Change batches in training_step."
                 )
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
         settings = {
             "max_epochs": trainer.max_epochs,
             "max_steps": trainer.max_steps,
             "gradient_clip_val": trainer.gradient_clip_val,
             "the first step": trainer.global_step,
             "the learning rates": [round(float(it.get("lr") or 0), 12) for it in self._groups()],
-            "the loss scale of 16-mixed": scaler.get_scale() if scaler else 1.0,
         }
         replica = Replica(module, trainer.optimizers[0], None)
         self._training.begin(replica, trainer.accumulate_grad_batches, settings)

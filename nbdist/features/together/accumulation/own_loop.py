@@ -68,14 +68,9 @@ def _chunks(loader: Iterable[Any], size: int) -> Iterator[list[Any]]:
 
 
 def shared_steps(
-    host: "RankHost", loader: Any, replica: Replica, accumulate: int, variables: dict[str, Any]
+    host: "RankHost", loader: Any, replica: Replica, accumulate: int
 ) -> Generator[Step, None, None]:
-    settings = {
-        f"the scale of `{name}`": it.get_scale()
-        for name, it in variables.items()
-        if issubclass(type(it), torch.amp.GradScaler)
-    }
-    variables.clear()
+    settings = {}
     with contextlib.suppress(TypeError):  # A stream has no length.
         settings["the number of batches"] = len(loader)
     holders = loader, getattr(loader, "sampler", None)

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,6 +39,12 @@ def is_one_computer(host: "RankHost") -> bool:
 def is_spread(model: torch.nn.Module) -> bool:
     """Whether each rank holds only some of its layers, so that all must run every batch."""
     return any(vars(module).get("_nbdist_spread") for module in model.modules())
+
+
+def note_scaler(scale: Callable[..., Any], scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+    for training in running:
+        training.gradients.scaler = scaler
+    return scale(scaler, outputs)
 
 
 @contextlib.contextmanager

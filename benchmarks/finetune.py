@@ -1,0 +1,106 @@
+"""`%%distributed --together` on a LoRA fine-tune, against the fast PC alone and against DDP.
+
+The hosts are namespaces at 200 Mbit/s. A speed is of the steps after the second, because the first
+also times the ranks. DDP is the same Trainer in an ordinary cell, where it runs as under torchrun.
+"""
+
+import ast
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from benchmarks.figures import at_least, at_most
+from tests.support.workers import lan
+
+_MEGABITS = 200
+_HOLD = 0.25
+_STEPS = 10
+_SMALL = {"r": 32, "lora_alpha": 32}
+_LARGE = {"r": 68, "lora_alpha": 68, "target_modules": "all-linear"}
+_HUGE = _LARGE | {"r": 512}
+
+
+class Lab:
+    def __init__(self, notebook) -> None:
+        self.notebook = notebook
+        root = str(Path(__file__).parents[1])
+        code = f"import sys; sys.path.append({root!r})\nfrom benchmarks.finetune_task import train"
+        notebook.run(f"%%distributed\n{code}", 300)
+        self.shape(_MEGABITS)
+
+    def shape(self, megabits: float | None) -> None:
+        for host in self.notebook.hosts[1:]:
+            host.shape(megabits)
+
+    def train(self, flags: str, arguments: str) -> dict:
+        """Rank 0's figures."""
+        code = f"found = train({arguments})\nif rank == 0: print('found', found)"
+        text = self.notebook.run(f"%%distributed {flags}\n{code}", 900).text
+        line = re.search(r"\d+ steps in .*", text)
+        return ast.literal_eval(re.search(r"found (.*)", text)[1]) | {"line": line and line[0]}
+
+    @functools.cache  # noqa: B019
+    def alone(self, lora: str) -> dict:
+        run = self.train("--solo --ranks 0", f"{lora}, {_STEPS}, {_HOLD}")
+        share = 8e-6 * run["bytes"] / _MEGABITS / run["step"]
+        print(f"  One PC: {run['step']:.3f} s a step; its gradients would take {share:.1%} of that")
+        return run
+
+
+def _compare(lab: Lab, what: str, slowness: Sequence[int], target: float, lora=_SMALL) -> None:
+    alone, hold = lab.alone(repr(lora)), f"{_HOLD} * {list(slowness)}[rank]"
+    run = lab.train("--together", f"{lora}, {_STEPS}, {hold}")
+    each = round(8 / len(slowness))
+    ddp = lab.train("", f"{lora}, {2 if max(slowness) > 3 else 4}, {hold}, {each}")
+    losses = [abs(a / b - 1) for a, b in zip(run["losses"], alone["losses"], strict=True)]
+    weights = max(abs(a - b) for a, b in zip(run["weights"], alone["weights"], strict=True))
+    mean = 100 * abs(fmean(run["losses"]) / fmean(alone["losses"]) - 1)
+    print(
+        f"  {what}: {at_least(target, alone['step'] / run['step'])}; DDP "
+        f"{alone['step'] / ddp['step'] * each * len(slowness) / 8:.2f}x; first step "
+        f"{run['first']:.1f} s against {alone['first']:.1f} s\n"
+        f"    Mean loss off by {at_most(1, mean, '%')}; a step's by up to {max(losses):.1e} of it; "
+        f"sampled weights by {weights:.1e}\n    {run['line']}",
+        flush=True,
+    )
+
+
+def _compress(lab: Lab) -> None:
+    _compare(lab, "Large adapter", (1, 1), 1, _LARGE)
+    lab.notebook.run(f"{lab.notebook.init} --compress")
+    _compare(lab, "Large adapter, --compress", (1, 1), 1.65, _LARGE)
+    lab.notebook.run(lab.notebook.init)
+
+
+def _memory(lab: Lab) -> None:
+    lab.shape(None)
+    alone, run = (lab.train(flags, f"{_HUGE}, 2, 0, 4") for flags in ("--solo", "--together"))
+    copies = (run["peak"] - alone["peak"]) / run["bytes"]
+    print(f"  Host memory beyond one PC's, in copies of the trained weights: {at_most(1, copies)}")
+    lab.shape(_MEGABITS)
+
+
+CASES = {
+    "equal": lambda lab: _compare(lab, "Two equal PCs", (1, 1), 1.75),
+    "slower": lambda lab: _compare(lab, "A partner 3 times slower", (1, 3), 1.2),
+    "slowest": lambda lab: _compare(lab, "A partner 20 times slower", (1, 20), 0.97),
+    "compress": _compress,
+    "size": _memory,
+    "three": lambda lab: _compare(lab, "Three equal PCs", (1, 1, 1), 2.3),
+}
+
+
+def measure(folder: Path, cases: Sequence[str]) -> None:
+    from huggingface_hub import snapshot_download
+
+    files = ["config.json", "tokenizer*.json", "model.safetensors"]
+    snapshot_download("distilbert/distilgpt2", allow_patterns=files)  # The hosts have no internet.
+    for pcs in (2, 3):  # DDP needs all of a cluster's ranks.
+        if chosen := [case for case in cases if (case == "three") == (pcs == 3)]:
+            init = f"%dist_init --remote {pcs} --device cpu --env HF_HUB_OFFLINE=1"
+            with lan(folder / str(pcs), init=init, pcs=pcs) as notebook:
+                lab = Lab(notebook)
+                for case in chosen:
+                    CASES[case](lab)
