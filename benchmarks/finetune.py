@@ -43,7 +43,7 @@ class Lab:
 
     @functools.cache  # noqa: B019
     def alone(self, lora: str) -> dict:
-        run = self.train("--solo --ranks 0", f"{lora}, {_STEPS}, {_HOLD}")
+        run = self.train("--together --ranks 0", f"{lora}, {_STEPS}, {_HOLD}")
         share = 8e-6 * run["bytes"] / _MEGABITS / run["step"]
         print(f"  One PC: {run['step']:.3f} s a step; its gradients would take {share:.1%} of that")
         return run
@@ -76,7 +76,7 @@ def _compress(lab: Lab) -> None:
 
 def _memory(lab: Lab) -> None:
     lab.shape(None)
-    alone, run = (lab.train(flags, f"{_HUGE}, 2, 0, 4") for flags in ("--solo", "--together"))
+    alone, run = (lab.train(f"--together --ranks {it}", f"{_HUGE}, 2, 0, 4") for it in ("0", "0-1"))
     copies = (run["peak"] - alone["peak"]) / run["bytes"]
     print(f"  Host memory beyond one PC's, in copies of the trained weights: {at_most(1, copies)}")
     lab.shape(_MEGABITS)

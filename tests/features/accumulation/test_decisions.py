@@ -9,7 +9,7 @@ import torch
 from nbdist.features.together.accumulation.batches import figures_of
 from nbdist.features.together.accumulation.dealing import StepDealer, Work
 from nbdist.features.together.accumulation.rounds import Rounds
-from nbdist.features.together.accumulation.summary import Tally, Timing, Wording, summarize
+from nbdist.features.together.accumulation.summary import Tally, Timing, summarize
 
 EIGHT = dict.fromkeys(range(8), 10)
 
@@ -130,8 +130,7 @@ def test_the_closing_line_gives_the_gain_and_its_remedy(batches, exchanging, tra
     tally = Tally()
     tally.count({0: Work(batches[0], batches[0], 0, 0), 1: Work(batches[1], 6, 0, 0)})
     own = Timing(batches[0] + exchanging, exchanging, tally.saved(0))
-    wording = Wording("accumulate", "--ranks {}")
-    assert words in summarize(1, tally, {0: own, 1: own}, transfer, wording, False)
+    assert words in summarize(1, tally, {0: own, 1: own}, transfer, "accumulate", False)
 
 
 def test_batches_may_differ_by_rounding_and_by_paths_but_not_by_a_token():

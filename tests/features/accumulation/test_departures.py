@@ -46,7 +46,8 @@ def test_the_first_rank_dies_while_sending_and_comes_back_and_compress_is_close(
 def test_trainers_checkpoints_go_on_when_the_first_rank_dies(notebook):
     notebook.run("%dist_init -n 2 --device cpu", START_SECONDS)
     code = "trainer = make('alone'); trainer.train(); alone = result(trainer)"
-    notebook.run(f"%%distributed --solo\n{TRAINER}\n{code}", 300)
+    notebook.run(f"%%distributed\n{TRAINER}", 300)
+    notebook.on_ranks(code, "--together --ranks 1")
     code = """
 trainer = make("runs", save_strategy="steps", save_steps=2, disable_tqdm=False)
 trainer.model.register_forward_hook(

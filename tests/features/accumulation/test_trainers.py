@@ -31,9 +31,14 @@ def run(notebook, code, flags="--together"):
     return notebook.run(f"%%distributed {flags}\n{code}", IMPORT_SECONDS)
 
 
+def each_alone(notebook, code):
+    for rank in (0, 1):
+        run(notebook, code, f"--together --ranks {rank}")
+
+
 def compare(notebook, code):
     """`code` sets `found`, and writes into `folder`."""
-    run(notebook, f"folder = 'alone'\n{code}\nalone = found", "--solo")
+    each_alone(notebook, f"folder = 'alone'\n{code}\nalone = found")
     cell = run(notebook, f"folder = 'shared'\n{code}\nsame(found, alone)")
     assert re.search(r"\[ranks 0-1\] \d+ steps in .* times rank \d alone", cell.text), cell.text
     assert "repeats" not in cell.text
@@ -60,11 +65,11 @@ def test_trainer_gives_one_pcs_logs_and_best_model_and_writes_once(pcs):
 
 
 def test_it_resumes_from_one_pc_and_one_pc_from_it(pcs):
-    run(pcs, f"trainer = make('one', {SAVING}); trainer.train(); alone = result(trainer)", "--solo")
+    each_alone(pcs, f"trainer = make('one', {SAVING}); trainer.train(); alone = result(trainer)")
     run(pcs, "import shutil; shutil.rmtree('one')", "--ranks 1")
     resume = f"trainer = make('two', {SAVING}); trainer.train({{!r}}); same(result(trainer), alone)"
     run(pcs, resume.format("one/checkpoint-2"))
-    run(pcs, resume.format("two/checkpoint-6"), "--solo --ranks 0")
+    run(pcs, resume.format("two/checkpoint-6"), "--together --ranks 0")
 
 
 def test_a_stream_and_a_batch_that_does_not_fit_one_card(pcs):
@@ -110,7 +115,7 @@ def test_ranks_that_differ_are_refused_before_any_step(pcs, code, words):
     assert words in pcs.fail(
         f"%%distributed --together\n{shift}\ntrainer = {code}\ntrainer.train()"
     )
-    assert on_each(pcs, "trainer.state.global_step") == [0, 0]
+    assert run(pcs, "trainer.state.global_step").lines == ["[ranks 0-1] 0"]
 
 
 def test_four_bit_base_weights(pcs):

@@ -7,6 +7,8 @@ handed each batch's loss in turn. Evaluation reads ahead, and does the same.
 import contextlib
 import copy
 import functools
+import logging
+import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,7 +18,6 @@ import torch
 
 from nbdist.errors import NbdistError
 from nbdist.features.together.accumulation.checkpoints import on_every_rank
-from nbdist.features.together.accumulation.summary import Wording
 from nbdist.features.together.accumulation.training import (
     EVALUATED_AT_ONCE,
     SharedTraining,
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 
 _TRAINER = "transformers.trainer:Trainer"
-_WORDING = Wording("gradient_accumulation_steps", "--solo --ranks {}")
+_ACCUMULATION = "gradient_accumulation_steps"
 _SETTINGS = ("train_batch_size", "learning_rate", "max_grad_norm", "weight_decay", "seed")
 _DISPLAYS = ("ProgressCallback", "PrinterCallback")
 _DECIDING = ("on_step_end", "on_epoch_end", "on_evaluate", "on_save")
@@ -53,7 +54,7 @@ def install(host: "RankHost", leads: Callable[[], bool]) -> None:
                 return original(trainer, *args, **kwargs)
             with contextlib.ExitStack() as stack:
                 if id(trainer) not in adapters:
-                    training = stack.enter_context(shared_training(host, _WORDING))
+                    training = stack.enter_context(shared_training(host, _ACCUMULATION))
                     adapters[id(trainer)] = _Adapter(trainer, training, leads, stack)
                     stack.callback(adapters.pop, id(trainer))
                 bound = functools.partial(original, trainer)
@@ -65,10 +66,17 @@ def install(host: "RankHost", leads: Callable[[], bool]) -> None:
         if writes() or (original.__name__ == "save_model" and is_spread(trainer.model)):
             original(trainer, *args, **kwargs)
 
-    def use_own_card(original: Function, arguments: Any) -> None:
-        """Alone in its world, a rank would take all of its PC's cards."""
-        original(arguments)
-        if host.cell and host.cell.together and host.device.type == arguments.device.type == "cuda":
+    def set_up_one_device(original: Function, arguments: Any) -> None:
+        """With LOCAL_RANK, Trainer would use DDP. Without it, it takes all of a PC's cards."""
+        if not (host.cell and host.cell.together):
+            return original(arguments)
+        logger = logging.getLogger("transformers.training_args")
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.environ.update, LOCAL_RANK=os.environ.pop("LOCAL_RANK", "0"))
+            logger.addFilter(_is_not_about_ddp)
+            stack.callback(logger.removeFilter, _is_not_about_ddp)
+            original(arguments)
+        if host.device.type == arguments.device.type == "cuda":
             vars(arguments).update(_setup_devices=host.device, _n_gpu=1)
             torch.cuda.set_device(host.device)
 
@@ -86,7 +94,7 @@ def install(host: "RankHost", leads: Callable[[], bool]) -> None:
         patches.wrap(f"{_TRAINER}.{name}", lambda original, it: original(it) and writes())
     for name in ("save_model", "_save_rng_state"):
         patches.wrap(f"{_TRAINER}.{name}", save)
-    patches.wrap("transformers.training_args:TrainingArguments.__post_init__", use_own_card)
+    patches.wrap("transformers.training_args:TrainingArguments.__post_init__", set_up_one_device)
     patches.callback(import_hook.on_import("transformers.training_args", let_the_leader_save))
 
 
@@ -297,6 +305,10 @@ class _ReadAhead:
                 yield from self.batches
                 self.batches = []
         yield from self.batches
+
+
+def _is_not_about_ddp(record: logging.LogRecord) -> bool:
+    return "process group is initialized" not in record.getMessage()
 
 
 def _is_users_own(method: Function) -> bool:

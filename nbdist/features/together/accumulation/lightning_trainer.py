@@ -18,7 +18,6 @@ from nbdist.errors import NbdistError
 from nbdist.features.together.accumulation.checkpoints import on_every_rank
 from nbdist.features.together.accumulation.dealt_batches import DealtBatches
 from nbdist.features.together.accumulation.lightning_effects import recording
-from nbdist.features.together.accumulation.summary import Wording
 from nbdist.features.together.accumulation.training import (
     EVALUATED_AT_ONCE,
     SharedTraining,
@@ -36,7 +35,7 @@ if TYPE_CHECKING:
 
 Function = Callable[..., Any]
 
-_WORDING = Wording("accumulate_grad_batches", "--solo --ranks {}")
+_ACCUMULATION = "accumulate_grad_batches"
 
 
 def install(host: "RankHost", leads: Callable[[], bool]) -> None:
@@ -46,12 +45,18 @@ def install(host: "RankHost", leads: Callable[[], bool]) -> None:
         is_unchosen = kwargs.get("devices", "auto") in ("auto", 1, "1", -1, [0])
         if host.cell and host.cell.together and is_on_card and is_unchosen:
             kwargs["devices"] = [host.device.index]
-        original(trainer, *args, **kwargs)
+        if not is_one_computer(host):
+            return original(trainer, *args, **kwargs)
+        try:
+            _follow_the_leader(leads)
+            original(trainer, *args, **kwargs)
+        finally:
+            _follow_the_leader(lambda: True)
 
     def run(package: str, original: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_one_computer(host):
             return original(trainer, *args, **kwargs)
-        with shared_training(host, _WORDING) as training, Patches() as patches:
+        with shared_training(host, _ACCUMULATION) as training, Patches() as patches:
             _Adapter(package, trainer, training, leads, patches)
             return original(trainer, *args, **kwargs)
 
@@ -69,6 +74,12 @@ def install(host: "RankHost", leads: Callable[[], bool]) -> None:
         host.patches.callback(import_hook.on_import(module, on_import))
 
 
+def _follow_the_leader(leads: Callable[[], bool]) -> None:
+    """Loggers and messages ask this whether to write."""
+    utilities = sys.modules["lightning_utilities.core.rank_zero"]
+    utilities.rank_zero_only.rank = 0 if leads() else 1
+
+
 class _Adapter:
     def __init__(
         self,
@@ -81,19 +92,14 @@ class _Adapter:
         self._trainer, self._training, self._ranks = trainer, training, training.ranks
         self._leads, self._patches = leads, patches
         self._automatic = importlib.import_module(f"{package}.loops.optimization.automatic")
-        self._rank_zero_only = importlib.import_module(f"{package}.utilities").rank_zero_only
         self._steps: deque[Any] = deque()  # The results that the loop has yet to ask for.
         self._evaluations: deque[Any] = deque()
-        patches.callback(setattr, self._rank_zero_only, "rank", 0)
-        self._follow_the_leader()
+        patches.callback(_follow_the_leader, lambda: True)
+        _follow_the_leader(leads)
         patches.around(trainer, "_run_stage", self._run_stage)
         patches.around(trainer._checkpoint_connector, "resume_start", self._resume_start)
         for name in ("broadcast", "reduce_boolean_decision"):
             patches.around(trainer.strategy, name, self._decide)
-
-    def _follow_the_leader(self) -> None:
-        """Loggers ask this whether to write."""
-        self._rank_zero_only.rank = 0 if self._leads() else 1
 
     def _decide(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         """Whether to stop or to save. A path stays each machine's own."""
@@ -224,7 +230,7 @@ class _Adapter:
                 return work(offset), effects
 
         results = dealt.compute(recorded)
-        self._follow_the_leader()
+        _follow_the_leader(self._leads)
         return results
 
     def _compared(self, batches: list[Any]) -> list[Any]:

@@ -11,14 +11,13 @@ import torch
 from nbdist.errors import CollectiveError, NbdistError
 from nbdist.features.together.accumulation.dealt_batches import DealtBatches
 from nbdist.features.together.accumulation.random_state import equal_random_state
-from nbdist.features.together.accumulation.summary import Wording
 from nbdist.features.together.accumulation.training import SharedTraining, shared_training
 from nbdist.features.together.replica import Replica
 
 if TYPE_CHECKING:
     from nbdist.rank.rank_host import RankHost
 
-_WORDING = Wording("accumulate", "--ranks {}")
+_ACCUMULATION = "accumulate"
 
 
 class Step:
@@ -78,7 +77,7 @@ def shared_steps(
     is_left = False
     try:
         with (
-            shared_training(host, _WORDING) as training,
+            shared_training(host, _ACCUMULATION) as training,
             equal_random_state(training.ranks, host.device, generators),
         ):
             training.begin(replica, accumulate, settings, adopts=True)

@@ -46,19 +46,12 @@ class Timing(NamedTuple):
     saved: float
 
 
-class Wording(NamedTuple):
-    """For the library in use."""
-
-    accumulation: str  # The name of its setting.
-    alone: str  # The flags for one rank, with a place for its number.
-
-
 def summarize(
     steps: int,
     tally: Tally,
     timings: Mapping[int, Timing],
     transfer: float,
-    wording: Wording,
+    setting: str,
     is_compressed: bool,
 ) -> str:
     total = tally.batches.total()
@@ -78,22 +71,22 @@ def summarize(
         return line
     computing = tally.pace(fastest) * total
     if transfer * steps > 0.2 * computing:
-        remedy = slow_link_remedy(wording, is_compressed)
+        remedy = slow_link_remedy(setting, is_compressed)
     elif computing < 0.5 * (seconds - exchanging + saved):
         remedy = "Most of the time went to what every rank does: loading, the optimizer and saving."
     elif tally.batches[fastest] > 0.8 * total:
         remedy = (
-            f"The others are too slow for a part of each step: raise {wording.accumulation}, or "
-            f"train with `{wording.alone.format(fastest)}`."
+            f"The others are too slow for a part of each step: raise {setting}, or "
+            f"train with `--ranks {fastest}`."
         )
     else:
-        remedy = f"The ranks waited for each other: raise {wording.accumulation}."
+        remedy = f"The ranks waited for each other: raise {setting}."
     return f"{line} {remedy}"
 
 
-def slow_link_remedy(wording: Wording, is_compressed: bool) -> str:
+def slow_link_remedy(setting: str, is_compressed: bool) -> str:
     compress = "" if is_compressed else "start with `%dist_init --compress`, "
     return (
-        f"The link is slow for these gradients: {compress}raise {wording.accumulation}, train "
+        f"The link is slow for these gradients: {compress}raise {setting}, train "
         "fewer weights, or use a cable."
     )

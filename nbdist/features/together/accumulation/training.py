@@ -15,7 +15,6 @@ from nbdist.features.together.accumulation.lockstep import Lockstep, lockstep
 from nbdist.features.together.accumulation.summary import (
     Tally,
     Timing,
-    Wording,
     slow_link_remedy,
     summarize,
 )
@@ -48,23 +47,26 @@ def note_scaler(scale: Callable[..., Any], scaler: torch.amp.GradScaler, outputs
 
 
 @contextlib.contextmanager
-def shared_training(host: "RankHost", wording: Wording) -> Iterator["SharedTraining"]:
+def shared_training(host: "RankHost", setting: str) -> Iterator["SharedTraining"]:
+    """`setting` is the library's name for the number of batches in a step."""
     assert host.world
     with lockstep(host.world.channels) as ranks:
-        training = SharedTraining(ranks, "compress" in host.switches, wording)
+        training = SharedTraining(ranks, "compress" in host.switches, setting)
         running.append(training)
         try:
             yield training
         finally:
             running.remove(training)
+    if training.summary:
+        print(training.summary)
 
 
 class SharedTraining:
-    def __init__(self, ranks: Lockstep, compress: bool, wording: Wording) -> None:
+    def __init__(self, ranks: Lockstep, compress: bool, setting: str) -> None:
         self.ranks = ranks
-        self.steps = 0
+        self.steps, self.summary = 0, ""
         self.gradients = GradientSum(compress)
-        self._compress, self._wording = compress, wording
+        self._compress, self._setting = compress, setting
         self._step_dealer, self._evaluation_dealer = StepDealer(), StepDealer()
         self._step_tally, self._evaluation_tally = Tally(), Tally()
         self._evaluations = 0
@@ -74,7 +76,7 @@ class SharedTraining:
         self, replica: Replica, accumulate: int, settings: Mapping[str, Any], adopts: bool = False
     ) -> None:
         """Before the first step. The `settings`, by name, must be equal on all ranks."""
-        name = self._wording.accumulation
+        name = self._setting
         begin_equal(self.ranks, replica, {name: accumulate, **settings}, adopts)
         if accumulate < (count := len(self.ranks.members)):
             say(
@@ -133,10 +135,10 @@ class SharedTraining:
         if not self._step_tally.batches:
             return
         transfer = self._step_dealer.transfer
-        line = summarize(self.steps, tallies[0], timings, transfer, self._wording, self._compress)
+        line = summarize(self.steps, tallies[0], timings, transfer, self._setting, self._compress)
         if left := set(self._first_members).difference(timings):
             line += f" Went on without {self.ranks.name(*left)}, which left."
-        print(line)
+        self.summary = line
 
     def _say_if_link_is_slow(self, batches: int) -> None:
         dealer = self._step_dealer
@@ -144,6 +146,6 @@ class SharedTraining:
         if dealer.transfer > max(batches * dealer.pace(fastest), 0.5):
             say(
                 f"Sending a step's gradients takes {format_duration(dealer.transfer)}, so "
-                f"`{self._wording.alone.format(fastest)}` would be faster. "
-                + slow_link_remedy(self._wording, self._compress)
+                f"`--ranks {fastest}` would be faster. "
+                + slow_link_remedy(self._setting, self._compress)
             )
