@@ -65,7 +65,7 @@ class _Notes:
                 "make another here."
                 if is_solo()
                 else f"`{name}` was made in a solo cell, and here it may mix the ranks' results: "
-                "use it in `%%distributed --solo`."
+                "use it in `%%distributed --solo`, or under --together if it was made so."
             )
 
     def end_cell(self, result: ExecutionResult | None) -> None:

@@ -97,7 +97,10 @@ def _other_problem(model: torch.nn.Module, optimizer: Any, scheduler: Any) -> st
 
 
 def fingerprint_of(
-    loader: DataLoader[Any] | None, batches: int, replica: ModelReplica, tensors: Mapping[str, StatePart]
+    loader: DataLoader[Any] | None,
+    batches: int,
+    replica: ModelReplica,
+    tensors: Mapping[str, StatePart],
 ) -> Fingerprint:
     model = [
         f"{name}, {dtype_name(weight.dtype)}{list(weight.shape)}"

@@ -109,7 +109,7 @@ def together(
         return _SharedLoader(host, loader, (model, optimizer, scheduler))
 
     def begin(_: FrameType) -> Generator[Any, None, None]:
-        return shared_steps(host, loader, Replica(model, optimizer, scheduler), accumulate)
+        return shared_steps(host, loader, ModelReplica(model, optimizer, scheduler), accumulate)
 
     return Steps(loader, accumulate, partial(_Batches, begin))
 

@@ -121,7 +121,12 @@ def _rounds_with_deaths(draws, ranks, count):
 @pytest.mark.parametrize(
     ("batches", "exchanging", "transfer", "words"),
     [
-        ((6, 2), 0.3, 0.3, "75% of the batches, rank 1 took 25%. Exchanging: 5%. 1.27 times rank 0"),
+        (
+            (6, 2),
+            0.3,
+            0.3,
+            "75% of the batches, rank 1 took 25%. Exchanging: 5%. 1.27 times rank 0",
+        ),
         ((4, 4), 4, 4, "1.00 times rank 0 alone. The link is slow for these gradients: start with"),
         ((8, 0), 0, 0, "raise accumulate, or train with `--ranks 0`."),
     ],

@@ -66,10 +66,15 @@ def test_trainer_gives_one_pcs_logs_and_best_model_and_writes_once(pcs):
 
 def test_it_resumes_from_one_pc_and_one_pc_from_it(pcs):
     each_alone(pcs, f"trainer = make('one', {SAVING}); trainer.train(); alone = result(trainer)")
-    run(pcs, "import shutil; shutil.rmtree('one')", "--ranks 1")
-    resume = f"trainer = make('two', {SAVING}); trainer.train({{!r}}); same(result(trainer), alone)"
+    run(pcs, "import shutil\nif rank: shutil.rmtree('one')")
+    resume = (  # The last line of the history is of the resumed steps alone.
+        f"trainer = make('two', {SAVING}); trainer.train({{!r}}); history, weights = result(trainer)"
+        "\nsame((history[:-1], weights), (alone[0][:-1], alone[1]))"
+    )
     run(pcs, resume.format("one/checkpoint-2"))
-    run(pcs, resume.format("two/checkpoint-6"), "--together --ranks 0")
+    run(pcs, "shutil.rmtree('two/checkpoint-8'); shutil.rmtree('two/checkpoint-6')", "--ranks 0")
+    run(pcs, resume.format(True))
+    run(pcs, resume.format("two/checkpoint-4"), "--together --ranks 0")
 
 
 def test_a_stream_and_a_batch_that_does_not_fit_one_card(pcs):
@@ -95,10 +100,10 @@ def test_one_ranks_decision_to_stop_holds_for_all(pcs):
     code = """
 class Enough(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
-        control.should_training_stop = state.is_world_process_zero and state.global_step == 2
+        control.should_training_stop = state.is_world_process_zero and state.global_step == 3
 trainer = make(folder, callbacks=[Enough()]); trainer.train(); found = result(trainer)
 """
-    assert "2 steps in" in compare(pcs, code).text
+    assert "3 steps in" in compare(pcs, code).text
 
 
 @pytest.mark.parametrize(
@@ -123,7 +128,7 @@ def test_four_bit_base_weights(pcs):
 tiny().save_pretrained("base")
 quantized = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
 base = transformers.AutoModelForCausalLM.from_pretrained("base", quantization_config=quantized)
-trainer = make(folder, model=lora(base), max_steps=2); trainer.train(); found = result(trainer)
+trainer = make(folder, model=lora(base), max_steps=3); trainer.train(); found = result(trainer)
 """
     compare(pcs, code)
 

@@ -7,14 +7,14 @@ from nbdist.errors import CollectiveMismatch, NbdistError
 from nbdist.features.together import checks
 from nbdist.features.together.accumulation.lockstep import Lockstep
 from nbdist.features.together.notices import say
-from nbdist.features.together.replica import Replica
+from nbdist.features.together.replica import ModelReplica
 from nbdist.group.models import training_state
 from nbdist.group.models.training_state import StatePart
 from nbdist.group.rules.phrases import INTACT
 
 
 def begin_equal(
-    ranks: Lockstep, replica: Replica, settings: Mapping[str, Any], adopts_weights: bool
+    ranks: Lockstep, replica: ModelReplica, settings: Mapping[str, Any], adopts_weights: bool
 ) -> None:
     """Unless it `adopts_weights`, only a model that the ranks have trained before is copied."""
     _check_optimizer(replica)
@@ -71,7 +71,7 @@ def copy_parts(ranks: Lockstep, parts: Mapping[str, StatePart], claim: int = 0) 
             return kept
 
 
-def _check_optimizer(replica: Replica) -> None:
+def _check_optimizer(replica: ModelReplica) -> None:
     kind = type(getattr(replica.optimizer, "optimizer", replica.optimizer)).__name__
     has_hooks = any(it._post_accumulate_grad_hooks for it in replica.weights.values())
     if kind in ("LBFGS", "Lomo", "AdaLomo") or has_hooks:

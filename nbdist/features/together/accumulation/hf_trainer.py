@@ -26,7 +26,7 @@ from nbdist.features.together.accumulation.training import (
     shared_training,
 )
 from nbdist.features.together.notices import say
-from nbdist.features.together.replica import Replica
+from nbdist.features.together.replica import ModelReplica
 from nbdist.patches import Patches, import_hook
 
 if TYPE_CHECKING:
@@ -250,7 +250,7 @@ class _Adapter:
         with contextlib.suppress(TypeError):  # A stream has no length.
             settings["the dataset's length"] = len(trainer.train_dataset)
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-        replica = Replica(trainer.model, optimizer, None)
+        replica = ModelReplica(trainer.model, optimizer, None)
         self._training.begin(replica, trainer.args.gradient_accumulation_steps, settings)
 
     def _borrow_to_resume(self, wanted: Any) -> Any:

@@ -26,7 +26,7 @@ from nbdist.features.together.accumulation.training import (
     shared_training,
 )
 from nbdist.features.together.notices import say
-from nbdist.features.together.replica import Replica
+from nbdist.features.together.replica import ModelReplica
 from nbdist.patches import Patches, import_hook
 from nbdist.patches.table import LIGHTNING
 
@@ -149,7 +149,7 @@ class _Adapter:
             "the first step": trainer.global_step,
             "the learning rates": [round(float(it.get("lr") or 0), 12) for it in self._groups()],
         }
-        replica = Replica(module, trainer.optimizers[0], None)
+        replica = ModelReplica(module, trainer.optimizers[0], None)
         self._training.begin(replica, trainer.accumulate_grad_batches, settings)
 
     def _groups(self) -> list[dict[str, Any]]:

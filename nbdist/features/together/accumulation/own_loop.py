@@ -12,7 +12,7 @@ from nbdist.errors import CollectiveError, NbdistError
 from nbdist.features.together.accumulation.dealt_batches import DealtBatches
 from nbdist.features.together.accumulation.random_state import equal_random_state
 from nbdist.features.together.accumulation.training import SharedTraining, shared_training
-from nbdist.features.together.replica import Replica
+from nbdist.features.together.replica import ModelReplica
 
 if TYPE_CHECKING:
     from nbdist.rank.rank_host import RankHost
@@ -67,7 +67,7 @@ def _chunks(loader: Iterable[Any], size: int) -> Iterator[list[Any]]:
 
 
 def shared_steps(
-    host: "RankHost", loader: Any, replica: Replica, accumulate: int
+    host: "RankHost", loader: Any, replica: ModelReplica, accumulate: int
 ) -> Generator[Step, None, None]:
     settings = {}
     with contextlib.suppress(TypeError):  # A stream has no length.

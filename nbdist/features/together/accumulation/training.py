@@ -19,7 +19,7 @@ from nbdist.features.together.accumulation.summary import (
     summarize,
 )
 from nbdist.features.together.notices import say
-from nbdist.features.together.replica import Replica
+from nbdist.features.together.replica import ModelReplica
 from nbdist.group.models import training_state
 from nbdist.wording import format_duration
 
@@ -73,7 +73,11 @@ class SharedTraining:
         self._trained: set[torch.Tensor] = set()
 
     def begin(
-        self, replica: Replica, accumulate: int, settings: Mapping[str, Any], adopts: bool = False
+        self,
+        replica: ModelReplica,
+        accumulate: int,
+        settings: Mapping[str, Any],
+        adopts: bool = False,
     ) -> None:
         """Before the first step. The `settings`, by name, must be equal on all ranks."""
         name = self._setting
