@@ -18,7 +18,7 @@ def for_left_behind(finished: Collection[int], lost: Collection[int]) -> str:
     return (
         f"The cell finished on {name_ranks(finished)}, with the trained model. To train "
         f"with {name_ranks(lost)} again, make the data, the model and the optimizer there alone "
-        f"(--ranks {format_ranks(lost)}): the next pass of nbdist.together fills them."
+        f"(--ranks {format_ranks(lost)}): the next training fills them."
     )
 
 

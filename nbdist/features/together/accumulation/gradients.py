@@ -7,6 +7,7 @@ come out the same on every machine.
 import functools
 import warnings
 from collections.abc import Collection, Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -57,7 +58,7 @@ class GradientSum:
                 flat += self._leftover
             packed = four_bits.pack(flat)
             self._leftover, flat = flat.sub_(four_bits.unpack(packed, len(flat))), packed
-        return used, memory_of(flat)
+        return used, cast(bytes, memory_of(flat))
 
     def add(self, used: Collection[int], payload: bytes) -> None:
         if not used:

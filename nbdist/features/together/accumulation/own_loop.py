@@ -72,7 +72,7 @@ def shared_steps(
     settings = {}
     with contextlib.suppress(TypeError):  # A stream has no length.
         settings["the number of batches"] = len(loader)
-    holders = loader, getattr(loader, "sampler", None)
+    holders: tuple[Any, Any] = loader, getattr(loader, "sampler", None)
     generators = [it.generator for it in holders if getattr(it, "generator", None)]
     is_left = False
     try:
