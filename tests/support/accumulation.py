@@ -36,20 +36,19 @@ def train(epochs=2, each=lambda: None, scaler=None):
     scaler = scaler or torch.amp.GradScaler(device.type, enabled=False)
     for _ in range(epochs):
         for step in nbdist.together(loader, model, optimizer, scheduler, accumulate=6):
-            total = 0
             for x, y in step:
                 taken += 1
                 each()
                 with torch.autocast(device.type, torch.float16, scaler.is_enabled()):
                     loss = nn.functional.mse_loss(model(x.to(device)), y.to(device)) / len(step)
                 scaler.scale(loss).backward()
-                total += loss.detach()
+                step.add(loss)
             scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             scaler.step(optimizer); scaler.update(); scheduler.step(); optimizer.zero_grad()
             for average, weight in zip(ema, model.parameters()):
                 average.lerp_(weight.detach(), 0.1)
-            losses.append(step.sum(total))
+            losses.append(step.total)
 
 def state():
     tensors = [*model.state_dict().values(), *ema]

@@ -40,7 +40,7 @@ def compare(notebook, code):
     """`code` sets `found`, and writes into `folder`."""
     each_alone(notebook, f"folder = 'alone'\n{code}\nalone = found")
     cell = run(notebook, f"folder = 'shared'\n{code}\nsame(found, alone)")
-    assert re.search(r"\[ranks 0-1\] \d+ steps in .* times rank \d alone", cell.text), cell.text
+    assert len(re.findall(r"\d+ steps in .* times rank \d alone", cell.text)) == 1, cell.text
     assert "repeats" not in cell.text
     return cell
 
@@ -174,7 +174,8 @@ trainer.train(); found = result(trainer)
 
 def test_lightning_gives_one_pcs_logs_metrics_and_weights_and_resumes(pcs):
     run(pcs, LIGHTNING)
-    assert "A step changes" not in compare(pcs, "found = fit(folder + '-pl', 2)").text
+    text = compare(pcs, "found = fit(folder + '-pl', 2)").text
+    assert "A step changes" not in text and "[rank 1]" not in text, text
     ours, theirs = files(pcs, "shared-pl/**/*.*")
     assert not theirs and {"best.ckpt", "metrics.csv"} <= {it.rpartition("/")[2] for it in ours}
     compare(pcs, "found = fit(folder + '-pl', 3, folder + '-pl/best.ckpt')")

@@ -126,6 +126,8 @@ class _Adapter:
             patches.around(optimization, "_optimizer_step", self._optimizer_step)
         results = original()
         self._training.finish()
+        if not self._leads():  # As with all that Lightning says.
+            self._training.summary = ""
         return results
 
     def _begin(self) -> None:

@@ -25,25 +25,28 @@ class Step:
 
     def __init__(self, batches: list[Any], dealt: DealtBatches | None = None) -> None:
         self._batches, self._dealt = batches, dealt
+        self._added: dict[int, Any] = dealt.results if dealt else {}  # By batch.
+        self._index = 0
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._dealt is None:
-            yield from self._batches
-            return
-        if self._dealt.is_finished:
+        if self._dealt and self._dealt.is_finished:
             raise NbdistError("A step's batches can be walked only once.")
-        for index in self._dealt:
+        for index in self._dealt or range(len(self._batches)):
+            self._index = index
             yield self._batches[index]
 
-    def sum(self, value: float | torch.Tensor) -> float:
-        """The total of each rank's `value`, such as its batches' losses. Call it on all ranks."""
-        own = float(value.detach() if isinstance(value, torch.Tensor) else value)
-        if self._dealt is None:
-            return own
-        return sum(self._dealt.ranks.values(f"the sum for {self._dealt.topic}", own).values())
+    def add(self, value: float | torch.Tensor) -> None:
+        """Count a number of the current batch, such as its loss, towards `total`."""
+        number = value.detach() if isinstance(value, torch.Tensor) else value
+        self._added[self._index] = self._added.get(self._index, 0) + number
+
+    @property
+    def total(self) -> float:
+        """Of what was added for all ranks' batches, once those have run out."""
+        return sum(float(it) for _, it in sorted(self._added.items()) if it is not None)
 
 
 class Steps:
