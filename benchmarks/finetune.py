@@ -53,7 +53,7 @@ def _compare(lab: Lab, what: str, slowness: Sequence[int], target: float, lora=_
     alone, hold = lab.alone(repr(lora)), f"{_HOLD} * {list(slowness)}[rank]"
     run = lab.train("--together", f"{lora}, {_STEPS}, {hold}")
     each = round(8 / len(slowness))
-    ddp = lab.train("", f"{lora}, {2 if max(slowness) > 3 else 4}, {hold}, {each}")
+    ddp = lab.train("", f"{lora}, {1 if max(slowness) > 3 else 4}, {hold}, {each}")
     losses = [abs(a / b - 1) for a, b in zip(run["losses"], alone["losses"], strict=True)]
     weights = max(abs(a - b) for a, b in zip(run["weights"], alone["weights"], strict=True))
     mean = 100 * abs(fmean(run["losses"]) / fmean(alone["losses"]) - 1)

@@ -159,5 +159,7 @@ def fit(folder, epochs, resume=None):
         callbacks=[EarlyStopping("val"), ModelCheckpoint(folder, "best", monitor="val")])
     loaders = DataLoader(data, 4, shuffle=not resume), DataLoader(data, 5)
     trainer.fit(module, *loaders, ckpt_path=resume)
+    if resume:
+        module.history += trainer.validate(module, loaders[1], "best", verbose=False)
     return module.history, module.seen, module.state_dict()
 """

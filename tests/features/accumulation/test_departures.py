@@ -30,7 +30,7 @@ def test_the_first_rank_dies_while_sending_and_comes_back_and_compress_is_close(
     assert "Went on without rank 0" in cell.text and "finished on ranks 1-2" in cell.text
     notebook.run(f"%%distributed --ranks 0\n{OWN_LOOP}\nbuild()", 120)
     assert "The weights differed, so rank 0" in notebook.on_ranks("train(1)").text
-    assert len(set(on_each(notebook, "fingerprint(), scheduler.last_epoch", (0, 1, 2)))) == 1
+    assert len(set(on_each(notebook, "(fingerprint(), scheduler.last_epoch)", (0, 1, 2)))) == 1
 
     notebook.run("%dist_init -n 3 --device cpu --compress", START_SECONDS)
     notebook.on_ranks("build(); train(); alone = state()", "--solo")

@@ -102,9 +102,10 @@ class _Adapter:
             patches.around(trainer.strategy, name, self._decide)
 
     def _decide(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        """Whether to stop or to save. A path stays each machine's own."""
-        own = original(*args, **kwargs)
-        return self._ranks.leaders("a decision", own) if isinstance(own, bool) else own
+        """Whether to stop. Paths are each machine's own, and so is the record of checkpoints."""
+        own, caller = original(*args, **kwargs), sys._getframe(1).f_globals["__name__"]
+        is_shared = isinstance(own, bool) and not caller.endswith(".model_checkpoint")
+        return self._ranks.leaders("a decision", own) if is_shared else own
 
     def _resume_start(self, original: Function, path: Any = None, **kwargs: Any) -> None:
         if "://" in str(path):
@@ -126,6 +127,10 @@ class _Adapter:
             patches.around(optimization, "_optimizer_step", self._optimizer_step)
         results = original()
         self._training.finish()
+        for saver in trainer.checkpoint_callbacks:  # After resuming, only the leader knows it.
+            if (own := getattr(saver, "best_model_path", None)) is not None:
+                best = self._ranks.leaders("the best checkpoint", own)
+                saver.best_model_path = own or best
         if not self._leads():  # As with all that Lightning says.
             self._training.summary = ""
         return results
