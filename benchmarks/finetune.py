@@ -67,13 +67,6 @@ def _compare(lab: Lab, what: str, slowness: Sequence[int], target: float, lora=_
     )
 
 
-def _compress(lab: Lab) -> None:
-    _compare(lab, "Large adapter", (1, 1), 1, _LARGE)
-    lab.notebook.run(f"{lab.notebook.init} --compress")
-    _compare(lab, "Large adapter, --compress", (1, 1), 1.65, _LARGE)
-    lab.notebook.run(lab.notebook.init)
-
-
 def _memory(lab: Lab) -> None:
     lab.shape(None)
     alone, run = (lab.train(f"--together --ranks {it}", f"{_HUGE}, 2, 0, 4") for it in ("0", "0-1"))
@@ -86,10 +79,12 @@ CASES = {
     "equal": lambda lab: _compare(lab, "Two equal PCs", (1, 1), 1.75),
     "slower": lambda lab: _compare(lab, "A partner 3 times slower", (1, 3), 1.2),
     "slowest": lambda lab: _compare(lab, "A partner 20 times slower", (1, 20), 0.97),
-    "compress": _compress,
+    "compress": lambda lab: _compare(lab, "A large adapter, --compress", (1, 1), 1.65, _LARGE),
     "size": _memory,
     "three": lambda lab: _compare(lab, "Three equal PCs", (1, 1, 1), 2.3),
 }
+_TWO = 2, ""  # PCs and flags. DDP needs all of a cluster's ranks.
+_CLUSTERS = {"compress": (2, "--compress"), "three": (3, "")}
 
 
 def measure(folder: Path, cases: Sequence[str]) -> None:
@@ -97,10 +92,10 @@ def measure(folder: Path, cases: Sequence[str]) -> None:
 
     files = ["config.json", "tokenizer*.json", "model.safetensors"]
     snapshot_download("distilbert/distilgpt2", allow_patterns=files)  # The hosts have no internet.
-    for pcs in (2, 3):  # DDP needs all of a cluster's ranks.
-        if chosen := [case for case in cases if (case == "three") == (pcs == 3)]:
-            init = f"%dist_init --remote {pcs} --device cpu --env HF_HUB_OFFLINE=1"
-            with lan(folder / str(pcs), init=init, pcs=pcs) as notebook:
+    for number, (pcs, flags) in enumerate([_TWO, *_CLUSTERS.values()]):
+        if chosen := [case for case in cases if _CLUSTERS.get(case, _TWO) == (pcs, flags)]:
+            init = f"%dist_init --remote {pcs} --device cpu --env HF_HUB_OFFLINE=1 {flags}"
+            with lan(folder / str(number), init=init, pcs=pcs) as notebook:
                 lab = Lab(notebook)
                 for case in chosen:
                     CASES[case](lab)

@@ -20,7 +20,7 @@ Lockstep._send = half_send
 
 
 @pytest.mark.timeout(3 * START_SECONDS)
-def test_the_first_rank_dies_while_sending_and_comes_back_and_compress_is_close(notebook):
+def test_the_first_rank_dies_while_sending_and_comes_back(notebook):
     notebook.run("%dist_init -n 3 --device cpu", START_SECONDS)
     notebook.run(f"%%distributed --solo\n{OWN_LOOP}\nbuild(); train(); alone = state()", 120)
     notebook.on_ranks(DIE_WHILE_SENDING, "--ranks 0")
@@ -31,14 +31,6 @@ def test_the_first_rank_dies_while_sending_and_comes_back_and_compress_is_close(
     notebook.run(f"%%distributed --ranks 0\n{OWN_LOOP}\nbuild()", 120)
     assert "The weights differed, so rank 0" in notebook.on_ranks("train(1)").text
     assert len(set(on_each(notebook, "(fingerprint(), scheduler.last_epoch)", (0, 1, 2)))) == 1
-
-    notebook.run("%dist_init -n 3 --device cpu --compress", START_SECONDS)
-    notebook.on_ranks("build(); train(); alone = state()", "--solo")
-    notebook.on_ranks(
-        "build(); train(); error = (state()[0] / alone[0] - 1).abs().max()\n"
-        "assert 1e-5 < error < 0.02, error"
-    )
-    assert len(set(on_each(notebook, "fingerprint()", (0, 1, 2)))) == 1
 
 
 @pytest.mark.slow

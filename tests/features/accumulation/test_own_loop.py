@@ -105,6 +105,16 @@ def test_what_cannot_be_dealt_is_refused_before_any_step(local, code, words):
     assert on_each(local, "len(optimizer.state)") == [0, 0]
 
 
+def test_compress_stays_close_to_one_pc_and_equal_on_all_ranks(notebook):
+    notebook.run("%dist_init -n 2 --device cpu --compress", START_SECONDS)
+    prepared(notebook).on_ranks("train(); alone = state()", "--solo")
+    notebook.on_ranks(
+        "build(); train(); error = (state()[0] / alone[0] - 1).abs().max()\n"
+        "assert 1e-5 < error < 0.02, error"
+    )
+    assert len(set(on_each(notebook, "fingerprint()"))) == 1
+
+
 def test_break_ends_the_pass_and_too_few_batches_are_named(local):
     code = """
 for number, step in enumerate(nbdist.together(loader, model, optimizer, accumulate=1)):
