@@ -106,6 +106,20 @@ trainer = make(folder, callbacks=[Enough()]); trainer.train(); found = result(tr
     assert "3 steps in" in compare(pcs, code).text
 
 
+def test_stop_leaves_the_ranks_at_one_step(pcs):
+    code = """
+trainer = make("x", max_steps=10_000)
+trainer.create_optimizer().register_step_post_hook(lambda *_: print("stepped", flush=True))
+trainer.train()
+"""
+    cell = pcs.begin(f"%%distributed --together\n{code}")
+    cell.wait_for_text("(?s)(stepped.*){6}")
+    cell.stop().settle()
+    assert cell.error == "KeyboardInterrupt", cell.traceback
+    (line,) = run(pcs, "trainer.state.global_step, result(trainer)[1].sum().item()").lines
+    assert line.startswith("[ranks 0-1]")
+
+
 @pytest.mark.parametrize(
     ("code", "words"),
     [

@@ -48,7 +48,9 @@ def install(host: "RankHost", leads: Callable[[], bool]) -> None:
     def writes() -> bool:
         return not is_one_computer(host) or leads()
 
-    def shared(method: Callable[..., Any]) -> Function:
+    def shared(method: Function) -> Function:
+        """Runs a method of Trainer's through `method`, which is given the adapter and it."""
+
         def wrapper(original: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not is_one_computer(host):
                 return original(trainer, *args, **kwargs)
@@ -88,7 +90,7 @@ def install(host: "RankHost", leads: Callable[[], bool]) -> None:
 
     patches = host.patches
     patches.wrap(f"{_TRAINER}.train", shared(_Adapter.train))
-    patches.wrap(f"{_TRAINER}.evaluate", shared(_Adapter.evaluate))
+    patches.wrap(f"{_TRAINER}.evaluate", shared(lambda _, run, *a, **kw: run(*a, **kw)))
     patches.wrap(f"{_TRAINER}.evaluation_loop", shared(_Adapter.evaluation_loop))
     for name in ("is_world_process_zero", "is_local_process_zero"):
         patches.wrap(f"{_TRAINER}.{name}", lambda original, it: original(it) and writes())
@@ -128,9 +130,6 @@ class _Adapter:
         output = train(resume_from_checkpoint, *args, **kwargs)
         self._training.finish()
         return output
-
-    def evaluate(self, evaluate: Function, *args: Any, **kwargs: Any) -> Any:
-        return evaluate(*args, **kwargs)
 
     def _get_batch_samples(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         self._batches, count = original(*args, **kwargs)

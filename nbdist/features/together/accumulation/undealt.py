@@ -32,7 +32,7 @@ def install(host: "RankHost", is_merging: Callable[[], bool]) -> None:
         for value in variables_of(sys._getframe()).values():
             if issubclass(type(value), torch.nn.Module) and is_spread(value):
                 weights.difference_update(value.parameters())
-        if not any(it.grad is not None for it in weights):
+        if not any(it.requires_grad for it in weights):
             return
         kind = type(optimizer).__name__
         say(
