@@ -48,6 +48,12 @@ def test_batches_are_dealt_in_order_by_speed_and_by_the_links_cost(paces, transf
     assert [batch for hand in hands.values() for batch in hand] == list(range(8))
 
 
+def test_noise_does_not_move_the_short_hand():
+    dealer, draws = StepDealer(), random.Random(0)
+    steps = [one_step(dealer, [draws.uniform(1, 1.03) for _ in range(3)], 0.4) for _ in range(30)]
+    assert all(it == steps[1] for it in steps[1:])
+
+
 def test_a_rank_that_was_slow_is_tried_again_and_gets_its_share_back():
     dealer = StepDealer()
     steps = [one_step(dealer, [1, 20]) for _ in range(300)]

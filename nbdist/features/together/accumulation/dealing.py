@@ -8,6 +8,7 @@ from typing import NamedTuple
 _TRIALS = 2  # Single batches by which a rank is timed. The first also warms its card up.
 _RETRIAL_SHARE = 0.01  # Of the time, for asking whether a rank without batches is still slow.
 _WORTHWHILE = 0.99
+_NOISE = 1.04
 
 
 class Work(NamedTuple):
@@ -27,6 +28,7 @@ class StepDealer:
         self._rates: deque[float] = deque(maxlen=5)
         self._rounds: Counter[int] = Counter()
         self._idle: dict[int, float] = defaultdict(float)
+        self._last: dict[int, list[int]] = {}
         self._too_large: dict[int, int] = {}  # The smallest batch that did not fit each card.
 
     def pace(self, rank: int) -> float:
@@ -43,8 +45,8 @@ class StepDealer:
         longest = max(it.seconds for it in work.values())
         for rank in work:
             self._idle[rank] = 0 if rank in busy else self._idle[rank] + longest
-        if rate := max(it.seconds_per_byte for it in work.values()):
-            self._rates.append(rate)
+        if rates := [it.seconds_per_byte for it in work.values() if it.seconds_per_byte]:
+            self._rates.append(median(rates))
         if busy and self._rates:
             rate = median(self._rates)
             self.transfer = rate * max(it.bytes for it in busy.values())
@@ -80,6 +82,8 @@ class StepDealer:
                 fewer = self._fill(retrial, fastest[:count], able)
                 if fewer and self._seconds(hands) > _WORTHWHILE * self._seconds(fewer):
                     hands = fewer
+            if not retrial:
+                hands = self._last = self._steady(hands, able)
         if all(len(it) == len(ranks) for it in able.values()):  # In order, as BatchNorm needs.
             batches = iter(sorted(sizes))
             hands = {rank: [next(batches) for _ in hands[rank]] for rank in sorted(hands)}
@@ -91,7 +95,16 @@ class StepDealer:
         spare = {other: max(loads.values()) - load for other, load in loads.items()}
         if spare[rank] >= self.transfer:
             return []
-        return [other for other in hands if spare[other] >= 1.5 * self.transfer]
+        return [other for other in hands if spare[other] >= self.transfer]
+
+    def _steady(
+        self, hands: dict[int, list[int]], able: Mapping[int, list[int]]
+    ) -> dict[int, list[int]]:
+        """The last deal, if it is about as good. A rank with time to spare begins its step late."""
+        last = {batch: rank for rank, hand in self._last.items() for batch in hand}
+        fits = last.keys() == able.keys() and all(last[it] in able[it] for it in last)
+        is_kept = fits and self._seconds(self._last) <= _NOISE * self._seconds(hands)
+        return self._last if is_kept else hands
 
     def _is_due_for_retrial(self, rank: int) -> bool:
         return 0 < self.pace(rank) <= _RETRIAL_SHARE * self._idle[rank]

@@ -131,7 +131,8 @@ class DealtBatches:
             own.scale = gradients.scaler.get_scale() if gradients.scaler else 1
             ranks.hold_stop()
         own.work = Work(len(own.done), seconds, len(payload), ranks.seconds_per_byte)
-        received = ranks.gather(self.topic, own, payload, last)
+        meanwhile = gradients.keep_leftover if gradients else lambda: None
+        received = ranks.gather(self.topic, own, payload, last, meanwhile)
         reports = {rank: it.value for rank, it in received.items()}
         self._check(reports)
         ends = []

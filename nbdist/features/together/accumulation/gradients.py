@@ -23,6 +23,8 @@ class GradientSum:
     def __init__(self, compress: bool) -> None:
         self._compress = compress
         self._leftover: Tensor | None = None  # What rounding lost. It joins the next gradient.
+        self._sent = b""
+        self._rounded: Tensor | None = None  # What `_sent` unpacks to.
         self.scaler: torch.amp.GradScaler | None = None  # The one that scaled this step's losses.
         self.weights: Sequence[Tensor] = ()
         self._earlier: list[Tensor | None] = []
@@ -53,25 +55,36 @@ class GradientSum:
             assert weight.grad is not None
             part.copy_(weight.grad)
         self.discard()
-        if self._compress:
-            if self._leftover is not None:
-                flat += self._leftover
-            packed = four_bits.pack(flat)
-            self._leftover, flat = flat.sub_(four_bits.unpack(packed, len(flat))), packed
-        return used, cast(bytes, memory_of(flat))
+        if not self._compress:
+            return used, cast(bytes, memory_of(flat))
+        self._leftover = flat if self._leftover is None else flat.add_(self._leftover)
+        self._sent = cast(bytes, memory_of(four_bits.pack(self._leftover)))
+        return used, self._sent
+
+    def keep_leftover(self) -> None:
+        """While what was taken is on its way."""
+        if self._sent and self._leftover is not None:
+            self._rounded = self._values(self._sent)
+            self._leftover -= self._rounded
 
     def add(self, used: Collection[int], payload: bytes) -> None:
         if not used:
             return
-        with warnings.catch_warnings(action="ignore"):  # Of read-only bytes, which are only read.
-            flat = torch.frombuffer(payload, dtype=torch.uint8 if self._compress else self._dtype)
-        if self._compress:
-            flat = four_bits.unpack(flat, sum(self._sizes))
+        if payload is self._sent and self._rounded is not None:
+            flat, self._sent, self._rounded = self._rounded, b"", None
+        else:
+            flat = self._values(payload)
         if self._total is None:
-            self._total = flat.to(torch.promote_types(flat.dtype, torch.float32), copy=True)
+            wide = torch.promote_types(flat.dtype, torch.float32)
+            self._total = flat.to(wide, copy=not self._compress)
         else:
             self._total += flat
         self._used.update(used)
+
+    def _values(self, payload: bytes) -> Tensor:
+        with warnings.catch_warnings(action="ignore"):  # Of read-only bytes, which are only read.
+            flat = torch.frombuffer(payload, dtype=torch.uint8 if self._compress else self._dtype)
+        return four_bits.unpack(flat, sum(self._sizes)) if self._compress else flat
 
     def finish(self) -> None:
         """A weight that no batch reached keeps `grad = None`, so the optimizer passes it over."""
@@ -80,7 +93,7 @@ class GradientSum:
         total, self._total, self._earlier = self._total, None, []
         if total is None:
             return
-        if self._compress and not total.isfinite().all():  # A GradScaler will skip this step.
+        if self._compress and not total.sum().isfinite():  # A GradScaler will skip this step.
             self._leftover = None
         for weight, part in self._parts(total, self._used):
             if weight.grad is not None:

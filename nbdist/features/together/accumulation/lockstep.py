@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec import msgpack
@@ -95,7 +95,12 @@ class Lockstep:
         return next(iter(self.values(topic, value).values()))
 
     def gather(
-        self, topic: str, value: Any = None, payload: bytes = b"", last: Collection[int] = ()
+        self,
+        topic: str,
+        value: Any = None,
+        payload: bytes = b"",
+        last: Collection[int] = (),
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> dict[int, Received]:
         """By rank, in order. The ranks in `last` get this one's only once it has all of theirs."""
         rounds = self._rounds
@@ -105,6 +110,8 @@ class Lockstep:
             rounds.add(header.round, self.rank, own)
             self._send([rank for rank in self.channel.others if rank not in last], own)
             self._put_off.append((last, own))
+        meanwhile()
+        with held_interrupts, self.channel.lock:
             self._wait(is_last=topic == _END)
             self._send_put_off()
             held = rounds.finish()
