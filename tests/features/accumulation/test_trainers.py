@@ -69,7 +69,8 @@ def test_it_resumes_from_one_pc_and_one_pc_from_it(pcs):
     run(pcs, "import shutil\nif rank: shutil.rmtree('one')")
     resume = (  # The last line of the history is of the resumed steps alone.
         f"trainer = make('two', {SAVING}); trainer.train({{!r}})\n"
-        "history, weights = result(trainer)\nsame((history[:-1], weights), (alone[0][:-1], alone[1]))"
+        "history, weights = result(trainer)\n"
+        "same((history[:-1], weights), (alone[0][:-1], alone[1]))"
     )
     run(pcs, resume.format("one/checkpoint-2"))
     run(pcs, "shutil.rmtree('two/checkpoint-8'); shutil.rmtree('two/checkpoint-6')", "--ranks 0")
