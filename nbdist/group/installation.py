@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -93,7 +94,11 @@ class Installation:
             return
         store: dist.Store
         if is_solo():
-            store, rank, size = dist.HashStore(), 0, 1
+            rank, size = 0, 1
+            if hasattr(dist, "HashStore"):
+                store = dist.HashStore()
+            else:  # Windows has none.
+                store = dist.PrefixStore(f"solo/{uuid.uuid4()}", self._store)
             torch_internals.name_groups_afresh()
         else:
             # torch numbers groups from 0 again, and would meet the entries of their namesakes.

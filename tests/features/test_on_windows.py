@@ -24,6 +24,11 @@ def test_loader_workers_start_the_default_way(windows, load):
     assert load(windows, context=None) == f"[rank 0] {BATCHES}"
 
 
+@pytest.mark.parametrize("flag", ["--solo", "--together"])
+def test_a_cell_can_have_a_world_of_one(windows, flag):
+    assert windows.on_ranks("dist.barrier(); dist.get_world_size()", flag).text == "[rank 0] 1"
+
+
 def test_the_debugger_opens_on_a_failed_cell(windows):
     windows.fail("%%distributed\n(lambda by: 1 / by)(0)")
     windows.answers += "p by + 42", "q"
