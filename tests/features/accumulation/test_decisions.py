@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from nbdist.features.together.accumulation.batches import figures_of
-from nbdist.features.together.accumulation.dealing import StepDealer, Work
+from nbdist.features.together.accumulation.dealing import RoundWork, StepDealer
 from nbdist.features.together.accumulation.rounds import Rounds
-from nbdist.features.together.accumulation.summary import Tally, Timing, summarize
+from nbdist.features.together.accumulation.summary import RankTimes, Tally, summarize
 
 EIGHT = dict.fromkeys(range(8), 10)
 
@@ -19,7 +19,9 @@ def one_step(dealer, paces, transfer=0.0):
     sizes, rounds = dict(EIGHT), []
     while sizes:
         rounds.append(hands := dealer.deal(sizes, range(len(paces)), ()))
-        dealer.learn({r: Work(len(it), len(it) * paces[r], 1, transfer) for r, it in hands.items()})
+        dealer.learn(
+            {r: RoundWork(len(it), len(it) * paces[r], 1, transfer) for r, it in hands.items()}
+        )
         for batch in (batch for hand in hands.values() for batch in hand):
             del sizes[batch]
     return rounds
@@ -139,8 +141,8 @@ def _rounds_with_deaths(draws, ranks, count):
 )
 def test_the_closing_line_gives_the_gain_and_its_remedy(batches, exchanging, transfer, words):
     tally = Tally()
-    tally.count({0: Work(batches[0], batches[0], 0, 0), 1: Work(batches[1], 6, 0, 0)})
-    own = Timing(batches[0] + exchanging, exchanging, tally.saved(0))
+    tally.count({0: RoundWork(batches[0], batches[0], 0, 0), 1: RoundWork(batches[1], 6, 0, 0)})
+    own = RankTimes(batches[0] + exchanging, exchanging, tally.saved(0))
     assert words in summarize(1, tally, {0: own, 1: own}, transfer, "accumulate", False)
 
 

@@ -11,7 +11,7 @@ _WORTHWHILE = 0.99
 _NOISE = 1.04
 
 
-class Work(NamedTuple):
+class RoundWork(NamedTuple):
     """What a rank did in one round."""
 
     batches: int
@@ -35,7 +35,7 @@ class StepDealer:
         """Seconds for a batch. 0 until it has taken one."""
         return median(self._paces[rank] or [0])
 
-    def learn(self, work: Mapping[int, Work]) -> None:
+    def learn(self, work: Mapping[int, RoundWork]) -> None:
         busy = {rank: it for rank, it in work.items() if it.batches}
         for rank, it in busy.items():
             if self._rounds[rank] < _TRIALS or self._is_due_for_retrial(rank):

@@ -10,7 +10,7 @@ import torch
 
 from nbdist.errors import CollectiveMismatch, NbdistError
 from nbdist.features.together.accumulation.batches import BatchFigures, figures_of
-from nbdist.features.together.accumulation.dealing import StepDealer, Work
+from nbdist.features.together.accumulation.dealing import RoundWork, StepDealer
 from nbdist.features.together.accumulation.gradients import GradientSum, RunningStatistics
 from nbdist.features.together.accumulation.lockstep import Lockstep
 from nbdist.features.together.accumulation.summary import Tally
@@ -24,7 +24,7 @@ class _Report:
 
     figures: list[BatchFigures]
     done: list[int]
-    work: Work = field(default_factory=lambda: Work(0, 0, 0, 0))
+    work: RoundWork = field(default_factory=lambda: RoundWork(0, 0, 0, 0))
     too_large: int | None = None  # The batch that ran out of memory.
     problem: str = ""
     used: list[int] = field(default_factory=list)
@@ -130,7 +130,7 @@ class DealtBatches:
             own.used, payload = gradients.take()
             own.scale = gradients.scaler.get_scale() if gradients.scaler else 1
             ranks.hold_stop()
-        own.work = Work(len(own.done), seconds, len(payload), ranks.seconds_per_byte)
+        own.work = RoundWork(len(own.done), seconds, len(payload), ranks.seconds_per_byte)
         meanwhile = gradients.keep_leftover if gradients else lambda: None
         received = ranks.gather(self.topic, own, payload, last, meanwhile)
         reports = {rank: it.value for rank, it in received.items()}

@@ -43,7 +43,7 @@ _LIBRARIES = ("transformers", "trl", "sentence_transformers")
 
 
 def install(host: "RankHost", leads: Callable[[], bool]) -> None:
-    adapters: dict[int, _Adapter] = {}  # By the id of a running trainer.
+    adapters: dict[int, _TrainerAdapter] = {}  # By the id of a running trainer.
 
     def writes() -> bool:
         return not is_one_computer(host) or leads()
@@ -57,7 +57,7 @@ def install(host: "RankHost", leads: Callable[[], bool]) -> None:
             with contextlib.ExitStack() as stack:
                 if id(trainer) not in adapters:
                     training = stack.enter_context(shared_training(host, _ACCUMULATION))
-                    adapters[id(trainer)] = _Adapter(trainer, training, leads, stack)
+                    adapters[id(trainer)] = _TrainerAdapter(trainer, training, leads, stack)
                     stack.callback(adapters.pop, id(trainer))
                 bound = functools.partial(original, trainer)
                 return method(adapters[id(trainer)], bound, *args, **kwargs)
@@ -89,9 +89,9 @@ def install(host: "RankHost", leads: Callable[[], bool]) -> None:
         plain = patches.set(TrainingArguments, "should_save", saves)
 
     patches = host.patches
-    patches.wrap(f"{_TRAINER}.train", shared(_Adapter.train))
+    patches.wrap(f"{_TRAINER}.train", shared(_TrainerAdapter.train))
     patches.wrap(f"{_TRAINER}.evaluate", shared(lambda _, run, *a, **kw: run(*a, **kw)))
-    patches.wrap(f"{_TRAINER}.evaluation_loop", shared(_Adapter.evaluation_loop))
+    patches.wrap(f"{_TRAINER}.evaluation_loop", shared(_TrainerAdapter.evaluation_loop))
     for name in ("is_world_process_zero", "is_local_process_zero"):
         patches.wrap(f"{_TRAINER}.{name}", lambda original, it: original(it) and writes())
     for name in ("save_model", "_save_rng_state"):
@@ -100,7 +100,7 @@ def install(host: "RankHost", leads: Callable[[], bool]) -> None:
     patches.callback(import_hook.on_import("transformers.training_args", let_the_leader_save))
 
 
-class _Adapter:
+class _TrainerAdapter:
     def __init__(
         self,
         trainer: Any,

@@ -57,7 +57,7 @@ def install(host: "RankHost", leads: Callable[[], bool]) -> None:
         if not is_one_computer(host):
             return original(trainer, *args, **kwargs)
         with shared_training(host, _ACCUMULATION) as training, Patches() as patches:
-            _Adapter(package, trainer, training, leads, patches)
+            _LightningAdapter(package, trainer, training, leads, patches)
             return original(trainer, *args, **kwargs)
 
     def let_the_leader_save(module: str) -> None:
@@ -80,7 +80,7 @@ def _follow_the_leader(leads: Callable[[], bool]) -> None:
     utilities.rank_zero_only.rank = 0 if leads() else 1
 
 
-class _Adapter:
+class _LightningAdapter:
     def __init__(
         self,
         package: str,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbdist.features.together.accumulation.dealing import Work
+from nbdist.features.together.accumulation.dealing import RoundWork
 from nbdist.wording import counted, format_duration
 
 _SMALL_GAIN = 1.15
@@ -17,16 +17,16 @@ class Tally:
 
     exchanging: float = 0  # This rank's seconds, waiting included.
     batches: Counter[int] = field(default_factory=Counter)
-    _rounds: dict[int, list[Work]] = field(default_factory=lambda: defaultdict(list))
+    _rounds: dict[int, list[RoundWork]] = field(default_factory=lambda: defaultdict(list))
 
-    def count(self, work: Mapping[int, Work]) -> None:
+    def count(self, work: Mapping[int, RoundWork]) -> None:
         for rank, it in work.items():
             if it.batches:
                 self.batches[rank] += it.batches
                 rounds = self._rounds[rank]  # The first, which warms the card up, and all the rest.
                 if len(rounds) == 2:
                     rest = rounds.pop()
-                    it = Work(rest.batches + it.batches, rest.seconds + it.seconds, 0, 0)
+                    it = RoundWork(rest.batches + it.batches, rest.seconds + it.seconds, 0, 0)
                 rounds.append(it)
 
     def pace(self, rank: int) -> float:
@@ -38,7 +38,7 @@ class Tally:
         return self.pace(rank) * (self.batches.total() - self.batches[rank])
 
 
-class Timing(NamedTuple):
+class RankTimes(NamedTuple):
     """One rank's."""
 
     seconds: float
@@ -49,7 +49,7 @@ class Timing(NamedTuple):
 def summarize(
     steps: int,
     tally: Tally,
-    timings: Mapping[int, Timing],
+    timings: Mapping[int, RankTimes],
     transfer: float,
     setting: str,
     is_compressed: bool,

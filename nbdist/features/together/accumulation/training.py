@@ -13,8 +13,8 @@ from nbdist.features.together.accumulation.equal_state import begin_equal, copy_
 from nbdist.features.together.accumulation.gradients import GradientSum
 from nbdist.features.together.accumulation.lockstep import Lockstep, lockstep
 from nbdist.features.together.accumulation.summary import (
+    RankTimes,
     Tally,
-    Timing,
     slow_link_remedy,
     summarize,
 )
@@ -128,7 +128,7 @@ class SharedTraining:
         if not self.steps:
             return
         rank, tallies = self.ranks.rank, (self._step_tally, self._evaluation_tally)
-        own = Timing(
+        own = RankTimes(
             time.perf_counter() - self._began,
             sum(it.exchanging for it in tallies),
             sum(it.saved(rank) for it in tallies),
