@@ -7,7 +7,18 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import cells, collectives, finetune, link, scale, sharing, soak, training, transfers
+from benchmarks import (
+    cells,
+    collectives,
+    finetune,
+    link,
+    scale,
+    sharing,
+    soak,
+    spread,
+    training,
+    transfers,
+)
 from benchmarks import map as mapping
 
 PARTS = {
@@ -19,6 +30,7 @@ PARTS = {
     "scale": scale.measure,
     "sharing": sharing.measure,
     "soak": soak.measure,
+    "spread": spread.measure,
     "training": training.measure,
     "transfers": transfers.measure,
 }

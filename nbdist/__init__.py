@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from nbdist.api import Cluster
     from nbdist.features.checkpoints.on_rank import save
     from nbdist.features.metrics.on_rank import log
+    from nbdist.features.spread.on_rank import spread
     from nbdist.features.together.on_rank import leads, together
     from nbdist.group.standalone import init_process_group
 
@@ -35,6 +36,7 @@ __all__ = [
     "leads",
     "log",
     "save",
+    "spread",
     "together",
 ]
 
@@ -45,6 +47,7 @@ _LAZY = {
     "leads": "nbdist.features.together.on_rank",
     "log": "nbdist.features.metrics.on_rank",
     "save": "nbdist.features.checkpoints.on_rank",
+    "spread": "nbdist.features.spread.on_rank",
     "together": "nbdist.features.together.on_rank",
 }
 

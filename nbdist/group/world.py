@@ -97,6 +97,18 @@ class World:
     def known_keys(self) -> dict[int, bytes]:
         return {rank: peer.key for rank, peer in self._peers.items()}
 
+    @property
+    def hosts(self) -> Mapping[int, str]:
+        return {rank: peer.host for rank, peer in self._peers.items()}
+
+    @property
+    def dead_ranks(self) -> set[int]:
+        return set(self._matcher.dead)
+
+    def group_for_sends(self, name: str) -> dist.ProcessGroup:
+        """All ranks, for sends and receives that pair only within `name`. Making it is local."""
+        return GuardedGroup(self._coordinator, self._point_to_point, name, self._default.members)
+
     def connect(self, peers: Sequence[Peer], timeout: float) -> list[int]:
         """Dial the peers that are new. Returns those that this rank could not dial in time."""
         if odd := [peer for peer in peers if peer.protocol != MESH_PROTOCOL]:

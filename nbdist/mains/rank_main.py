@@ -19,6 +19,7 @@ from nbdist.features.resync import on_rank as resync
 from nbdist.features.scripts import on_rank as scripts
 from nbdist.features.share import on_rank as share
 from nbdist.features.spawning import on_rank as spawning
+from nbdist.features.spread import on_rank as spread
 from nbdist.features.timeline import on_rank as timeline
 from nbdist.features.together import on_rank as together
 from nbdist.features.values import on_rank as values
@@ -53,6 +54,7 @@ _FEATURES = (
     scripts,
     share,
     spawning,
+    spread,
     timeline,
     together,
     values,

@@ -87,6 +87,26 @@ _TABLE = {
         Target("torch.amp.grad_scaler:GradScaler.scale", "self, outputs"),
         Target("accelerate.accelerator:Accelerator.prepare_model", text=r"self\.scaler\b"),
     ],
+    "load one rank's part of a spread model": [
+        Target("transformers.modeling_utils:_get_resolved_checkpoint_files"),
+        Target("transformers.modeling_utils:get_checkpoint_shard_files"),
+        Target("transformers.modeling_utils:safe_open"),
+        Target("transformers.modeling_utils:PreTrainedModel._load_pretrained_model"),
+    ],
+    "clip and unscale all ranks' gradients of a spread model": [
+        Target("torch.nn.utils:clip_grad_norm_", "parameters, max_norm, norm_type, ..."),
+        Target("torch.nn.utils.clip_grad:clip_grad_norm_", "parameters, max_norm, norm_type, ..."),
+        Target("torch.nn.utils:get_total_norm", "tensors, norm_type, ..."),
+        Target(
+            "torch.amp.grad_scaler:GradScaler._unscale_grads_", "self, optimizer, inv_scale, ..."
+        ),
+        Target("accelerate.accelerator:Accelerator.clip_grad_norm_", "self, parameters, ..."),
+    ],
+    "save all of a spread model": [
+        Target("peft.peft_model:PeftModel.save_pretrained"),
+        Target("torch.optim.optimizer:Optimizer.state_dict", "self"),
+        Target(f"{_TRAINER}._save_optimizer_and_scheduler"),
+    ],
     "bring shared folders up to date at a barrier": [
         Target(f"{module}:{name}", parameters)
         for module in ("torch.distributed", _C10D)

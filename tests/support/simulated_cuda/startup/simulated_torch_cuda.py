@@ -6,12 +6,14 @@ import os
 
 import torch
 
+CARD_BYTES = 8 << 30
+
 
 class Controls:
     """What a test may ask of the cards, as `torch.cuda.simulated`."""
 
     def __init__(self, library):
-        self._library = library
+        self._library, self._limit = library, CARD_BYTES
         library.simulated_used_bytes.restype = ctypes.c_int64
         library.simulated_pinned_bytes.restype = ctypes.c_int64
 
@@ -21,6 +23,10 @@ class Controls:
     def limit_bytes(self, nbytes=2**62):
         """Beyond this much in use, an allocation raises OutOfMemoryError. By default, never."""
         self._library.simulated_limit_bytes(ctypes.c_int64(nbytes))
+        self._limit = min(nbytes, CARD_BYTES)
+
+    def free_bytes(self):
+        return self._limit - self.used_bytes()
 
     def pinned_bytes(self):
         """All that torch would have pinned, in use or kept."""
@@ -111,7 +117,8 @@ def install(library):
         set_stream=bindings._accelerator_setStream,
         synchronize=lambda device=None: bindings._accelerator_synchronizeDevice(card_of(device)),
         memory_allocated=lambda device=None: controls.used_bytes(),
-        mem_get_info=lambda device=None: ((8 << 30) - controls.used_bytes(), 8 << 30),
+        memory_reserved=lambda device=None: controls.used_bytes(),
+        mem_get_info=lambda device=None: (controls.free_bytes(), CARD_BYTES),
         empty_cache=lambda: None,
         is_available=lambda: True,
         get_device_name=lambda device=None: "Simulated 2080",

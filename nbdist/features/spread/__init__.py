@@ -1,0 +1,1 @@
+"""`nbdist.spread`: one transformers model, with its layers divided among the ranks."""

@@ -1,0 +1,67 @@
+"""The steps of `nbdist.spread` on several ranks: measure, place, load and convert."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from nbdist.errors import CollectiveMismatch, NbdistError
+from nbdist.features.spread import loading, measuring, modules
+from nbdist.features.spread.members import Members
+from nbdist.features.spread.pipeline import Pipeline
+from nbdist.features.spread.placement import FreeMemory, place, too_large
+from nbdist.ranks import name_with_hosts
+from nbdist.wording import first_few
+
+
+def spread_over(
+    members: Members,
+    device: torch.device,
+    name: str,
+    load: loading.Load,
+    shares: Sequence[float] | None,
+) -> Any:
+    connection = members.connect("nbdist.spread")
+    empty, options = loading.build_empty(load)
+    if str(options.pretrained_model_name_or_path) != name:
+        raise NbdistError(
+            f"{name} is an adapter. Spread {options.pretrained_model_name_or_path}, and pass that "
+            "model to PeftModel.from_pretrained."
+        )
+    path = measuring.find_layers(empty)
+    sizes = measuring.measure(empty, path, options.hf_quantizer)
+    free = measuring.free_memory(device)
+    memory = FreeMemory(members.rank, members.hosts[members.rank], str(device), free)
+    request = type(empty).__name__, str(options.dtype), sizes, shares
+    answers = connection.all_gather("sizes", (request, memory))
+    if odd := [rank for rank, (theirs, _) in answers.items() if theirs != request]:
+        raise CollectiveMismatch(
+            f"nbdist.spread got another model, dtype or shares on "
+            f"{name_with_hosts(odd, members.hosts)} than on rank {members.rank}. "
+            "Pass the same on every rank."
+        )
+    memories = [memory for _, memory in answers.values()]
+    if (placement := place(sizes, memories, shares)) is None:
+        smaller = measuring.smaller_sizes(empty, path, options.hf_quantizer)
+        raise too_large(sizes, smaller, memories, shares)
+    members.layers = placement.layers
+    is_on_host = placement.embedding_on_host and device.type == "cuda"
+    on_host = measuring.movable_embedding(empty) if is_on_host else ""
+    own = placement.layers[members.rank]
+    model, missing = loading.load_part(load, empty, options, path, own, on_host)
+    if on_host:
+        modules.keep_on_host(model.get_submodule(on_host))
+    pipeline = Pipeline(members, model.get_submodule(path))
+    modules.convert(model, path, pipeline, device)
+    stored = {key: it for key, it in pipeline.shared_weights(model).items() if key not in missing}
+    checksums = pipeline.checksums(stored)
+    for rank, theirs in connection.all_gather("checksums", checksums).items():
+        if differing := [key for key in checksums if theirs.get(key) != checksums[key]]:
+            raise CollectiveMismatch(
+                f"{name} has other weights on {name_with_hosts([rank], members.hosts)} than on "
+                f"rank {members.rank}: see {first_few(differing)}. Give every machine the same "
+                "files, or pass the same `revision`."
+            )
+    connection.flush()
+    print(placement.summary(sizes))
+    return model
