@@ -9,7 +9,7 @@ from notebooks.refresh import FOLDER, WIDGET, check_anonymous, execute
 from tests.support import simulated_cuda
 from tests.support.pictures import SVG, drawn_values
 
-NAMES = ["Ops", "Training", "Debugging", "Faster", "FineTuning"]
+NAMES = ["Ops", "Training", "Debugging", "Faster", "FineTuning", "Spread"]
 
 
 @pytest.fixture(params=["auto", pytest.param("simulated CUDA", marks=pytest.mark.slow)])

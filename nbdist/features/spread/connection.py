@@ -42,7 +42,7 @@ class Connection:
         if not (ranks := list(ranks)):
             return
         file = io.BytesIO()
-        pickler = _Pickler(file)
+        pickler = _TensorPickler(file)
         pickler.dump((_VERSION, self.activity, subject, value))
         data = bytearray((_LENGTH + file.tell()).to_bytes(_LENGTH) + file.getvalue())
         with self._explained():
@@ -72,7 +72,7 @@ class Connection:
             size.note(length := int.from_bytes(data[:_LENGTH]))
             if length > len(data):
                 data += memory_of(fetch([length - len(data)], torch.uint8))
-            unpickler = _Unpickler(data[_LENGTH:], lambda *it: fetch(*it).to(device))
+            unpickler = _TensorUnpickler(data[_LENGTH:], lambda *it: fetch(*it).to(device))
             *heading, value = unpickler.load()
         if heading != [_VERSION, self.activity, subject]:
             raise CollectiveMismatch(
@@ -123,7 +123,7 @@ class _FrameSize:
         self._lengths.append(length)
 
 
-class _Pickler(pickle.Pickler):
+class _TensorPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.large: list[Tensor] = []
@@ -138,7 +138,7 @@ class _Pickler(pickle.Pickler):
         return tuple(copy.shape), copy.dtype
 
 
-class _Unpickler(pickle.Unpickler):
+class _TensorUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes, fetch: Callable[..., Tensor]) -> None:
         super().__init__(io.BytesIO(data))
         self._fetch = fetch

@@ -1,4 +1,4 @@
-"""Which rank holds which layers: a pure function of their sizes and the ranks' free memory."""
+"""Which rank holds which layers, from their sizes and the free memory. Pure."""
 
 import bisect
 import itertools

@@ -33,8 +33,11 @@ def cluster(tmp_path_factory):
             yield cells
 
 
-def test_each_family_runs_on_two_cards_and_a_cpu(cluster):
-    cluster.run(f"for it in FAMILIES: check_family(it, device, shares=[1, 2, 1], {PLAIN_EXPERTS})")
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen3", "mistral", "gemma3_text", "phi3", "gpt2", "mixtral"]
+)
+def test_each_family_runs_on_two_cards_and_a_cpu(cluster, family):
+    cluster.run(f"check_family({family!r}, device, shares=[1, 2, 1], {PLAIN_EXPERTS})")
 
 
 def test_a_cpu_takes_no_layer_while_the_cards_have_room(cluster):
