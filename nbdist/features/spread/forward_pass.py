@@ -101,7 +101,7 @@ class _BackwardPass:
                 f"{self._pipeline.loss_scale:g} on rank {self._pipeline.rank}. Use bfloat16 or "
                 "full precision if a rank has no card, or make a new GradScaler on all ranks."
             )
-        return gradients  # type: ignore[no-any-return]
+        return gradients
 
 
 class ForwardPass:
@@ -223,7 +223,7 @@ class ForwardPass:
         arguments, self._width, self._keys_left, self._random_states, state = message
         self._pipeline.compare(self._arguments, rank, arguments)
         set_random_states(self._random_states, device)
-        return state  # type: ignore[no-any-return]
+        return state
 
     def _adopt(self, state: list[Any]) -> None:
         self._hidden, collected = state
@@ -236,7 +236,8 @@ class ForwardPass:
             return
         rows, length = hidden.shape[:2]
         mark = hidden.new_zeros(rows, 1, length, 1)
-        for index in (slot for at in indices for slot in self._layers[at].spread_cache_slots):
+        layers: list[Any] = list(self._layers)
+        for index in (slot for at in indices for slot in layers[at].spread_cache_slots):
             entry: Any = cache.layers[index] if index < len(cache.layers) else None
             if hasattr(entry, "update_conv_state"):
                 entry.update_conv_state(mark[..., 0])

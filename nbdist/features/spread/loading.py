@@ -39,7 +39,7 @@ def build_empty(load: Load) -> tuple[Any, Any]:
         try:
             load()
         except _Built as built:
-            return built.args  # type: ignore[return-value]
+            return built.args
     raise TypeError("`kind` must be a transformers model class, such as AutoModelForCausalLM.")
 
 

@@ -89,7 +89,7 @@ def spread(
 
 def _checked(shares: Any, count: int) -> list[float]:
     values = list(shares) if isinstance(shares, Sequence) else []
-    are_sound = all(isinstance(it, Real) and 0 <= it < math.inf for it in values)
+    are_sound = all(isinstance(it, Real) and 0 <= float(it) < math.inf for it in values)
     if len(values) == count and are_sound and any(values):
         return list(map(float, values))
     raise NbdistError(

@@ -157,7 +157,8 @@ def pipeline_of(model: nn.Module) -> Pipeline | None:
 
 def owners_of(parameters: Iterable[Tensor]) -> tuple[Pipeline | None, dict[int, int]]:
     """A model whose layers have some of those, and the rank that holds each such one, by `id`."""
-    found, owners = None, {}
+    found = None
+    owners: dict[int, int] = {}
     wanted = set(map(id, parameters)) if pipelines else set()
     for pipeline in sorted(pipelines, key=lambda it: it.members.name):
         if theirs := {key: rank for key, rank in pipeline.owners().items() if key in wanted}:

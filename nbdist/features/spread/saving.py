@@ -42,7 +42,7 @@ def gathered(pipeline: Pipeline, model: Any = None, optimizer: Any = None) -> It
 def _gather_layers(
     pipeline: Pipeline, model: Any, connection: Connection, stack: contextlib.ExitStack
 ) -> None:
-    is_adapted = hasattr(model, "active_peft_config") or getattr(model, "_hf_peft_config_loaded", 0)
+    is_adapted = hasattr(model, "active_peft_config") or vars(model).get("_hf_peft_config_loaded")
     # PEFT saves only what has an adapter's name in its own, and perhaps the biases.
     wanted = [*(f".{name}" for name in model.peft_config), "bias"] if is_adapted else [""]
     for rank, own in pipeline.members.layers.items():
