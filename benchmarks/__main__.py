@@ -18,6 +18,7 @@ from benchmarks import (
     spread,
     training,
     transfers,
+    workers,
 )
 from benchmarks import map as mapping
 
@@ -33,6 +34,7 @@ PARTS = {
     "spread": spread.measure,
     "training": training.measure,
     "transfers": transfers.measure,
+    "workers": workers.measure,
 }
 
 

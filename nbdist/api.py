@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from nbdist.cluster.abandoned import end_abandoned
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.runs import Run, Solo
 from nbdist.cluster.session import Install, Session
@@ -26,7 +27,6 @@ from nbdist.features.scripts.on_cluster import job_that_runs
 from nbdist.features.share import on_cluster as share
 from nbdist.features.values import on_cluster as values_feature
 from nbdist.output.screen import Screen
-from nbdist.protocol.frames import DEFAULT_PORT
 from nbdist.ranks import RankSpec, name_ranks
 
 
@@ -55,7 +55,7 @@ class Cluster:
         gpus: Sequence[int] | None = None,
         device: str = "auto",
         address: str | None = None,
-        port: int = DEFAULT_PORT,
+        port: int | None = None,
         timeout: float | None = None,
         backend: str = "auto",
         env: Mapping[str, str] | None = None,
@@ -216,8 +216,14 @@ class Cluster:
 
         bench(self._host, parameters)
 
-    def shutdown(self) -> None:
-        """End the ranks and free the ports. Remote workers go back to waiting."""
+    def shutdown(self, *, abandoned: int | None = None) -> None:
+        """End the ranks and free the ports. Remote workers go back to waiting.
+
+        With `abandoned`, end only the ranks of the notebook that is gone from that port.
+        """
+        if abandoned is not None:
+            self._host.screen.say(end_abandoned(self._host, abandoned))
+            return
         self._sharing.forget()
         self._session.shutdown()
 

@@ -49,6 +49,13 @@ def _parser() -> Parser:
         "--interface", metavar="NAME|IP", help="the adapter for traffic between the ranks"
     )
     worker.add_argument("--workdir", metavar="DIR", help="the ranks' folder (the current one)")
+    worker.add_argument(
+        "--at-login",
+        nargs="?",
+        const="on",
+        metavar="off",
+        help="run this worker in the background, now and at each login; or no longer",
+    )
 
     doctor = commands.add_parser("doctor", help="check this machine and its way to the notebook")
     doctor.set_defaults(run=_doctor)
@@ -81,10 +88,18 @@ def _notebook_endpoint(text: str) -> tuple[str, int]:
 def _worker(arguments: argparse.Namespace) -> int:
     from nbdist.agent.offer import Offer, assign_gpus
     from nbdist.machine.addresses import interface_address
-    from nbdist.mains.worker_main import serve
+    from nbdist.mains.worker_main import serve, start_at_login
     from nbdist.net import discovery
     from nbdist.net.pairing import normalise_code
+    from nbdist.supervisor import at_login
 
+    if (word := (arguments.at_login or "on")).lower() == "off":
+        print(at_login.turn_off())
+        return 0
+    if word.lower() != "on":  # As in `--at-login 192.168.1.20`.
+        if arguments.address or word.isalpha():
+            raise NbdistError(f"--at-login takes `off` or nothing, not {word!r}.")
+        arguments.address = word
     endpoint = _notebook_endpoint(arguments.address) if arguments.address else None
     if not (endpoint or discovery.is_on()):
         raise NbdistError(
@@ -99,7 +114,17 @@ def _worker(arguments: argparse.Namespace) -> int:
         interface_address(arguments.interface) if arguments.interface else None,
         names_gpus=bool(arguments.gpus),
     )
+    if arguments.at_login:
+        return start_at_login(endpoint, code, arguments.workdir, _lasting_flags(arguments))
     return serve(endpoint, code, offer, arguments.workdir)
+
+
+def _lasting_flags(arguments: argparse.Namespace) -> list[str]:
+    """A worker's line without its code, its folder and --at-login."""
+    flags = {name: getattr(arguments, name) for name in ("procs", "rank", "device", "interface")}
+    flags["gpus"] = ",".join(map(str, arguments.gpus)) if arguments.gpus else None
+    words = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+    return [arguments.address, *words] if arguments.address else words
 
 
 def _doctor(arguments: argparse.Namespace) -> int:

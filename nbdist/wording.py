@@ -45,6 +45,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def notebook_title(path: str, port: int) -> str:
+    """`path` may be another system's."""
+    return path.replace("\\", "/").rpartition("/")[2] or f"port {port}"
+
+
 def first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 

@@ -158,8 +158,11 @@ class Agent:
             return
         self._first_refusal = self._first_refusal or time.monotonic()
         if time.monotonic() - self._first_refusal >= _PATIENCE_SECONDS:
-            self._failure = reason
-            self.loop.stop()
+            self._give_up(reason)
+
+    def _give_up(self, reason: str) -> None:
+        self._failure = reason
+        self.loop.stop()
 
     def on_payload(self, payload: memoryview) -> None:
         packet = unpack(payload)

@@ -8,6 +8,7 @@ from queue import SimpleQueue
 from nbdist.net.dispatcher import Dispatcher
 from nbdist.net.loop import Task
 from nbdist.protocol.encoding import Packet
+from nbdist.protocol.supervision import AgentState
 from nbdist.transfer.table import Transfers
 
 
@@ -22,6 +23,9 @@ class AgentHost:
         self.transfers = Transfers(dispatcher)
         self.folder = Path.cwd()
         self.rank_environment: dict[str, str] = {}  # Added to that of each new rank.
+        # A worker's other notebooks use the same folder. These two are replaced, never changed.
+        self.other_agents: list[AgentState] = []
+        self.shares: dict[str, str] = {}  # This agent's, as in `AgentState`.
         self._listeners: list[Callable[[int, Packet], None]] = []
 
     def overhear(self, listener: Callable[[int, Packet], None]) -> None:

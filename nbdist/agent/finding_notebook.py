@@ -10,9 +10,14 @@ from nbdist.errors import NbdistError
 from nbdist.machine.addresses import address_towards, is_local_name
 from nbdist.machine.firewall import port_advice
 from nbdist.net import discovery, keys, pairing
-from nbdist.net.sockets import ClientSocket, DialResult, is_mute
+from nbdist.net.sockets import ClientSocket, DialResult, is_mute, listening
+from nbdist.protocol.frames import port_range, ports_served_with
 
 MUTE = "accepts connections and then says nothing, as a firewall such as macOS's makes it do"
+
+# Between two tries of the laptop's ports. The longer one keeps an idle worker cheap.
+ROUND_SECONDS, IDLE_ROUND_SECONDS = 0.5, 1.0
+EAGER_SECONDS = 20  # Someone may be watching a worker for so long after its start.
 
 _ATTEMPT_SECONDS = 3
 _ABSENT = {
@@ -42,6 +47,7 @@ def find_notebook(
     """Wait until a notebook lets this machine in: the one at `endpoint`, or any on the LAN."""
     search = _Search(code, host, say)
     told: set[str] = set()
+    began = time.monotonic()
     while True:
         for outcome in search.at(*endpoint) if endpoint else search.anywhere():
             if isinstance(outcome, NotebookAddress):
@@ -49,7 +55,12 @@ def find_notebook(
             if outcome not in told:
                 told.add(outcome)
                 say(outcome)
-        time.sleep(0.5)
+        is_idle = time.monotonic() - began > EAGER_SECONDS
+        if endpoint and not is_local_name(endpoint[0]):
+            if found := search.await_a_listener(*endpoint, is_idle):
+                return found
+        else:
+            time.sleep(discovery.IDLE_PAUSE_SECONDS if is_idle else ROUND_SECONDS)
 
 
 class _Search:
@@ -71,10 +82,30 @@ class _Search:
                 answer, key = self._pair(address, port, self._code)
             if answer is DialResult.ADMITTED:
                 yield NotebookAddress(address, port, key)
+            elif is_local_name(typed) and (other := self._beside(address, port)[1]):
+                yield other
             elif obstacle := _obstacle(answer, address, port):
                 yield obstacle
             else:
                 raise NbdistError(explain_rejected_code(answer, f"{typed}:{port}"))
+
+    def await_a_listener(self, address: str, port: int, is_idle: bool) -> NotebookAddress | None:
+        """A cheap wait. None when `port` itself is worth another round."""
+        for _ in range(round(EAGER_SECONDS / ROUND_SECONDS)):
+            time.sleep(IDLE_ROUND_SECONDS if is_idle else ROUND_SECONDS)
+            is_open, other = self._beside(address, port)
+            if is_open or other:
+                return other
+        return None
+
+    def _beside(self, address: str, port: int) -> tuple[bool, NotebookAddress | None]:
+        """Whether `port` is open, and a paired notebook at another port that goes with it."""
+        found = listening([(address, it + 1) for it in ports_served_with(port)])
+        for other in sorted(it - 1 for _, it in found if it != port + 1):
+            answer, key = self._try_to_connect(address, other, keys.notebook_keys(address))
+            if answer is DialResult.ADMITTED:
+                return False, NotebookAddress(address, other, key)
+        return (address, port + 1) in found, None
 
     def anywhere(self) -> Iterator[NotebookAddress | str]:
         known = {discovery.fingerprint(key): key for key in keys.notebook_keys("")}
@@ -126,7 +157,7 @@ def _obstacle(answer: DialResult, address: str, port: int) -> str:
     if answer in (DialResult.SILENT, DialResult.WRONG_KEY) and is_mute(
         address, port, _ATTEMPT_SECONDS
     ):
-        commands = port_advice(address_towards(address), port, port + 1)
+        commands = port_advice(address_towards(address), *port_range(port))
         return f"{waiting} it {MUTE}. If the address is right, run on that machine:\n{commands}"
     return f"{waiting} {_ABSENT[answer]}" if answer in _ABSENT else ""
 

@@ -33,6 +33,8 @@ from nbdist.protocol.frames import (
 _REDIAL_AFTER_TICKS = 5
 _AWAY_AFTER_TICKS = 3
 
+FORGOTTEN = "The notebook no longer knows this machine: start the worker with a new --code."
+
 
 class UplinkOwner(Protocol):
     def hello(self) -> Hello: ...
@@ -65,9 +67,23 @@ class Uplink:
         self._seated = False
         self._silent_ticks = 0
         self._lost = False
+        self._has_understood = False  # Once, the notebook at this port spoke our protocol.
         self._held_back: list[Callable[[], object]] = []
         self._dial()
         loop.every(frames.TICK_SECONDS, self._tick)
+
+    @property
+    def is_away(self) -> bool:
+        return self._silent_ticks >= _AWAY_AFTER_TICKS
+
+    @property
+    def is_attached(self) -> bool:
+        return self._seated and not self.is_away
+
+    @property
+    def is_deserted(self) -> bool:
+        """No notebook answers, and none counts this agent among its own."""
+        return not self._seated and self._silent_ticks >= _REDIAL_AFTER_TICKS
 
     def send(self, payload: bytes) -> None:
         self.delivery.send(payload, lane_of(payload, self.delivery.waiting))
@@ -79,8 +95,7 @@ class Uplink:
         self._release_if_caught_up()
 
     def _release_if_caught_up(self) -> None:
-        away = not self._seated or self._silent_ticks >= _AWAY_AFTER_TICKS
-        if away or not self.delivery.is_behind:
+        if not self.is_attached or not self.delivery.is_behind:
             while self._held_back:
                 self._held_back.pop()()
 
@@ -106,19 +121,16 @@ class Uplink:
             self._host = self._owner.hello().host
             self._loop.after(0.001, self._speak_up)
         elif answer is DialResult.DENIED:
-            self._owner.on_refusal(
-                "The notebook no longer knows this machine: start the worker with a new --code."
-            )
+            self._owner.on_refusal(FORGOTTEN)
 
     def _tick(self) -> None:
         self._silent_ticks += 1
         self._ticks_since_dial += 1
-        is_away = self._silent_ticks >= _AWAY_AFTER_TICKS
-        self._finder.want(is_away and not IPv4Address(self._last_heard_at).is_loopback)
+        self._finder.want(self.is_away and not IPv4Address(self._last_heard_at).is_loopback)
         if self._silent_ticks == _REDIAL_AFTER_TICKS and self._seated:
             self._lost = True
             self._owner.say("The notebook is out of reach. The ranks go on; still dialling.")
-        if is_away:
+        if self.is_away:
             self._redial_if_due()
         else:
             self._last_heard_at, self._turn = self.address, 0
@@ -162,8 +174,10 @@ class Uplink:
             try:
                 epoch, header, payload = frames.decode([part.buffer for part in parts])
             except frames.OtherProtocol as error:
-                self._owner.on_refusal(str(error))
+                self._seated = False
+                self._owner.on_refusal(frames.DISPLACED if self._has_understood else str(error))
                 continue
+            self._has_understood = True
             if isinstance(header, Welcome):
                 self._begin(epoch, header.local)
             elif isinstance(header, Queued):

@@ -60,6 +60,10 @@ class ClusterHost:
         return self._server.closed
 
     @property
+    def port(self) -> int:
+        return self._server.port
+
+    @property
     def membership(self) -> Membership:
         return self._server.membership
 

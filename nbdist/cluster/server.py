@@ -13,11 +13,13 @@ from typing import Any, TypeVar
 import zmq
 from msgspec import structs
 
+from nbdist.cluster import ports
 from nbdist.cluster import roster_events as e
 from nbdist.cluster.member_link import MemberLink
 from nbdist.cluster.membership import Member, MemberId, Membership
 from nbdist.cluster.roster import Roster
 from nbdist.cluster.settings import Settings
+from nbdist.cluster.updates import Updates
 from nbdist.errors import NbdistError
 from nbdist.net import keys, lanes
 from nbdist.net.delivery import Delivery
@@ -32,6 +34,7 @@ from nbdist.protocol.encoding import Packet, unpack
 from nbdist.protocol.frames import Data, Goodbye, Header, Hello, Ping, Pong, Sync
 from nbdist.protocol.messages import Died, HoldsVariables
 from nbdist.protocol.unreadable import end_if_unreadable
+from nbdist.protocol.updates import FROZEN
 
 A = TypeVar("A", bound=e.Action)
 
@@ -46,9 +49,10 @@ class Server:
         self.local_keys = KeyPair.random()
         self.keys = keys.identity() if settings.remote else KeyPair.random()
         self.local_server_key = self.keys.public
-        self._former_socket: ServerSocket | None = (
-            None  # The local agent's, once the LAN has another.
-        )
+        self.port = settings.port or frames.DEFAULT_PORT  # For pairing. The link has the next.
+        self.port_record: ports.PortRecord | None = None  # Unless the user named the port.
+        self.updates = Updates()
+        self._former_socket: ServerSocket | None = None  # The local agent's, after growing.
         self._settings = settings
         self._roster = Roster(settings.local, settings.remote)
         self._listeners: defaultdict[type, list[Callable[[Any], object]]] = defaultdict(list)
@@ -56,12 +60,7 @@ class Server:
         self._announcer: Announcer | None = None  # Lasts as long as the invitation's port.
         self._address = (settings.address or "0.0.0.0") if settings.remote else "127.0.0.1"
         try:
-            if settings.remote:
-                self._invite()
-            port = settings.port + 1 if settings.remote else 0
-            self._socket = ServerSocket(
-                self.loop, self._address, port, self.keys, self._admits, self._read
-            )
+            self._socket = self._listen_for_workers() if settings.remote else self._listen_at(0)
         except BaseException:
             self._close_invitation()
             self.loop.close()
@@ -117,11 +116,7 @@ class Server:
             self._settings, self._address = settings, settings.address or "0.0.0.0"
             try:
                 self.keys = keys.identity()
-                self._invite()
-                port = settings.port + 1
-                socket = ServerSocket(
-                    self.loop, self._address, port, self.keys, self._admits, self._read
-                )
+                socket = self._listen_for_workers()
             except BaseException:
                 self._close_invitation()
                 self._settings, self._address, self.keys = before
@@ -203,12 +198,38 @@ class Server:
             self._close_invitation()
             self.loop.close()
 
+    def _listen_at(self, port: int) -> ServerSocket:
+        return ServerSocket(self.loop, self._address, port, self.keys, self._admits, self._read)
+
+    def _listen_for_workers(self) -> ServerSocket:
+        def listen(port: int, record: ports.PortRecord | None) -> ServerSocket:
+            self._close_invitation()
+            self.port, self.port_record = port, record
+            self.updates.notebook = record.notebook if record else ""
+            self._invite()
+            return self._listen_at(port + 1)
+
+        if self._settings.port:
+            return listen(self._settings.port, None)
+        for port, record in ports.choices(ports.this_notebook(), ports.read_records()).items():
+            if ports.is_free(port):
+                try:
+                    return listen(port, record)
+                except NbdistError:
+                    self._close_invitation()
+                    if ports.is_free(port):  # Or another notebook was quicker.
+                        raise
+        raise NbdistError(
+            f"All {len(frames.AUTOMATIC_PORTS)} ports that notebooks take by themselves are in "
+            "use: run %dist_shutdown in another notebook, or choose a port with --port."
+        )
+
     def _invite(self) -> str:
         if self._invitation is None or self._invitation.expired:
             self._close_invitation()
-            port = self._settings.port
+            port = self.port
             self._invitation = Invitation(self.loop, self._address, port, self.keys.public)
-            self._invitation.on_other_release = self._note_other_release
+            self._invitation.on_other_release = self.updates.note_other_protocol
             self._announcer = Announcer(self._address, port, self.keys.public)
             self.loop.post(self._announce_if_wanted)
         return self._invitation.code
@@ -218,11 +239,6 @@ class Server:
         if self._announcer and self._invitation:
             is_missed = any(not (it.present or it.local) for it in self.membership.machines)
             self._announcer.want(is_missed or not self._invitation.expired)
-
-    def _note_other_release(self) -> None:
-        self.last_refusal = (
-            "A machine with another nbdist release was turned away: install this one there."
-        )
 
     def _close_invitation(self) -> None:
         invitation, self._invitation = self._invitation, None
@@ -271,9 +287,12 @@ class Server:
 
     def _read(self, name: MemberId, key: bytes, parts: list[zmq.Frame]) -> None:
         try:
+            if parts[0].buffer == FROZEN:
+                self._send(name, self.updates.answer(key, parts[-1].buffer))
+                return
             epoch, header, payload = frames.decode([part.buffer for part in parts])
         except frames.OtherProtocol:
-            self._note_other_release()
+            self.updates.note_other_protocol(parts[0].bytes, key, keys.worker_name(key))
             self._send(name, [frames.PROTOCOL])
             return
         except ValueError:
@@ -283,6 +302,8 @@ class Server:
             return
         if isinstance(header, Hello) and link:
             self._transmit(name, frames.Welcome(self.membership.members[name].local))
+        elif isinstance(header, Hello) and self.updates.displaces(key, header):
+            self._send(name, frames.encode(0, frames.Refused(frames.DISPLACED)))
         elif isinstance(header, Hello):
             invited = self._invitation is not None and not self._invitation.expired
             self.tell(e.Applied(Member(name, key, header, key == self.local_keys.public), invited))

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Self
 
-from nbdist.cluster import resizing, status
+from nbdist.cluster import ports, resizing, status
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.diagnosis import without_colour
 from nbdist.cluster.formation import Formation
@@ -28,6 +28,7 @@ from nbdist.machine.folders import log_folder
 from nbdist.net import discovery
 from nbdist.output.merge import Bundle
 from nbdist.output.screen import Panel, Screen
+from nbdist.protocol.frames import AUTOMATIC_PORTS
 from nbdist.protocol.messages import Shutdown, StoreCall
 from nbdist.ranks import RankSpec, group_equal, name_ranks, name_with_hosts, parse_ranks
 
@@ -96,7 +97,9 @@ class Session:
             raise
         finally:
             self._server.stop_inviting()
-        news = self._news(None if first_time else before)
+        if record := self._server.port_record:
+            ports.remember(self._server.port, record)
+        news = [*self._news(None if first_time else before), *self._update_news()]
         panel.show(status.render(status.collect(self.host), "\n".join(news)))
         self.host.say_notices()
 
@@ -105,6 +108,10 @@ class Session:
     def resize(self, wanted: Settings, timeout: float | None) -> None:
         """Drop ranks that are gone, and wait for new ones, until the numbers are as wanted."""
         self._server.check_open()
+        if self._is_listening and self._server.port in (
+            [wanted.port] if wanted.port else AUTOMATIC_PORTS
+        ):
+            wanted = replace(wanted, port=self.host.settings.port)
         wanted = resizing.reconciled(self.host.settings, wanted, self._is_listening)
         before = self._server.membership
         dropped = resizing.ranks_to_drop(before, wanted.local, wanted.remote)
@@ -218,6 +225,8 @@ class Session:
             self._screen.say(
                 f"{who}: out of reach. If the worker still runs, Ctrl-C there ends it."
             )
+        elif self._server.port in AUTOMATIC_PORTS and self._is_listening:
+            ports.forget(self._server.port)
 
     def detach(self) -> None:
         """End the local ranks, and leave the remote ones running for the next notebook."""
@@ -239,7 +248,7 @@ class Session:
             if self._local:
                 self._local.check()
             if awaits_workers := self._awaits_workers():
-                news = self._who_has_joined(), server.last_refusal
+                news = self._who_has_joined(), server.last_refusal, *server.updates.news.values()
                 parts = instructions, server.announcer_warning, *news
                 panel.show(Bundle.of_text("\n".join(filter(None, parts))))
                 if time.monotonic() > deadline:
@@ -259,7 +268,7 @@ class Session:
     def _instructions(self, code: str) -> str:
         settings = self.host.settings
         best, *others = [settings.address] if settings.address else lan_addresses() or ["127.0.0.1"]
-        arguments = f"{best}:{settings.port} --code {code}"
+        arguments = f"{best}:{self._server.port} --code {code}"
         is_announced = discovery.is_on() and not best.startswith("127.")
         lines = [
             "On each PC, type this in a clone of nbdist:\n",
@@ -311,6 +320,16 @@ class Session:
             state = "ended meanwhile" if run.done else "is still running"
             lines.append(f"Cell {run.cell.number} {state}: %dist_wait shows it.")
         return lines
+
+    def _update_news(self) -> list[str]:
+        updates = self._server.updates
+        news, updates.news = updates.news, {}
+        return [line for line in news.values() if line] + [
+            f"{member.host.name} keeps an earlier nbdist, so as not to lose its variables. "
+            "After %dist_shutdown, the next %dist_init updates it."
+            for member in self._server.membership.machines
+            if updates.is_due(member.key, member.hello)
+        ]
 
     # Cells in the background.
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import parse_address
 from nbdist.options import BACKENDS, DEVICES, check_one_gpu_choice
-from nbdist.protocol.frames import DEFAULT_PORT, MAX_RANKS
+from nbdist.protocol.frames import MAX_RANKS
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Settings:
     gpus: list[int] | None
     device: str
     address: str | None
-    port: int
+    port: int | None  # None: the server chooses.
     backend: str
     env: dict[str, str]
     plain: bool
@@ -40,7 +40,7 @@ class Settings:
         gpus: Sequence[int] | None = None,
         device: str = "auto",
         address: str | None = None,
-        port: int = DEFAULT_PORT,
+        port: int | None = None,
         backend: str = "auto",
         env: Mapping[str, str] | None = None,
         plain: bool = False,
@@ -57,7 +57,7 @@ class Settings:
             raise NbdistError("-g names this machine's GPUs: on a PC, use `nbdist worker --gpus`.")
         if gpus and device in ("cpu", "mps"):
             raise NbdistError(f"GPUs were named, but the device is {device}: drop one of the two.")
-        if not 1 <= port <= 65534:
+        if port is not None and not 1 <= port <= 65534:
             raise NbdistError(f"{port} is not a usable port: choose one from 1 to 65534.")
         if plain and backend == "zmq":
             raise NbdistError(

@@ -12,9 +12,11 @@ from nbdist.cluster.runs import Run
 from nbdist.machine.gloo_rule import system_name
 from nbdist.output.merge import Bundle, labelled
 from nbdist.output.tables import table
+from nbdist.protocol.frames import PROTOCOL
 from nbdist.protocol.messages import GetLoad, GetStack, Load, StopErrand
-from nbdist.ranks import group_equal, name_ranks
-from nbdist.wording import brief_size, format_delay
+from nbdist.protocol.supervision import AgentState
+from nbdist.ranks import group_equal, name_ranks, name_with_hosts
+from nbdist.wording import brief_size, counted, format_delay, notebook_title
 
 K = TypeVar("K")
 
@@ -38,6 +40,8 @@ class RankStatus:
     gpu_capacity: int
     delay: float | None  # Seconds from the notebook to its machine and back.
     stack: str = ""
+    card_shared: bool = False  # With another notebook's ranks.
+    abandoned: tuple[AgentState, ...] = ()  # What notebooks that are gone have left on its machine.
 
 
 def collect(host: ClusterHost, stacks: bool = False) -> list[RankStatus]:
@@ -72,6 +76,8 @@ def collect(host: ClusterHost, stacks: bool = False) -> list[RankStatus]:
                 load.gpu_capacity,
                 host.delay(member),
                 found.get(rank, ""),
+                load.card_shared and bool(facts and facts.device.startswith("cuda")),
+                load.abandoned,
             )
         )
     return statuses
@@ -114,8 +120,28 @@ def stack_lines(statuses: Sequence[RankStatus]) -> list[str]:
 
 
 def render(statuses: Sequence[RankStatus], footer: str = "") -> Bundle:
-    below = "\n".join(filter(None, [footer, *stack_lines(statuses)]))
+    below = "\n".join(
+        filter(None, [footer, *stack_lines(statuses), *describe_neighbours(statuses)])
+    )
     return table(_HEADINGS, list(map(_row, statuses)), below)
+
+
+def describe_neighbours(statuses: Sequence[RankStatus]) -> list[str]:
+    """What other notebooks have on these ranks' machines."""
+    lines = []
+    if shared := [status.rank for status in statuses if status.card_shared]:
+        who = name_with_hosts(shared, {status.rank: status.host for status in statuses})
+        lines.append(f"The card of {who} is shared with another notebook's ranks.")
+    for host, left in dict.fromkeys((it.host, left) for it in statuses for left in it.abandoned):
+        way_back = "" if left.protocol == PROTOCOL.decode() else ", under the nbdist that it had"
+        lines.append(
+            f"{host} keeps {counted(left.ranks, 'rank')} of a notebook that is gone "
+            f"({notebook_title(left.notebook, left.port)})"
+            f"{', still running a cell' if left.running else ''}. "
+            f"Its %dist_init re-attaches{way_back}; "
+            f"`%dist_shutdown --abandoned {left.port}` here discards them."
+        )
+    return lines
 
 
 def _row(status: RankStatus) -> list[str]:

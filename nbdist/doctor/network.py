@@ -3,10 +3,10 @@
 import os
 import platform
 import shutil
-import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from nbdist.cluster import ports
 from nbdist.doctor.findings import Finding, Status
 from nbdist.machine.addresses import Adapter, AdapterKind, adapters
 from nbdist.machine.firewall import base_python, firewall_advice
@@ -79,32 +79,17 @@ def check_wsl(needs_lan: bool) -> Iterator[Finding]:
         )
 
 
-def check_ports(port: int) -> Finding:
-    """Whether a notebook on this machine could wait for workers at `port` and the next."""
-    busy = [each for each in (port, port + 1) if not _is_free(each)]
-    if not busy:
-        return Finding(Status.OK, "Ports", f"{port} and {port + 1} are free for a notebook.")
-    pairs = range(port + 2, 65535, 2)
-    spare = next(each for each in pairs if _is_free(each) and _is_free(each + 1))
-    return Finding(
-        Status.NOTE,
-        "Ports",
-        f"{busy[0]} is in use, as it should be if a notebook here has remote ranks.",
-        f"For another notebook:\n  %dist_init --remote 2 --port {spare}",
-    )
-
-
-def _is_free(port: int) -> bool:
-    # Each address by itself: Windows and macOS let a wildcard share a port with one address.
-    for address in ("0.0.0.0", *(adapter.address for adapter in adapters())):
-        with socket.socket() as trial:
-            if os.name == "posix":  # Or a connection that has just closed would count.
-                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                trial.bind((address, port))
-            except OSError:
-                return False
-    return True
+def check_ports(choices: Sequence[int]) -> Finding:
+    """Whether a notebook on this machine could wait for workers, and at which of these ports."""
+    free = next(filter(ports.is_free, choices), None)
+    if free == choices[0]:
+        return Finding(Status.OK, "Ports", f"{free} and {free + 1} are free for a notebook.")
+    text = f"{choices[0]} or the next is in use, as it is if a notebook here has remote ranks."
+    if free:
+        return Finding(Status.OK, "Ports", f"{text} Another notebook would take {free}.")
+    spare = next(filter(ports.is_free, range(choices[-1] + 2, 65535, 2)))
+    remedy = f"So are the others. For another notebook:\n  %dist_init --remote 2 --port {spare}"
+    return Finding(Status.NOTE, "Ports", text, remedy)
 
 
 def advise_on_firewall() -> Finding:

@@ -7,7 +7,7 @@ from nbdist.doctor.findings import Finding, Status
 from nbdist.doctor.self_test import check_two_ranks
 from nbdist.machine.torch_build import NO_TORCH_FOR_INTEL_MACS, is_intel_mac
 from nbdist.net.pairing import normalise_code
-from nbdist.protocol.frames import DEFAULT_PORT
+from nbdist.protocol.frames import AUTOMATIC_PORTS
 
 
 def run_doctor(endpoint: tuple[str, int] | None, code: str | None) -> int:
@@ -30,11 +30,13 @@ def _findings(endpoint: tuple[str, int] | None, code: str | None) -> Iterator[Fi
     yield software.describe_python()
     keys = software.check_keys()
     yield keys
+    if keys.status is Status.OK:
+        yield software.check_at_login()
     # The network comes before torch: it takes no time, and a pairing code may soon expire.
     yield from network.check_adapters()
     yield from network.check_wsl(needs_lan=endpoint is not None)
     if endpoint is None:
-        yield network.check_ports(DEFAULT_PORT)
+        yield network.check_ports(AUTOMATIC_PORTS)
     else:
         yield from way_to_notebook.check_way(*endpoint, code, can_pair=keys.status is Status.OK)
     yield network.advise_on_firewall()

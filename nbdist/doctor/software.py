@@ -19,6 +19,7 @@ from nbdist.machine.torch_versions import (
     release,
 )
 from nbdist.net import keys
+from nbdist.supervisor import at_login
 
 
 def describe_python() -> Finding:
@@ -34,6 +35,20 @@ def check_keys() -> Finding:
     except NbdistError as error:
         return Finding(Status.FAILED, "Keys", str(error))
     return Finding(Status.OK, "Keys", f"Readable. Notebooks paired with: {paired}.")
+
+
+def check_at_login() -> Finding:
+    if not (entry := at_login.entry()):
+        return Finding(Status.OK, "At login", "No worker starts at login.")
+    if pid := at_login.running_pid():
+        text = f"A worker starts through {entry}, and runs as process {pid}."
+        return Finding(Status.OK, "At login", f"{text}\nIts log: {at_login.log_file()}")
+    return Finding(
+        Status.NOTE,
+        "At login",
+        f"A worker should start through {entry}, and is not running.",
+        f"{at_login.log_file()} may say why. `nbdist worker --at-login` sets it up again.",
+    )
 
 
 def check_torch() -> Iterator[Finding]:

@@ -16,6 +16,7 @@ from nbdist.machine.addresses import AdapterKind, adapters, address_towards, is_
 from nbdist.machine.firewall import port_advice
 from nbdist.net import discovery, keys, pairing
 from nbdist.net.sockets import DialResult, greets, is_mute
+from nbdist.protocol.frames import port_range
 
 # Windows repeats a refused attempt for two seconds before it reports it.
 _PATIENCE_SECONDS = 4.0
@@ -38,7 +39,7 @@ def check_way(
         yield Finding(Status.FAILED, "Route", str(error))
         return
     yield _describe_route(ours)
-    dialled, advice = port, port_advice(ours, port, port + 1)
+    dialled, advice = port, port_advice(ours, *port_range(port))
     try:
         if is_notebook := greets(address, port, _PATIENCE_SECONDS):
             dialled = port + 1

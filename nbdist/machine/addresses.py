@@ -1,5 +1,7 @@
 """This machine's IPv4 addresses, read from its adapters: no probe and no name lookup."""
 
+import errno
+import os
 import re
 import socket
 from collections.abc import Iterable
@@ -154,6 +156,20 @@ def free_port(address: str) -> int:
     with socket.socket() as listener:
         listener.bind((address, 0))
         return int(listener.getsockname()[1])
+
+
+def is_port_free(port: int) -> bool:
+    # Each address by itself: Windows and macOS let a wildcard share a port with one address.
+    for address in ("0.0.0.0", *(adapter.address for adapter in adapters())):
+        with socket.socket() as trial:
+            if os.name == "posix":  # Or a connection that has just closed would count.
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                trial.bind((address, port))
+            except OSError as error:
+                if error.errno != errno.EADDRNOTAVAIL:
+                    return False
+    return True
 
 
 def is_ours(address: str) -> bool:

@@ -22,6 +22,11 @@ def log_folder() -> Path:
     return _folder("logs", platformdirs.user_log_path("nbdist", appauthor=False))
 
 
+def updates_folder() -> Path:
+    """For the copies of nbdist that notebooks have sent. Created on first use, like the others."""
+    return _folder("updates", platformdirs.user_data_path("nbdist", appauthor=False) / "updates")
+
+
 def _folder(name: str, usual: Path) -> Path:
     home = os.environ.get("NBDIST_HOME")
     folder = Path(home).expanduser().absolute() / name if home else usual

@@ -17,16 +17,19 @@ from typing import Any
 import psutil
 
 from nbdist.errors import NbdistError
+from nbdist.machine.own_package import ROOT
 
 _DESCRIPTORS = 10_240  # The most that every macOS allows.
 _CLOCK_SLACK_SECONDS = 60
 
 
-def python_running(module: str) -> list[str]:
-    """The command that calls `main()` of one of our modules, with this very copy of nbdist."""
-    root = str(Path(__file__).resolve().parents[2])
+def python_running(module: str, root: Path = ROOT) -> list[str]:
+    """The command that calls `main()` of one of our modules, in the copy of nbdist under `root`.
+
+    That may be a later release, so `main_of` must stay in this module.
+    """
     program = (
-        f"import sys; sys.path.insert(0, {root!r}); import nbdist; del sys.path[0]; "
+        f"import sys; sys.path.insert(0, {str(root)!r}); import nbdist; del sys.path[0]; "
         f"from {__name__} import main_of; main_of({module!r})()"
     )
     # -P: a file such as random.py in the working folder must not shadow the standard library.

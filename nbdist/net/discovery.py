@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # It is slow to import, and a cluster on one machine never ne
     from zeroconf import ServiceInfo, Zeroconf
 
 SWITCH = "NBDIST_MDNS"
+IDLE_PAUSE_SECONDS = 8  # Between the looks of a worker that nobody is watching.
 
 _SERVICE = "_nbdist._tcp.local."
 _VERSION = "1"

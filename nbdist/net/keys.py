@@ -86,6 +86,12 @@ def knows_worker(key: bytes) -> bool:
     return _path("workers", key).exists()
 
 
+def worker_name(key: bytes) -> str:
+    with contextlib.suppress(NbdistError):
+        return _read(_path("workers", key), _Worker).host
+    return "A machine"
+
+
 def forget_workers() -> int:
     paths = list((config_folder() / "workers").glob("*.json"))
     for path in paths:

@@ -1,4 +1,7 @@
-"""Swapping lasting keys, over a connection whose own keys both come from a short-lived code."""
+"""Swapping lasting keys, over a connection whose own keys both come from a short-lived code.
+
+The exchange is frozen, since a worker must pair before it can be updated.
+"""
 
 import hashlib
 import secrets
@@ -18,6 +21,7 @@ from nbdist.net.loop import Loop
 from nbdist.net.sockets import ClientSocket, DialResult, ServerSocket
 from nbdist.protocol import frames
 from nbdist.protocol.text import encode_escaping
+from nbdist.protocol.updates import FROZEN
 
 _ALPHABET = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"  # Crockford's: 5 bits each, no look-alikes.
 _LENGTH = 12
@@ -58,7 +62,8 @@ class Invitation:
     def __init__(self, loop: Loop, address: str, port: int, lasting_key: bytes) -> None:
         self.code = new_code()
         self.expired = False
-        self.on_other_release: Callable[[], object] = lambda: None
+        # It is given that worker's protocol, key and host name.
+        self.on_other_release: Callable[[bytes, bytes, str], object] = lambda *_: None
         self._lasting_key = lasting_key
         ours, theirs = _derive(self.code)
 
@@ -74,16 +79,17 @@ class Invitation:
 
     def _introduce(self, sender: bytes, key: bytes, parts: list[zmq.Frame]) -> None:
         try:
-            frames.check_protocol(parts[0].buffer)
             worker = msgspec.msgpack.decode(parts[-1].buffer, type=_Introduction)
-        except (frames.OtherProtocol, msgspec.DecodeError):
-            self.on_other_release()
+        except msgspec.DecodeError:
+            worker = None
+        if worker is None or parts[0].bytes != FROZEN:
+            if worker:
+                self.on_other_release(parts[0].bytes, worker.key, worker.host)
             self._socket.send(sender, [frames.PROTOCOL])
-            return
-        if not self.expired:
+        elif not self.expired:
             keys.remember_worker(worker.key, worker.host)
             ours = msgspec.msgpack.encode(_Introduction(self._lasting_key))
-            self._socket.send(sender, [frames.PROTOCOL, ours])
+            self._socket.send(sender, [FROZEN, ours])
 
 
 def pair(address: str, port: int, code: str, host: str, timeout: float = 5) -> DialResult:
@@ -93,13 +99,11 @@ def pair(address: str, port: int, code: str, host: str, timeout: float = 5) -> D
     with closing(ClientSocket(address, port, theirs.public, ours)) as client:
         if (answer := client.answer(timeout)) is not DialResult.ADMITTED:
             return answer
-        reply = client.ask([frames.PROTOCOL, introduction], timeout)
+        reply = client.ask([FROZEN, introduction], timeout)
     if reply is None:
         return DialResult.SILENT
-    try:
-        frames.check_protocol(reply[0].buffer)
-    except frames.OtherProtocol as error:
-        raise NbdistError(str(error)) from None
+    if reply[0].bytes != FROZEN:
+        raise NbdistError(str(frames.OtherProtocol(reply[0].bytes)))
     notebook = msgspec.msgpack.decode(reply[-1].buffer, type=_Introduction)
     keys.remember_notebook(notebook.key, address)
     return DialResult.ADMITTED

@@ -3,9 +3,11 @@
 import contextlib
 import enum
 import errno
+import select
 import time
-from collections.abc import Callable, Sequence
-from socket import create_connection
+from collections.abc import Callable, Collection, Sequence
+from socket import SO_ERROR, SOL_SOCKET, create_connection
+from socket import socket as PlainSocket
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -159,6 +161,25 @@ def greets(address: str, port: int, timeout: float) -> bool:
     with create_connection((address, port), timeout) as connection, contextlib.suppress(OSError):
         return connection.recv(1) == _ZEROMQ_GREETING
     return False
+
+
+def listening(endpoints: Collection[tuple[str, int]], timeout: float = 1) -> set[tuple[str, int]]:
+    """Those that accept a connection first. It dials all at once, and sends nothing."""
+    with contextlib.ExitStack() as stack:
+        dialled = {}
+        for endpoint in endpoints:
+            probe = stack.enter_context(PlainSocket())
+            probe.setblocking(False)
+            if probe.connect_ex(endpoint) in (0, errno.EINPROGRESS, errno.EWOULDBLOCK):
+                dialled[probe] = endpoint
+        deadline, found = time.monotonic() + timeout, set[tuple[str, int]]()
+        while dialled and not found and (left := deadline - time.monotonic()) > 0:
+            _, done, failed = select.select([], dialled, dialled, left)
+            for probe in {*done, *failed}:
+                endpoint = dialled.pop(probe)
+                if not probe.getsockopt(SOL_SOCKET, SO_ERROR):
+                    found.add(endpoint)
+        return found
 
 
 def is_mute(address: str, port: int, timeout: float) -> bool:

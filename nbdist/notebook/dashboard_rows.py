@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from nbdist.cluster.status import RankStatus, stack_lines
+from nbdist.cluster.status import RankStatus, describe_neighbours, stack_lines
 from nbdist.wording import brief_size, format_delay
 
 _WIDTHS = {
@@ -52,7 +52,9 @@ def _cells(status: RankStatus) -> dict[str, str]:
 
 
 def footer(statuses: Sequence[RankStatus], problem: str) -> str:
-    text = escape("\n".join([problem, *stack_lines(statuses)]).strip())
+    text = escape(
+        "\n".join([problem, *stack_lines(statuses), *describe_neighbours(statuses)]).strip()
+    )
     style = "line-height:1.4;white-space:pre-wrap"
     return f'<pre {_NO_MATHS} style="{style}">{text}</pre>' if text else ""
 

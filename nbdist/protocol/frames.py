@@ -14,11 +14,27 @@ from nbdist.protocol.text import encode_escaping
 
 PROTOCOL = b"nbdist/3"
 DEFAULT_PORT = 12356
+# For notebooks that name none. They skip those that a user would be likeliest to name.
+AUTOMATIC_PORTS = (DEFAULT_PORT, *range(12380, 12394, 2))
 MAX_FRAME_BYTES = 32 * 2**20
 MAX_RANKS = 1024
 TICK_SECONDS = 1.0
 
+# The reason for a refusal on which an agent makes way for a new one.
+DISPLACED = "Another notebook, or another nbdist, now listens at this port."
+
 Name = Annotated[str, Meta(max_length=4096)]
+
+
+def ports_served_with(port: int | None) -> tuple[int, ...]:
+    """Those of the notebooks that a worker serves if it was given `port`."""
+    return AUTOMATIC_PORTS if port is None or port in AUTOMATIC_PORTS else (port,)
+
+
+def port_range(port: int) -> tuple[int, int]:
+    """The first and the last that a firewall must let such a worker reach."""
+    ports = ports_served_with(port)
+    return ports[0], ports[-1] + 1
 
 
 class Host(Struct, frozen=True):
@@ -45,6 +61,8 @@ class Hello(Struct, tag="hello"):
     first_rank: int | None = None
     held: Held | None = None
     slots: tuple[int, ...] = ()  # Those of the held ranks.
+    notebook: Name = ""  # These two from the `CodeOffer` that the agent was started for.
+    digest: Name = ""
 
 
 class Queued(Struct, tag="queued"):

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from nbdist.protocol.encoding import Message, Request
 from nbdist.protocol.reports import Cell, GroupReport, Outcome, Peer, Recovery, Transport, Wait
+from nbdist.protocol.supervision import AgentState
 
 # The notebook to an agent.
 
@@ -34,10 +35,18 @@ class Load(Struct):
     gpu_capacity: int = 0
     errand: str = ""
     broken_cuda: bool = False
+    card_shared: bool = False  # With another notebook's ranks.
+    abandoned: tuple[AgentState, ...] = ()  # What notebooks that are gone have left on its machine.
 
 
 class GetLoad(Request[dict[int, Load]], tag="agent.get_load"):
     """Answered with each slot's `Load`, even when the ranks are too busy to speak."""
+
+
+class EndOtherRanks(Request[None], tag="agent.end_other_ranks"):
+    """Those of the notebook that is gone from this port. Answered once they have ended."""
+
+    port: int
 
 
 # An agent to the notebook.

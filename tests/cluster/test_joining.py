@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from tests.support.workers import JOIN_LINE, SUM, Worker, free_ports, has_ended,
 
 OTHER_RELEASE = (
     "-c",
-    "import sys, nbdist.cli, nbdist.protocol.frames as f; f.PROTOCOL = b'nbdist/99'; "
+    "import sys, nbdist.cli, nbdist.net.pairing as p; p.FROZEN = b'nbdist/99'; "
     "sys.exit(nbdist.cli.main())",
 )
 
@@ -43,7 +44,7 @@ def test_each_machine_that_cannot_join_is_told_why_and_the_wait_goes_on(notebook
             "add --code": worker("unpaired"),
             "already claimed rank 0": worker("twin", "--code", code, "--rank", "0", "--procs", "1"),
             "has room for 1": worker("large", "--code", code, "--procs", "2"),
-            "same nbdist release": worker("newer", "--code", code, start=OTHER_RELEASE),
+            "same nbdist release": worker("other", "--code", code, start=OTHER_RELEASE),
         }
         for reason, each in refused.items():
             assert each.exit_status() == 1
@@ -283,6 +284,12 @@ def test_a_killed_worker_leaves_nothing_is_shown_as_gone_and_can_come_back(noteb
         ) as back:
             back.wait_for_text("Running rank 1")
             assert notebook.on_ranks(SUM).lines[-1] == "[ranks 0-1] 3"
+            pid = int(notebook.on_ranks("import os; os.getpid()", "--ranks 1").text.split()[-1])
+
+            back.process.send_signal(signal.SIGINT)
+
+            assert back.exit_status() == 0 and back.output.endswith("Stopped.\n")
+            assert has_ended(pid) and "its worker ended" in notebook.run("%dist_status").text
 
 
 @pytest.mark.slow
@@ -298,9 +305,10 @@ def test_killed_local_ranks_and_their_agent_are_replaced(notebook):
     assert notebook.on_ranks(SUM).text == "[rank 0] 1"
 
 
-def test_the_agent_loads_no_torch(remote):
-    maps = Path(f"/proc/{remote.workers[0].process.pid}/maps")
-    if not maps.exists():
+def test_neither_a_worker_nor_its_agent_loads_torch(remote):
+    (agent,) = remote.workers[0].agents
+    maps = [Path(f"/proc/{it.pid}/maps") for it in (remote.workers[0].process, agent)]
+    if not maps[0].exists():
         pytest.skip("reads Linux's list of a process's libraries")
 
-    assert "torch" not in maps.read_text()
+    assert not any("torch" in it.read_text() for it in maps)

@@ -1,6 +1,5 @@
 """Who gets the seats after the notebook's kernel restarts."""
 
-import psutil
 import pytest
 
 from tests.support.workers import SUM, init_line, joined
@@ -21,7 +20,7 @@ def test_machines_with_variables_get_their_seats_however_late_they_come(notebook
         notebook.on_ranks(f"was = rank\n{MODEL}")
         notebook.run("%dist_remove 0")
         removed.wait_for_text("removed this machine's ranks")
-        init, late = init.replace("--remote 3", "--remote 2"), psutil.Process(last.process.pid)
+        init, late = init.replace("--remote 3", "--remote 2"), last.agents[0]
 
         def assert_all_are_back():
             cell = notebook.on_ranks(f"print(was); {SUM}")

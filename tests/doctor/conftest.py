@@ -18,6 +18,6 @@ def port():
 
     def try_one():
         port = free_port("127.0.0.1")
-        return port < 65000 and network.check_ports(port).status is Status.OK and port
+        return port < 65000 and network.check_ports([port]).status is Status.OK and port
 
     return wait_for(try_one, "two free ports in a row")

@@ -9,6 +9,7 @@ from nbdist.doctor import way_to_notebook as notebook
 from nbdist.doctor.findings import Status
 from nbdist.net.pairing import new_code
 from tests.doctor.doors import waiting_notebook
+from tests.support.workers import free_ports
 
 
 def check_way(port, code=None):
@@ -69,8 +70,10 @@ def test_another_server_is_a_fault_only_if_a_code_was_meant_for_it(port, monkeyp
 @pytest.mark.parametrize("offset", [0, 1])
 def test_a_port_in_use_gets_a_line_with_a_free_one(port, offset):
     with socket.create_server(("127.0.0.1", port + offset)):
-        finding = network.check_ports(port)
+        finding = network.check_ports([port])
+        with_a_choice = network.check_ports([port, spare := free_ports()])
 
-    assert f"{port + offset} is in use" in finding.text
+    assert f"{port} or the next is in use" in finding.text
+    assert f"would take {spare}" in with_a_choice.text
     suggested = int(finding.remedy.rpartition("--port ")[2])
-    assert network.check_ports(suggested).status is Status.OK
+    assert network.check_ports([suggested]).status is Status.OK

@@ -284,8 +284,9 @@ class Soak:
 
     def _footprint(self):
         """Of the processes that are never killed, since only they can show a leak."""
-        pids = {"rank 0": self._identities[0][1], "its agent": self._workers[0].process.pid}
+        pids = {"rank 0": self._identities[0][1], "its worker": self._workers[0].process.pid}
         processes = {name: psutil.Process(pid) for name, pid in pids.items()}
+        (processes["its agent"],) = self._workers[0].agents
         processes["notebook"] = psutil.Process(self._notebook.process.pid)
         return {
             name: (each.memory_info().rss / 2**20, each.num_threads(), each.num_fds())

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from nbdist.protocol.supervision import AGENT_MAIN
 from tests.support.namespaces import network
 from tests.support.notebook import Notebook
 from tests.support.waiting import START_SECONDS, WINE_SECONDS, wait_for
@@ -51,6 +52,16 @@ class Worker:
         with self.process.stdout as lines:
             for line in lines:
                 self.output += line.decode(errors="replace")
+
+    @property
+    def agents(self):
+        """Its agents' processes, the oldest first."""
+        agents = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                if AGENT_MAIN in " ".join(child.cmdline()):
+                    agents.append(child)
+        return sorted(agents, key=psutil.Process.create_time)
 
     def wait_for_text(self, pattern):
         what = f"the worker to say {pattern!r}"

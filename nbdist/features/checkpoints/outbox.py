@@ -38,9 +38,9 @@ class Outbox:
         self._folder, self._notebook = working_folder / OUTBOX_FOLDER, notebook
 
     @classmethod
-    def of_worker(cls, notebook_key: bytes, port: int) -> Self:
-        """A key and a port outlast restarts on both sides, and a change of address."""
-        return cls(Path.cwd(), f"remote {notebook_key.hex()} {port}")
+    def of_worker(cls, notebook_key: bytes, port: int, path: str = "") -> Self:
+        """These outlast restarts on both sides. A notebook that names its port has no path."""
+        return cls(Path.cwd(), f"remote {notebook_key.hex()} {port} {path}".removesuffix(" "))
 
     @classmethod
     def of_local_agent(cls) -> Self:
@@ -83,6 +83,10 @@ class Outbox:
     def _is_ours(self, ticket: Ticket) -> bool:
         if ticket.notebook in ("", self._notebook):
             return True
+        theirs, ours = ticket.notebook.split(" ", 3), self._notebook.split(" ", 3)
+        if theirs[0] == "remote" and theirs[:2] == ours[:2]:
+            # A path says more than a port, which may pass from one notebook to another.
+            return theirs[3] == ours[3] if theirs[3:] and ours[3:] else theirs[2:3] == ours[2:3]
         # Local ranks work in their notebook's folder, so the next notebook there is their heir.
         kind, _, pid = ticket.notebook.partition(" ")
         return kind == "local" and self._notebook.startswith("local ") and _has_ended(pid)

@@ -11,6 +11,7 @@ from nbdist.features.share import messages as m
 from nbdist.features.share.folder_copy import Copy
 from nbdist.features.share.ledger import ledger_file
 from nbdist.features.share.replica import Replica
+from nbdist.protocol.text import escaped
 from nbdist.transfer.table import Executor
 
 
@@ -25,10 +26,11 @@ def install(host: AgentHost) -> None:
 
 def check_fit_to_share(folder: Path) -> None:
     """Where workers are often started. Tidying such files off the laptop would delete them here."""
-    home, source = os.path.realpath(os.path.expanduser("~")), Path(__file__).resolve().parents[3]
-    if Path(home).is_relative_to(folder) or folder == source:
+    home = os.path.realpath(os.path.expanduser("~"))
+    is_clone = (folder / "nbdist" / "cli.py").exists()  # Even if this code is an update's.
+    if Path(home).is_relative_to(folder) or is_clone:
         raise NbdistError(
-            f"{folder} holds {'nbdist itself' if folder == source else 'a home folder'}, whose "
+            f"{folder} holds {'nbdist itself' if is_clone else 'a home folder'}, whose "
             "files would mix with the laptop's: share a folder by name, or start that worker with "
             "`--workdir` and a folder of its own."
         )
@@ -37,12 +39,14 @@ def check_fit_to_share(folder: Path) -> None:
 class _Replicas:
     def __init__(self, host: AgentHost, aside: Executor) -> None:
         self._folder, self._transfers, self._aside = host.folder, host.transfers, aside
+        self._host = host
         self._replicas: dict[str, Replica] = {}
 
     def open(self, request: m.Open) -> m.Site:
         # A link here may lead to a larger drive, as only this machine's owner can have made it.
         folder = Path(os.path.realpath(self._folder / placed_name(request.share)))
         check_fit_to_share(folder)
+        self._check_is_ours_alone(folder, request.laptop)
         ledger = ledger_file(folder, request.laptop)
         if request.must_be_ours and not ledger.exists() and any(folder.glob("*")):
             raise NbdistError(
@@ -58,6 +62,7 @@ class _Replicas:
         replica = self._replicas[request.share] = Replica(
             Copy(site), lambda: None, guarded=False, transfers=self._transfers, executor=self._aside
         )
+        self._host.shares = self._host.shares | {escaped(str(folder)): request.laptop}
         replica.copy.open(lambda: None, laptop=False, trusted=trusted)
         replica.receiver.sweep()
         return site
@@ -65,6 +70,20 @@ class _Replicas:
     def close(self, share: str) -> None:
         if replica := self._replicas.pop(share, None):
             replica.close()
+            folder = escaped(replica.copy.site.folder)
+            self._host.shares = {it: to for it, to in self._host.shares.items() if it != folder}
+
+    def _check_is_ours_alone(self, folder: Path, laptop: str) -> None:
+        """Or two projects' files would mix, and one's deletions would reach the other."""
+        ours = Path(escaped(str(folder)))
+        for other in self._host.other_agents:
+            for theirs, their_laptop in other.shares:
+                overlap = ours.is_relative_to(theirs) or Path(theirs).is_relative_to(ours)
+                if overlap and (theirs, their_laptop) != (str(ours), laptop):
+                    raise NbdistError(
+                        f"Another notebook shares {theirs} with a different folder of its own: "
+                        "choose another name with --as, or end that notebook's ranks."
+                    )
 
     def answer(self, request: m.CopyRequest) -> object:
         if request.share not in self._replicas:

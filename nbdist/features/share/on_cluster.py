@@ -37,7 +37,7 @@ class Sharing:
     def __init__(self, host: ClusterHost, reload: Reload) -> None:
         self._host, self._reload = host, reload
         self._shares: dict[str, Share] = {}  # Replaced, never changed: two threads read it.
-        self._remembered = RememberedShares(host.folder, host.settings.port)
+        self._remembered = RememberedShares(host.folder, host.port)
         self._lock = threading.Lock()  # For the two sets below.
         self._sharing_seats: set[Seat] = set()  # Their barriers may keep shares in step.
         self._written: set[MemberId] = set()  # A cell began there since the last complete visit.

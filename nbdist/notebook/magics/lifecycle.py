@@ -34,7 +34,7 @@ class LifecycleMagics(NotebookMagics):
         -g 0,1            this machine's GPUs to use
         --device D        auto, cpu, cuda or mps
         --address IP      the one address to listen on and to show
-        --port P          12356 by default; the next port is used too
+        --port P          exactly this one and the next (12356, or another if that is taken)
         --timeout S       give up waiting for machines after S seconds
         --backend B       auto, gloo, zmq or nccl
         --env NAME=VALUE  set in each rank's environment; may be repeated
@@ -117,12 +117,17 @@ class LifecycleMagics(NotebookMagics):
     def dist_shutdown(self, line: str) -> None:
         """End the ranks and free the ports. Remote workers go back to waiting.
 
+        --abandoned PORT  keep this cluster, and end the ranks that a notebook which is gone has
+                          left on its machines; %dist_status lists them with their port
+
         Example::
 
             %dist_shutdown
         """
-        parse_line("%dist_shutdown", line)
-        if self.notebook.cluster:
+        flags = parse_line("%dist_shutdown", line, flag("--abandoned", type=port_number))
+        if flags.abandoned:
+            self.notebook.api.shutdown(abandoned=flags.abandoned)
+        elif self.notebook.cluster:
             self.notebook.api.replay.recall_before_shutdown()
             self.notebook.api.shutdown()
             self.notebook.screen.say("The cluster is shut down.")
