@@ -87,12 +87,12 @@ def test_a_cell_that_cannot_be_read_fails(cluster):
 
 def test_a_cell_whose_end_cannot_be_read_fails(cluster):
     spoil_once = (
-        "from nbdist.rank.agent_link import Link\n"
-        "def spoiled(link, message, send=Link.send):\n"
+        "from nbdist.rank.agent_link import AgentLink\n"
+        "def spoiled(link, message, send=AgentLink.send):\n"
         "    if type(message).__name__ == 'CellEnd':\n"
-        "        message.lost, Link.send = 'not a list', send\n"
+        "        message.lost, AgentLink.send = 'not a list', send\n"
         "    send(link, message)\n"
-        "Link.send = spoiled"
+        "AgentLink.send = spoiled"
     )
 
     assert "(CellEnd) could not be read" in cluster.fail(f"%%distributed\n{spoil_once}")
