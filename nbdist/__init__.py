@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from nbdist.features.together.on_rank import leads, together
     from nbdist.group.standalone import init_process_group
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "Cluster",
