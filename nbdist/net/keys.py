@@ -103,6 +103,10 @@ def remember_notebook(key: bytes, address: str) -> None:
     _write(_path("notebooks", key), PairedNotebook(key=key.decode(), address=address))
 
 
+def knows_notebook(key: bytes) -> bool:
+    return _path("notebooks", key).exists()
+
+
 def notebook_keys(address: str) -> list[bytes]:
     """All of them, the likeliest first: a laptop's address changes with the network."""
     known = [_read(path, PairedNotebook) for path in (config_folder() / "notebooks").glob("*.json")]

@@ -87,6 +87,9 @@ _TABLE = {
         Target("torch.amp.grad_scaler:GradScaler.scale", "self, outputs"),
         Target("accelerate.accelerator:Accelerator.prepare_model", text=r"self\.scaler\b"),
     ],
+    "unscale on a rank that was dealt no batch": [
+        Target("torch.amp.grad_scaler:GradScaler._check_scale_growth_tracker", "self, funcname"),
+    ],
     "load one rank's part of a spread model": [
         Target("transformers.modeling_utils:_get_resolved_checkpoint_files"),
         Target("transformers.modeling_utils:get_checkpoint_shard_files"),

@@ -48,6 +48,8 @@ class NotebookWatcher:
         for place in places:
             if (place.address, place.port + 1) not in found or is_served(place.key, place.port):
                 continue
+            if not keys.knows_notebook(place.key):  # The user has unpaired it meanwhile.
+                continue
             answer = try_to_connect(*place)
             if answer is DialResult.ADMITTED:
                 self._laptops[place.key] = place.address

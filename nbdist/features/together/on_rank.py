@@ -18,7 +18,7 @@ from nbdist.features.together import notices
 from nbdist.features.together.accumulation import hf_trainer, lightning_trainer, undealt
 from nbdist.features.together.accumulation.own_loop import Steps, shared_steps
 from nbdist.features.together.accumulation.random_state import equal_in_together_cell
-from nbdist.features.together.accumulation.training import is_spread, note_scaler
+from nbdist.features.together.accumulation.training import is_spread, note_scaler, start_idle_scaler
 from nbdist.features.together.batch_loader import BatchLoader, list_batches
 from nbdist.features.together.checks import check_arguments
 from nbdist.features.together.one_pass import Pass
@@ -47,6 +47,9 @@ def install(host: "RankHost") -> None:
     host.every(1, lambda: host.world.channels.tick() if host.world else None)
     host.around_cell(partial(equal_in_together_cell, host))
     host.patches.wrap("torch.amp.grad_scaler:GradScaler.scale", note_scaler)
+    host.patches.wrap(
+        "torch.amp.grad_scaler:GradScaler._check_scale_growth_tracker", start_idle_scaler
+    )
     hf_trainer.install(host, leads)
     lightning_trainer.install(host, leads)
     undealt.install(host, lambda: any(it.is_running for it in _unfinished))

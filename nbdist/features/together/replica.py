@@ -19,6 +19,7 @@ class _EarlierPasses:
     count: int = 0  # A rank that joined since has begun fewer.
     before_first: Mapping[str, int] = field(default_factory=dict)  # The tensors' checksums.
     after_last: Mapping[str, int] = field(default_factory=dict)
+    dealt_steps: int = 0  # Of the last one. A rank that was stopped while it caught up has fewer.
 
 
 _earlier: weakref.WeakKeyDictionary[torch.nn.Module, _EarlierPasses] = weakref.WeakKeyDictionary()
@@ -57,7 +58,7 @@ class ModelReplica:
     def begin_pass(self, agreed: Mapping[str, int]) -> None:
         self.earlier.count += 1
         self.earlier.before_first = self.earlier.before_first or agreed
-        self.earlier.after_last = {}
+        self.earlier.after_last, self.earlier.dealt_steps = {}, 0
         self.schedule.begin_pass()
 
     def end_pass(self) -> None:

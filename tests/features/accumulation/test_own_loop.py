@@ -64,6 +64,38 @@ def test_ranks_with_their_own_seeds_take_the_first_ones_weights_and_order(local)
     assert "rank 1" in local.on_ranks(f"{code.format('rank')}; {SAME}").lines[0]
 
 
+def test_each_pass_draws_anew_although_its_loader_draws_nothing(local):
+    code = """
+build(); draws = []
+for _ in range(2):
+    for step in nbdist.together([rows[:4]] * 4, model, optimizer, accumulate=4):
+        for x, y in step:
+            model(x).sum().backward()
+            step.add(torch.rand(()))
+        draws.append(step.total)
+"""
+    prepared(local).on_ranks(code)
+    assert on_each(local, "len(set(draws))") == [2, 2]
+
+
+def test_weights_that_one_rank_trained_further_win(local):
+    prepared(local).on_ranks("train(1)")
+    local.on_ranks("train(1); further = fingerprint()", "--ranks 1")
+    local.on_ranks("for _ in nbdist.together([], model, optimizer, scheduler, accumulate=6): pass")
+    assert on_each(local, "fingerprint()") == 2 * on_each(local, "further", (1,))
+
+
+def test_a_rank_without_a_batch_steps_its_scaler_too(local):
+    code = """
+build(); scaler = torch.amp.GradScaler("cpu", 4.0)
+for step in nbdist.together(loader, model, optimizer, accumulate=1):
+    for x, y in step:
+        scaler.scale(nn.functional.mse_loss(model(x), y)).backward()
+    scaler.step(optimizer); scaler.update(); optimizer.zero_grad()
+"""
+    compare(prepared(local), code)
+
+
 def test_stop_leaves_equal_weights_when_only_one_rank_has_stepped(local):
     """Rank 1 holds both gradients when Stop comes, and has yet to step."""
     code = """

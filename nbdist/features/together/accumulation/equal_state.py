@@ -7,7 +7,7 @@ from nbdist.errors import CollectiveMismatch, NbdistError
 from nbdist.features.together import checks
 from nbdist.features.together.accumulation.lockstep import Lockstep
 from nbdist.features.together.notices import say
-from nbdist.features.together.replica import ModelReplica
+from nbdist.features.together.replica import ModelReplica, changed_since
 from nbdist.group.models import training_state
 from nbdist.group.models.training_state import StatePart
 from nbdist.group.rules.phrases import INTACT
@@ -20,10 +20,13 @@ def begin_equal(
     _check_optimizer(replica)
     tensors = replica.tensor_parts()
     own = checks.fingerprint_of(None, 0, replica, tensors)
-    everyones = ranks.values("the start of training", (own, dict(settings)))
-    fingerprints = {rank: fingerprint for rank, (fingerprint, _) in everyones.items()}
-    (first, (_, ours)), *others = everyones.items()
-    for rank, (_, theirs) in others:
+    earlier = replica.earlier
+    # The rank that has trained this model furthest, alone or with others, gives its weights.
+    claim = earlier.count, bool(changed_since(earlier.after_last, tensors)), earlier.dealt_steps
+    everyones = ranks.values("the start of training", (own, dict(settings), claim))
+    fingerprints = {rank: fingerprint for rank, (fingerprint, *_) in everyones.items()}
+    (first, (_, ours, _)), *others = everyones.items()
+    for rank, (_, theirs, _) in others:
         for name in sorted(ours.keys() & theirs.keys()):
             if ours[name] != theirs[name]:
                 raise CollectiveMismatch(
@@ -32,7 +35,7 @@ def begin_equal(
                     f"rank the same data and settings. {INTACT}"
                 )
     checks.compare(fingerprints, ranks.channel.hosts)
-    source = max(fingerprints, key=lambda rank: fingerprints[rank].passes)
+    source = max(everyones, key=lambda rank: everyones[rank][2])
     if odd := [r for r, it in fingerprints.items() if it.tensors != fingerprints[source].tensors]:
         if not (adopts_weights or fingerprints[source].passes):
             raise CollectiveMismatch(
@@ -46,11 +49,13 @@ def begin_equal(
     checksum = hash((optimizer.checksum, training_state.checksum(state.values())))
     parts = {"the optimizer": optimizer._replace(checksum=checksum)}
     parts["the schedule"] = replica.schedule_part()
-    agreed = copy_parts(ranks, tensors | parts, replica.earlier.count)
+    agreed = copy_parts(ranks, tensors | parts, claim)
     replica.begin_pass(agreed)
 
 
-def copy_parts(ranks: Lockstep, parts: Mapping[str, StatePart], claim: int = 0) -> dict[str, int]:
+def copy_parts(
+    ranks: Lockstep, parts: Mapping[str, StatePart], claim: tuple[int, ...] = ()
+) -> dict[str, int]:
     """From the lowest rank with the greatest claim. Returns the checksums that all now have."""
     own = {name: part.checksum for name, part in parts.items()}
     while True:

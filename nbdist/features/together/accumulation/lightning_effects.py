@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 from torch import Tensor
 from torch.nn import Module
 
 from nbdist.features.together.notices import say
 
-_MODULES_OWN = {*vars(Module()), "_current_fx_name", "_metric_attributes"}
+_MODULES_OWN = {*vars(Module()), "_current_fx_name", "_metric_attributes", "_trainer"}
+_COUNTER_BYTES = 2**20  # A larger array is taken for data, and is not read at each step.
 
 
 @dataclass
@@ -74,7 +76,7 @@ def recording(module: Any) -> Iterator[Effects]:
             if isinstance(metric, Metric):
                 states = {n: _copied(it) for n, it in metric.metric_state.items()}
                 undo.callback(vars(metric).update, states, _update_count=metric._update_count)
-            for method in ("update", "forward"):
+            for method in ("update", "forward", "reset"):
                 recorder = functools.partial(call, metric, method, getattr(metric, method))
                 undo.enter_context(_shadowed(metric, method, recorder))
         undo.enter_context(_shadowed(module, "log", log))
@@ -110,15 +112,21 @@ def _shadowed(owner: object, name: str, value: Callable[..., Any]) -> Iterator[N
 
 
 def _marks(module: Module) -> dict[str, Any]:
-    """Something that changes with each plain attribute."""
+    """Something that changes with each plain attribute and buffer."""
 
-    def mark(value: Any) -> Any:
+    def mark(value: Any, is_attribute: bool = False) -> Any:
         if isinstance(value, Tensor):
             return id(value), 0 if value.is_inference() else value._version
         if isinstance(value, dict):
             return [mark(it) for it in value.values()]
         if isinstance(value, list | set):
             return len(value)
-        return repr(value) if isinstance(value, int | float | str) else None
+        if isinstance(value, numpy.ndarray | numpy.generic):
+            return value.tobytes() if value.nbytes <= _COUNTER_BYTES else id(value)
+        if isinstance(value, int | float | str):
+            return repr(value)
+        fields = getattr(value, "__dict__", {}) if is_attribute else {}  # Such as a meter's.
+        return [mark(it) for it in fields.values() if not isinstance(it, dict)]
 
-    return {name: mark(it) for name, it in vars(module).items() if name not in _MODULES_OWN}
+    attributes = vars(module) | module._buffers
+    return {name: mark(it, True) for name, it in attributes.items() if name not in _MODULES_OWN}

@@ -85,7 +85,7 @@ def shared_steps(
         ):
             training.begin(replica, accumulate, settings, adopts=True)
             try:
-                yield from _steps(training, _chunks(loader, accumulate), replica.optimizer)
+                yield from _steps(training, _chunks(loader, accumulate), replica)
             except GeneratorExit:  # `break`, an error or Stop, in the user's loop.
                 is_left = True
                 if training.ranks.channel.run.ended:
@@ -96,8 +96,12 @@ def shared_steps(
             raise
 
 
-def _steps(training: SharedTraining, chunks: Iterator[list[Any]], optimizer: Any) -> Iterator[Step]:
-    seed = zlib.crc32(torch.get_rng_state().numpy().tobytes())
+def _steps(
+    training: SharedTraining, chunks: Iterator[list[Any]], replica: ModelReplica
+) -> Iterator[Step]:
+    # The random state alone would repeat in each pass, if the loader does not draw from it.
+    seed = zlib.crc32(torch.get_rng_state().numpy().tobytes()), replica.earlier.count
+    optimizer = replica.optimizer
     dealt: DealtBatches | None = None
 
     def check_finished(*_: object) -> None:

@@ -46,6 +46,13 @@ def note_scaler(scale: Callable[..., Any], scaler: torch.amp.GradScaler, outputs
     return scale(scaler, outputs)
 
 
+def start_idle_scaler(check: Callable[..., Any], scaler: torch.amp.GradScaler, name: str) -> Any:
+    """A scaler starts with its first loss, and a rank may be dealt no batch in the first step."""
+    if scaler._scale is None and running and (weights := running[-1].gradients.weights):
+        scaler._lazy_init_scale_growth_tracker(weights[0].device)
+    return check(scaler, name)
+
+
 @contextlib.contextmanager
 def shared_training(host: "RankHost", setting: str) -> Iterator["SharedTraining"]:
     """`setting` is the library's name for the number of batches in a step."""
@@ -57,6 +64,7 @@ def shared_training(host: "RankHost", setting: str) -> Iterator["SharedTraining"
             yield training
         finally:
             running.remove(training)
+            training.close()
     if training.summary:
         print(training.summary)
 
@@ -70,6 +78,7 @@ class SharedTraining:
         self._step_dealer, self._evaluation_dealer = StepDealer(), StepDealer()
         self._step_tally, self._evaluation_tally = Tally(), Tally()
         self._evaluations = 0
+        self._has_begun = False
         self._trained: set[torch.Tensor] = set()
 
     def begin(
@@ -88,7 +97,13 @@ class SharedTraining:
                 f"ranks wait. Divide the batch size by {count}, and multiply {name} by {count}."
             )
         self._replica, self._began = replica, time.perf_counter()
-        self._first_members = self.ranks.members
+        self._first_members, self._has_begun = self.ranks.members, True
+
+    def close(self) -> None:
+        """However it ends, so that the next training can tell which rank is ahead."""
+        if self._has_begun:
+            self._replica.earlier.dealt_steps = self.steps
+            self._replica.end_pass()
 
     def step(self, batches: Sequence[Any], seed: str) -> DealtBatches:
         """Once they are computed, Stop is held back until `ranks.release_stop`."""
