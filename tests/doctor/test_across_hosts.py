@@ -68,8 +68,8 @@ def test_a_firewall_is_filtered_and_gets_each_system_s_rule(hosts):
 
     assert f"FAILED Notebook   {laptop.address}:12356 is filtered" in report
     assert "socketfilterfw --unblockapp" in report
-    assert f"-RemoteAddress {pc.address} -LocalPort 12356-12357" in report
-    assert f"from {pc.address} to any port 12356:12357" in report
+    assert f"-RemoteAddress {pc.address} -LocalPort 12356-12393" in report
+    assert f"from {pc.address} to any port 12356:12393" in report
 
 
 def test_a_firewall_opened_for_the_printed_port_alone_is_found(hosts):
