@@ -1,4 +1,4 @@
-"""What torch's private APIs tell about a backward pass."""
+"""What torch's private APIs tell about a backward pass, and the modes that govern one."""
 
 import sys
 import threading
@@ -54,3 +54,23 @@ def another_hook_is_asking() -> bool:
 
 def after_backward(action: Callable[[], object]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(action)  # type: ignore[arg-type]
+
+
+def save_modes(device: torch.device) -> Callable[[], None]:
+    """Returns what restores them. Stop can fall in the exit of `no_grad` or `autocast`."""
+    has_grad, has_autocast = torch.is_grad_enabled(), torch.is_autocast_enabled(device.type)
+    depth = _autocast_depth()
+
+    def restore() -> None:
+        torch.set_grad_enabled(has_grad)
+        torch.set_autocast_enabled(device.type, has_autocast)
+        for _ in range(_autocast_depth() - depth):
+            torch.autocast_decrement_nesting()
+        torch.clear_autocast_cache()  # Its copies of the weights would outlast their next step.
+
+    return restore
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()

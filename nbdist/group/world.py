@@ -65,6 +65,7 @@ class World:
         self._size = size
         self._store = store
         self._device = device
+        self._restore_modes = torch_autograd.save_modes(device)
         self._coordinator = Coordinator(rank, size, host, address)
         self.mesh, self._matcher = self._coordinator.mesh, self._coordinator.matcher
         self._point_to_point = PointToPoint(self._coordinator)
@@ -243,6 +244,7 @@ class World:
             torch_autograd.sign_backward_passes()
             if self._matcher.running:  # An interrupt came before its `end_cell` could start.
                 self.end_cell("stopped")
+            self._restore_modes = torch_autograd.save_modes(self._device)
             if self._installation:
                 self._installation.restore()
             threads = frozenset(threading.enumerate())
@@ -260,6 +262,8 @@ class World:
         with held_interrupts, self.mesh:
             if run := self._matcher.running:
                 knows_of_a_fault = outcome != "finished"
+                if outcome == "stopped":
+                    self._restore_modes()
                 if outcome == "finished" and not self._await_collectives(run):
                     outcome = "stopped"
                 if outcome != "finished":

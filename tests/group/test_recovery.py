@@ -29,6 +29,18 @@ def test_gradients_are_right_after_random_faults(pair, style):
     assert train_through_faults(pair, style, seed=0) >= 4
 
 
+def test_a_stop_that_skips_the_exit_of_no_grad_or_autocast_leaves_neither_behind(pair):
+    entered = "torch.no_grad().__enter__(); torch.autocast('cpu').__enter__()"
+    pair.attempt(f"{entered}; raise KeyboardInterrupt")
+
+    modes = pair.run("""
+        torch.autocast_increment_nesting()
+        depth = torch.autocast_decrement_nesting()
+        result = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), depth
+    """)
+    assert modes == [[True, False, 0]] * 2
+
+
 def test_gradients_are_right_after_random_faults_on_simulated_cuda(cards):
     assert train_through_faults(cards, "plain", seed=0) >= 3
 
