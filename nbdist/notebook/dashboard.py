@@ -1,5 +1,6 @@
 """`%dist_status --live`: a row for each rank that keeps itself up to date."""
 
+import contextvars
 import threading
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -67,7 +68,9 @@ class _Dashboard:
         panel.show(Bundle(status.render(statuses).data | {WIDGET_VIEW: box.get_view_spec()}, {}))
         self._draw(statuses)
         cluster.host.on_close(self.end, "The cluster has since been shut down.")
-        threading.Thread(target=self._refresh, name="nbdist-dashboard", daemon=True).start()
+        # In this cell's context, or a reloading page could take an update for a whole state.
+        run = contextvars.copy_context().run
+        threading.Thread(None, run, "nbdist-dashboard", [self._refresh], daemon=True).start()
 
     def end(self, why: str) -> None:
         """Leave the last reading behind as a plain table."""

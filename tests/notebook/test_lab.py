@@ -137,6 +137,7 @@ def test_a_workers_slider_answers_even_after_the_page_is_reloaded(lab):
     expect(output_of(cell)).to_contain_text("36 on rank 1")
 
     lab.reload()
+    lab.redraw_missed_widgets()
     cell.locator(".noUi-handle").press("ArrowRight")
     expect(output_of(cell)).to_contain_text("49 on rank 1")
     expect(output_of(cell)).not_to_contain_text("36 on rank 1")
@@ -148,6 +149,7 @@ def test_the_dashboard_is_live_after_a_reload_while_a_rank_with_a_widget_is_busy
     lab.run("%%distributed --background\nwait_for('never') if rank else dist.barrier()")
 
     lab.reload()
+    lab.redraw_missed_widgets()
 
     expect(dashboard.get_by_role("button", name="Restart")).to_have_count(2)
     expect(slider.locator(".widget-readout")).to_have_text("37")

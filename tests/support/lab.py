@@ -63,6 +63,23 @@ class Lab:
         self.page.goto(address)
         self.await_notebook()
 
+    def redraw_missed_widgets(self):
+        """ipywidgets polls 2 s for a model, and misses one that arrives during its last pause.
+
+        An output that says so is drawn once more. A model that is really missing fails again.
+        """
+        self.page.evaluate(
+            """() => {
+                const waiting = new Set(window.jupyterapp.shell.currentWidget.content.widgets);
+                setInterval(() => waiting.forEach(cell => {
+                    if (cell.outputArea?.node.textContent.includes("model not found")) {
+                        waiting.delete(cell);
+                        cell.model.outputs.fromJSON(cell.model.outputs.toJSON());
+                    }
+                }), 200);
+            }"""
+        )
+
     @contextmanager
     def opened(self, name, text):
         """Another notebook, trusted and with a new kernel. Gives the whole of its page."""
