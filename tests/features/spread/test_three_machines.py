@@ -72,7 +72,7 @@ def test_a_model_that_fits_no_single_card_runs_and_one_that_fits_nowhere_is_not_
         model = nbdist.spread(folder).to(device)
         assert model.model.embed_tokens.weight.is_cpu and model.device == device
         assert torch.equal(same_tokens([model] * 2).cpu(), tokens)
-        del model
+        del model; gc.collect()  # Or a later collection would make room.
         torch.cuda.simulated.limit_bytes(torch.cuda.simulated.used_bytes() + 300_000)
         saved("mixtral", "20KB", {str(cluster.hub)!r}) if rank == 0 else None
         """,
