@@ -43,8 +43,8 @@ def test_the_notebooks_function_and_flags(local):
 
 
 def test_large_values_travel_in_parts(local):
-    local.run("weights = torch.arange(700_000.0)\ndef scaled(x): return x * weights")
-    local.run("%dist_map scaled [weights, 2, weights + 1]")
+    local.run("weights = torch.arange(700_000.0)\ndef times_weights(x): return x * weights")
+    local.run("%dist_map times_weights [weights, 2, weights + 1]")
     check = "[torch.equal(y, x * weights) for x, y in zip([weights, 2, weights + 1], results)]"
     assert value(local, check) == "[True, True, True]"
 
