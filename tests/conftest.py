@@ -3,6 +3,7 @@
 import compileall
 import os
 import signal
+from contextlib import contextmanager
 
 import pytest
 
@@ -10,6 +11,8 @@ from tests.support import simulated_cuda
 from tests.support.notebook import Notebook
 from tests.support.windows import windows_python
 from tests.support.workers import init_line, joined
+
+_first_names = {}  # By shared notebook: what its ranks started with.
 
 
 def pytest_configure(config):
@@ -29,6 +32,23 @@ def _private_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("NBDIST_HOME", str(tmp_path_factory.mktemp("home")))
 
 
+@contextmanager
+def _shared(notebook):
+    _first_names[notebook] = notebook.on_ranks("print(*globals())", "--ranks 0").text.split()[2:]
+    try:
+        yield
+    finally:
+        del _first_names[notebook]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_variables_from_other_files():
+    for notebook, names in _first_names.items():
+        notebook.on_ranks(
+            f"from tests.support import leftovers\nleftovers.forget(globals(), {names})"
+        )
+
+
 @pytest.fixture
 def notebook(tmp_path):
     """A notebook of this test's own, with the extension loaded and no cluster."""
@@ -42,7 +62,8 @@ def local(tmp_path_factory):
     with Notebook(tmp_path_factory.mktemp("local")) as opened:
         opened.run("import torch  # The notebook's own torch must not get in the ranks' way.")
         opened.run("%dist_init -n 2 --device cpu")
-        yield opened
+        with _shared(opened):
+            yield opened
 
 
 @pytest.fixture(scope="session")
@@ -54,7 +75,8 @@ def remote(tmp_path_factory):
     with Notebook(folder / "laptop") as opened, joined(opened, init, folder, *options) as started:
         *opened.workers, cell = started
         assert cell.error is None, cell.traceback
-        yield opened
+        with _shared(opened):
+            yield opened
 
 
 @pytest.fixture(scope="session")
