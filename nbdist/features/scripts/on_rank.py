@@ -26,15 +26,16 @@ def run_script(host: RankHost, name: str, source: str, arguments: list[str]) -> 
     folder, working_folder = os.path.dirname(script.__file__), os.getcwd()
     argv, namespace = sys.argv, sys.modules["__main__"]
     printing = sys.stdout, sys.stderr, builtins.print  # Scripts often mute all ranks but one.
-    try:
-        sys.argv, sys.modules["__main__"] = [name, *arguments], script
-        with temporary_log_handlers(), importing_from(folder):
-            exec(compile(source, name, "exec", dont_inherit=True), vars(script))
-    except SystemExit as exit:
-        if exit.code not in (None, 0):
-            raise NbdistError(f"{name} ended with sys.exit({exit.code!r}).") from None
-    finally:
-        host.flush_streams()
-        sys.stdout, sys.stderr, builtins.print = printing
-        sys.argv, sys.modules["__main__"] = argv, namespace
-        os.chdir(working_folder)
+    with temporary_log_handlers():  # Outermost, so that the script is no longer loaded at its end.
+        try:
+            sys.argv, sys.modules["__main__"] = [name, *arguments], script
+            with importing_from(folder):
+                exec(compile(source, name, "exec", dont_inherit=True), vars(script))
+        except SystemExit as exit:
+            if exit.code not in (None, 0):
+                raise NbdistError(f"{name} ended with sys.exit({exit.code!r}).") from None
+        finally:
+            host.flush_streams()
+            sys.stdout, sys.stderr, builtins.print = printing
+            sys.argv, sys.modules["__main__"] = argv, namespace
+            os.chdir(working_folder)
