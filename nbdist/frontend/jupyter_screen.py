@@ -11,6 +11,7 @@ from weakref import WeakSet
 from IPython.core.interactiveshell import InteractiveShell
 
 from nbdist.frontend.late_output import as_one
+from nbdist.group.held_interrupts import held_interrupts
 from nbdist.output.cell_output import CellOutput
 from nbdist.output.merge import Bundle
 from nbdist.output.screen import Panel, Screen, Viewer
@@ -135,8 +136,9 @@ class _Panel(Panel):
         """Returns about how many bytes that sent."""
         if bundle == self.bundle and not again:
             return 0
-        self._screen.publish(bundle, self._id, update=self.bundle is not None)
-        self.bundle = bundle
+        with held_interrupts:  # A Stop between the two would have it displayed twice.
+            self._screen.publish(bundle, self._id, update=self.bundle is not None)
+            self.bundle = bundle
         return sum(len(str(value)) for value in bundle.data.values())
 
 
