@@ -20,6 +20,7 @@ from transformers.utils.output_capturing import _active_collector
 from nbdist.errors import NbdistError
 from nbdist.features.spread.connection import Connection
 from nbdist.features.spread.pipeline import Pipeline
+from nbdist.group.models.random_states import random_states, set_random_states
 
 Gradients = Sequence[Tensor | None]
 
@@ -253,22 +254,6 @@ def cache_slots(layer: nn.Module, index: int) -> list[int]:
     """A layer that has two attention blocks has two places in the cache."""
     numbers = {getattr(module, "layer_idx", None) for module in list(layer.modules())[1:]}
     return sorted(number for number in numbers if isinstance(number, int)) or [index]
-
-
-def random_states(device: torch.device) -> dict[str, bytes]:
-    states = {"cpu": torch.get_rng_state()}
-    if device.type != "cpu":
-        states[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return {kind: state.numpy().tobytes() for kind, state in states.items()}
-
-
-def set_random_states(states: dict[str, bytes], device: torch.device) -> None:
-    for kind, data in states.items():
-        state = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        if kind == "cpu":
-            torch.set_rng_state(state)
-        elif kind == device.type:
-            torch.get_device_module(device).set_rng_state(state, device)
 
 
 def _neighbours(pipeline: Pipeline) -> tuple[int | None, int | None]:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 from transformers import Cache, LogitsProcessorList, StoppingCriteriaList
 
 from nbdist.features.spread import inputs
-from nbdist.features.spread.forward_pass import random_states, set_random_states
+from nbdist.group.models.random_states import random_states, set_random_states
 
 # mypy: disable-error-code="misc"
 

@@ -15,13 +15,9 @@ from torch.utils._pytree import tree_leaves
 
 from nbdist.errors import NbdistError
 from nbdist.features.spread import generating, inputs, saving
-from nbdist.features.spread.forward_pass import (
-    ForwardPass,
-    cache_slots,
-    random_states,
-    set_random_states,
-)
+from nbdist.features.spread.forward_pass import ForwardPass, cache_slots
 from nbdist.features.spread.pipeline import Pipeline
+from nbdist.group.models.random_states import random_states, set_random_states
 
 _SHARED_OUTPUT = 1 << 20  # Larger logits stay as each rank's own head computed them.
 

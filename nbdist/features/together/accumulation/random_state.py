@@ -9,6 +9,7 @@ import numpy
 import torch
 
 from nbdist.features.together.accumulation.lockstep import Lockstep, lockstep
+from nbdist.group.models.random_states import as_state, random_states, set_random_states
 from nbdist.protocol.reports import Cell
 
 if TYPE_CHECKING:
@@ -39,32 +40,24 @@ def equal_random_state(
         _write({name: own[name] for name in differing}, device, generators)
 
 
-def _read(device: torch.device, generators: Sequence[torch.Generator]) -> dict[str | int, Any]:
+def _read(device: torch.device, generators: Sequence[torch.Generator]) -> dict[str, Any]:
     legacy: Any = numpy.random.get_state()
-    states: dict[str | int, Any] = {
+    return {
         "python": random.getstate(),
         "numpy": (legacy[0], legacy[1].tolist(), *legacy[2:]),
-        "cpu": torch.get_rng_state().numpy().tobytes(),
+        **random_states(device),
+        **{str(at): it.get_state().numpy().tobytes() for at, it in enumerate(generators)},
     }
-    if device.type != "cpu":
-        state = torch.get_device_module(device).get_rng_state(device)
-        states[device.type] = state.numpy().tobytes()
-    return states | {at: it.get_state().numpy().tobytes() for at, it in enumerate(generators)}
 
 
 def _write(
-    states: dict[str | int, Any], device: torch.device, generators: Sequence[torch.Generator]
+    states: dict[str, Any], device: torch.device, generators: Sequence[torch.Generator]
 ) -> None:
+    set_random_states(states, device)
     for name, state in states.items():
         if name == "python":
             random.setstate(state)
         elif name == "numpy":
             numpy.random.set_state(state)
-        else:
-            tensor = torch.frombuffer(bytearray(state), dtype=torch.uint8)
-            if isinstance(name, int):
-                generators[name].set_state(tensor)
-            elif name == "cpu":
-                torch.set_rng_state(tensor)
-            else:
-                torch.get_device_module(device).set_rng_state(tensor, device)
+        elif name.isdigit():
+            generators[int(name)].set_state(as_state(state))
