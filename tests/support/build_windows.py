@@ -31,13 +31,15 @@ TORCH_NEEDS = [
     "typing-extensions",
 ]
 TESTS_NEED = ["matplotlib", "python-etcd", "tqdm"]
+WITHOUT_DEPENDENCIES = ["accelerate", "peft"]  # They would fetch another torch.
 
 
 def obstacle() -> str | None:
     """What this machine lacks for the build, if anything."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return "x86-64 Linux"
-    return " and ".join(tool for tool in ("wine", "micromamba") if not shutil.which(tool)) or None
+    tools = "wine", "micromamba", "ld"
+    return " and ".join(tool for tool in tools if not shutil.which(tool)) or None
 
 
 def download(torch_version: str) -> None:
@@ -52,6 +54,7 @@ def download(torch_version: str) -> None:
             lambda: _install_packages(CACHE / "python/Lib/site-packages", *libraries),
             recipe=" ".join(libraries),
         )
+        _once("transformers", _install_transformers)
         torch.result()
 
 
@@ -65,6 +68,7 @@ def build(torch_version: str) -> Path:
         lambda: write_launcher(launcher, torch_version, CHECKOUT),
         recipe=_launcher_text(torch_version, CHECKOUT),
     )
+    _once("bcryptprimitives", _link_bcryptprimitives)
     (CACHE / "wine").mkdir(exist_ok=True)
     # The first start makes the Wine prefix and compiles the slowest imports.
     warm_up = "import ipykernel.kernelapp, torch._dynamo, torch.distributed"
@@ -131,6 +135,20 @@ def _install_torch(version: str) -> None:
     shutil.rmtree(folder / "torch/include")
     for static_library in (folder / "torch/lib").glob("*.lib"):
         static_library.unlink()
+
+
+def _install_transformers() -> None:
+    folder = CACHE / "python/Lib/site-packages"
+    _install_packages(folder, "transformers")
+    _install_packages(folder, "--no-deps", *WITHOUT_DEPENDENCIES)
+
+
+def _link_bcryptprimitives() -> None:
+    """Wine 8 lacks the DLL from which Rust, and so safetensors, takes random numbers."""
+    exports = CACHE / "bcryptprimitives.def"
+    exports.write_text("EXPORTS\nProcessPrng = advapi32.SystemFunction036\n")
+    library = CACHE / "python/bcryptprimitives.dll"
+    _run("ld", "-m", "i386pep", "--shared", "--entry", "0", "-o", library, exports)
 
 
 def _install_packages(folder: Path, *arguments: str) -> None:
