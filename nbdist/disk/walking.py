@@ -63,7 +63,8 @@ class Walker:
         if prefix not in self._verdicts or self._verdicts[prefix][0] != rules:
             self._verdicts[prefix] = rules, {}
         verdicts, contents, folders = self._verdicts[prefix][1], FolderContents(prefix, {}, []), []
-        for name, child in sorted(children.items()):
+        for name in sorted(children):
+            child = children[name]
             is_folder = os.path.isdir(child) if child.is_symlink() else child.is_dir()
             shown = f"{name}/" if is_folder else name
             if (is_left_out := verdicts.get(shown)) is None:

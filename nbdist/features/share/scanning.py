@@ -88,7 +88,12 @@ class Scanner:
             if name in companions or not (known or self._is_portable(path)):
                 continue
             try:
-                stamp = self._stamp(path, child, name in databases)
+                if name in databases or not child.is_file(follow_symlinks=False):
+                    stamp = self._stamp_of_unusual(path, child)
+                else:
+                    stamp = stamp_of(child.stat())  # On Windows, the listing has brought it along.
+                    if _WINDOWS and stamp[1] > self._recent:
+                        stamp = stamp_of(os.stat(child))  # A listing lags behind an open file.
             except OSError:
                 continue
             if stamp:
@@ -96,13 +101,11 @@ class Scanner:
                 if stamp != known:
                     self._watcher.watch(path)
 
-    def _stamp(self, path: str, child: os.DirEntry[str], is_database: bool) -> Stamp | None:
-        if child.is_file(follow_symlinks=False):
-            facts = child.stat()
-            if _WINDOWS and facts.st_mtime_ns > self._recent:
-                facts = os.stat(child.path)  # A listing lags behind a file that is open.
-            return stamp_of(facts) + (journal_stamps(Path(child)) if is_database else ())
-        if os.path.isfile(child) and Path(os.path.realpath(child)).is_relative_to(self._folder):
+    def _stamp_of_unusual(self, path: str, child: os.DirEntry[str]) -> Stamp | None:
+        """Of a database, or of anything that is not a plain file."""
+        if child.is_file(follow_symlinks=False) or (
+            os.path.isfile(child) and Path(os.path.realpath(child)).is_relative_to(self._folder)
+        ):
             return stamp_at(self._folder, path)
         self._leave_out(path, _ONLY_FILES)
         return None
