@@ -50,16 +50,23 @@ def hash_stream(file: BinaryIO, size: int, pulse: Pulse = lambda: None) -> bytes
     return digest.digest()
 
 
-def describe_file(folder: Path, path: str, pulse: Pulse) -> Entry:
+def resting_stamp(facts: os.stat_result) -> tuple[int, ...] | None:
+    """Any later write changes it. None for a file that was written a moment ago."""
+    if time.time() - facts.st_mtime <= _SETTLED_SECONDS:
+        return None
+    return facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+
+
+def describe_file(folder: Path, path: str, pulse: Pulse, lazy: bool = False) -> Entry:
+    """With `lazy`, a large file at rest is not hashed yet."""
     with explained("read", path), open(folder / path, "rb") as file:
         facts = os.fstat(file.fileno())
-        settled = time.time() - facts.st_mtime > _SETTLED_SECONDS
-        stamp = facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
-        known = _memo(folder / path, stamp) if settled and facts.st_size > CHUNK_BYTES else []
-        if not known:
+        stamp = resting_stamp(facts) if facts.st_size > CHUNK_BYTES else None
+        known = _memo(folder / path, stamp) if stamp else []
+        if not known and not (lazy and stamp):
             known.append(hash_stream(file, facts.st_size, pulse))
     executable = sys.platform != "win32" and bool(facts.st_mode & 0o100)
-    return Entry(path, facts.st_size, known[0], executable)
+    return Entry(path, facts.st_size, known[0] if known else b"", executable)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -69,12 +76,13 @@ def _memo(file: Path, stamp: tuple[int, ...]) -> list[bytes]:
 
 
 def is_current(folder: Path, entry: Entry, pulse: Pulse) -> bool:
+    """Without a digest, only the size is compared."""
     path = portable(entry.path)
     place = inside(folder, path)
     with explained("read", path):
         if not place.is_file() or place.stat().st_size != entry.size:
             return False
-    return describe_file(folder, path, pulse).digest == entry.digest
+    return not entry.digest or describe_file(folder, path, pulse).digest == entry.digest
 
 
 class Draft:

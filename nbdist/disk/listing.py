@@ -16,14 +16,16 @@ _MAX_PATH_BYTES = 8 * 2**20  # In all: a listing is one message.
 _IGNORED_NAMED = 4
 
 
-def list_files(folder: Path, typed: Iterable[str | os.PathLike[str]], pulse: Pulse) -> Listing:
+def list_files(
+    folder: Path, typed: Iterable[str | os.PathLike[str]], pulse: Pulse, lazy: bool = False
+) -> Listing:
     """Every path is checked before any is read. What is named outright is never ignored."""
     selection = _Selection(folder, pulse)
     for each in typed:
         with explained("read", each):
             for path in _matches(folder, relative(each, folder)):
                 selection.add(path)
-    entries = [describe_file(folder, path, pulse) for path in selection.files.values()]
+    entries = [describe_file(folder, path, pulse, lazy) for path in selection.files.values()]
     return Listing(entries, selection.ignored[:_IGNORED_NAMED])
 
 

@@ -1,6 +1,7 @@
 """Choosing files and writing them, with no cluster."""
 
 import hashlib
+import os
 import sys
 
 import pytest
@@ -12,7 +13,8 @@ from nbdist.disk import listing, paths
 from nbdist.disk.copying import is_current
 from nbdist.features.checkpoints.outbox import Outbox
 from nbdist.protocol.chunks import CHUNK_BYTES, Entry
-from nbdist.transfer.files import FileSink
+from nbdist.transfer.copying import copy
+from nbdist.transfer.files import FileSink, FileSource
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot make these")
 
@@ -29,6 +31,46 @@ def listed(folder, *typed):
 
 def entry_of(path, data):
     return Entry(path, len(data), hashlib.sha256(data).digest())
+
+
+def at_rest(folder, **contents):
+    """A source and a sink for files that were written long ago."""
+    for name, data in contents.items():
+        (folder / name).write_bytes(data)
+        os.utime(folder / name, (0, 0))
+    entries = listing.list_files(folder, list(contents), lambda: None, lazy=True).entries
+    assert [not it.digest for it in entries] == [it.size > CHUNK_BYTES for it in entries]
+    return FileSource(folder, entries), FileSink(folder / "there", entries)
+
+
+@pytest.mark.parametrize("short_of_a_chunk", [0, 5, 32])
+def test_large_files_are_hashed_as_they_are_sent(tmp_path, short_of_a_chunk):
+    large = os.urandom(2 * CHUNK_BYTES - short_of_a_chunk)
+    contents = {"a": large, "b": b"", "c": large[::-1], "d": b"small"}
+    source, sink = at_rest(tmp_path, **contents)
+
+    copy(1, source, sink, source.size)
+
+    assert {it.name: it.read_bytes() for it in (tmp_path / "there").iterdir()} == contents
+
+
+def test_a_file_that_is_rewritten_while_it_is_hashed_and_sent_never_arrives(tmp_path):
+    source, sink = at_rest(tmp_path, a=b"1" * 3 * CHUNK_BYTES)
+
+    def rewrite(_):
+        (tmp_path / "a").write_bytes(b"2" * 3 * CHUNK_BYTES)
+
+    with pytest.raises(NbdistError, match="a changed while it was being copied"):
+        copy(1, source, sink, source.size, rewrite)
+    assert not list((tmp_path / "there").iterdir())
+
+
+def test_a_file_that_is_replaced_by_a_longer_one_before_its_turn_is_not_cut_short(tmp_path):
+    source, sink = at_rest(tmp_path, a=b"1" * 2 * CHUNK_BYTES)
+    at_rest(tmp_path, a=b"2" * 3 * CHUNK_BYTES)
+
+    with pytest.raises(NbdistError, match="a changed while it was being copied"):
+        copy(1, source, sink, source.size)
 
 
 def test_any_spelling_of_a_path_inside_the_folder_works(tmp_path):

@@ -56,6 +56,7 @@ def test_a_broken_edit_is_reported_and_the_old_code_stays(remote):
 def test_a_folder_is_sent_once_and_then_only_what_changed(remote):
     files = {"é 1.txt": "one", "deep/empty": "", "big": "x" * 2_500_000, ".gitignore": "*.log"}
     write(remote.folder / "my data", files | {"run.log": ""})
+    os.utime(remote.folder / "my data" / "big", (0, 0))  # At rest, so it is hashed as it is sent.
 
     first = remote.run('%dist_upload "my data"').lines
     write(remote.workers[1].folder / "my data", {"é 1.txt": "uno"})
@@ -66,6 +67,13 @@ def test_a_folder_is_sent_once_and_then_only_what_changed(remote):
     assert second[:2] == [
         "[rank 0] Already up to date: 4 files.",
         "[rank 1] Uploaded my data/é 1.txt (3 bytes); 3 unchanged.",
+    ]
+    write(remote.workers[0].folder / "my data", {"big": "y" * 2_500_000})
+    write(remote.folder / "my data", {"big": files["big"]})
+    os.utime(remote.folder / "my data" / "big", (1, 1))
+    assert remote.run('%dist_upload "my data"').lines[:2] == [
+        "[rank 0] Uploaded my data/big (2.4 MiB); 3 unchanged.",
+        "[rank 1] Already up to date: 4 files.",
     ]
     for there in (worker.folder / "my data" for worker in remote.workers):
         arrived = [it for it in there.rglob("*") if it.is_file()]

@@ -1,5 +1,6 @@
 """Handing the checkpoints in the outbox to the notebook."""
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -20,18 +21,22 @@ class _CheckpointSource(Source):
     def __init__(self, outbox: Outbox, file: Path, older: list[Path]) -> None:
         self._outbox, self._file, self._older = outbox, file, older
         # Held open, so that it gets through however fast newer ones are saved.
-        self.stream = file.open("rb")
+        self._stream = file.open("rb")
+        self.size, self._sent = os.fstat(self._stream.fileno()).st_size, hashlib.sha256()
 
     def read(self, offset: int, size: int) -> memoryview:
-        self.stream.seek(offset)
-        return memoryview(self.stream.read(size))
+        self._stream.seek(offset)
+        self._sent.update(data := self._stream.read(size))
+        if (beyond := offset + size - self.size) > 0:  # Its digest follows it.
+            data += self._sent.digest()[max(0, offset - self.size) : beyond]
+        return memoryview(data)
 
     def close(self) -> None:
-        self.stream.close()
+        self._stream.close()
         self._outbox.remove_if_replaced(self._file)
 
     def remove(self) -> None:
-        self.stream.close()
+        self._stream.close()
         for file in [*self._older, self._file]:
             self._outbox.remove(file)
 
@@ -62,9 +67,7 @@ class _Checkpoints:
                     self._outbox.remove(file)
                     continue
                 self._transfers.open(request.transfer, source, self._aside)
-                size = os.fstat(source.stream.fileno()).st_size
-                entry = Entry(request.name, size, copying.hash_stream(source.stream, size))
-            return m.Checkpoint(entry, waiting[file].saved)
+            return m.Checkpoint(Entry(request.name, source.size, b""), waiting[file].saved)
 
     def _remove(self, request: m.RemoveCheckpoint) -> None:
         self._transfers.get(request.transfer, _CheckpointSource).remove()

@@ -165,4 +165,4 @@ class _Collector:
 
         # Flushed whatever its size, as the worker's copy goes next.
         with contextlib.closing(FileSink(self._folder, [entry], always_flush=True)) as sink:
-            copy(transfer, self._messenger.to_agent(member), sink, entry.size, advance)
+            copy(transfer, self._messenger.to_agent(member), sink, sum(entry.parts), advance)

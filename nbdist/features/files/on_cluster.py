@@ -52,7 +52,7 @@ class Files:
         machines = self._machines(ranks)
         with progress, new_transfer(*map(self._agent_of, machines)) as transfer:
             upload = plan_upload(typed, name, progress.advance)
-            wanted = {rank: self._wanted(rank, transfer, upload) for rank in machines}
+            wanted = {rank: self._wanted(rank, transfer, upload, progress) for rank in machines}
             for rank in wanted:
                 if works_in(self._host.membership.member_of(rank), self._host.folder):
                     self._spare_originals(upload, wanted[rank], progress)
@@ -108,7 +108,9 @@ class Files:
     def _agent_of(self, rank: int) -> RequestChannel:
         return self._messenger.to_agent(self._host.membership.member_of(rank))
 
-    def _wanted(self, rank: int, transfer: int, upload: Upload) -> list[Entry]:
+    def _wanted(
+        self, rank: int, transfer: int, upload: Upload, progress: ProgressPanel
+    ) -> list[Entry]:
         member, entries = self._host.membership.member_of(rank), upload.entries
         if member.local and Path(member.host.folder) == upload.folder and not upload.originals:
             return []
@@ -116,6 +118,11 @@ class Files:
         for start in range(0, len(entries), _BATCH):
             batch = entries[start : start + _BATCH]
             differing = set(self._messenger.ask_agent(member, m.CompareFiles(transfer, batch)))
+            # A file is hashed ahead only if one of its size is there. The link idles meanwhile.
+            unsure = (it for it in batch if not it.digest and it not in differing)
+            if hashed := {upload.hashed(it, progress.advance): it for it in unsure}:
+                changed = self._messenger.ask_agent(member, m.CompareFiles(transfer, list(hashed)))
+                differing.update(hashed[it] for it in changed if it in hashed)
             # Only ever our own entries, whatever the other side asks for.
             wanted += [entry for entry in batch if entry in differing]
         return wanted
@@ -135,7 +142,8 @@ class Files:
                         f"so nothing was uploaded. The ranks here work in {first}: rename one of "
                         "the two files, or %cd back there and give the path from that folder."
                     )
-        self._copies.update((paths.portable(entry.path), entry.digest) for entry in entries)
+        hashed = (upload.hashed(entry, progress.advance) for entry in entries)
+        self._copies.update((paths.portable(it.path), it.digest) for it in hashed)
 
     def _send(
         self,
@@ -148,7 +156,8 @@ class Files:
         if entries:
             agent = self._agent_of(rank)
             agent.ask(m.ExpectFiles(transfer, entries), progress.advance)
-            copy(transfer, upload.source_of(entries), agent, _size(entries), progress.advance)
+            source = upload.source_of(entries)
+            copy(transfer, source, agent, source.size, progress.advance)
 
     def _fetch(
         self, rank: int, transfer: int, folder: Path, entries: list[Entry], progress: ProgressPanel

@@ -24,27 +24,32 @@ class Upload:
     def place_of(self, entry: Entry) -> Path:
         return self.folder / self.originals.get(entry, entry).path
 
+    def hashed(self, entry: Entry, pulse: copying.Pulse) -> Entry:
+        path = self.originals.get(entry, entry).path
+        digest = entry.digest or copying.describe_file(self.folder, path, pulse).digest
+        return replace(entry, digest=digest)
+
     def source_of(self, entries: list[Entry]) -> FileSource:
         return FileSource(self.folder, [self.originals.get(it, it) for it in entries])
 
 
 def plan_upload(typed: list[str | Path], name: str | None, pulse: copying.Pulse) -> Upload:
     if name is None:
-        listing = list_files(Path.cwd(), typed, pulse)
+        listing = list_files(Path.cwd(), typed, pulse, lazy=True)
         return Upload(Path.cwd(), listing.entries, listing.ignored)
     source, target = paths.typed_place(typed[0]), paths.placed_name(name)
     # The source itself, or the folder in which a pattern's wildcards begin.
     folder = next((it for it in (source, *source.parents) if it.is_dir()), source.parent)
     rest = source.relative_to(folder).as_posix()
     if rest == "." or (glob.escape(rest) != rest and not source.exists()):
-        listing = list_files(folder, [rest], pulse)
+        listing = list_files(folder, [rest], pulse, lazy=True)
         originals = {replace(it, path=_joined(target, it.path)): it for it in listing.entries}
         return Upload(folder, list(originals), listing.ignored, originals)
     if not source.is_file():
         raise NbdistError(f"There is no file or folder {source}: check the path.")
     if target == "." or name.endswith(("/", "\\")):
         target = paths.portable(_joined(target, source.name))
-    original = copying.describe_file(source.parent, source.name, pulse)
+    original = copying.describe_file(source.parent, source.name, pulse, lazy=True)
     renamed = replace(original, path=target)
     return Upload(source.parent, [renamed], [], {renamed: original})
 
