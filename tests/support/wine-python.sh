@@ -8,6 +8,8 @@ shift 3
 export WINEPREFIX=$cache/wine WINEDEBUG=${WINEDEBUG:--all} WINEPATH=Z:$cache/python/Library/bin
 # No Mono or Gecko download, menu entries or crash dialog.
 export WINEDLLOVERRIDES='mscoree,mshtml,winemenubuilder.exe,winedbg.exe='
+# Every stat would ask this driver for the disk's serial number, which nearly doubles an import.
+WINEDLLOVERRIDES+=';mountmgr.sys='
 # Microsoft's C and C++ runtimes: with Wine's, numpy aborts and Gloo deadlocks.
 WINEDLLOVERRIDES+=';ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_atomic_wait=n,b'
 # Intel OpenMP otherwise aborts on a NUMA call that Wine lacks.
