@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from nbdist.cluster.abandoned import end_abandoned
+from nbdist.cluster.background import interrupt, wait
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.runs import Run, Solo
 from nbdist.cluster.session import Install, Session
@@ -121,7 +122,7 @@ class Cluster:
             )
         work = Solo(code, together) if solo or together else code
         if background:
-            return _result(self._session.begin_in_background(work, ranks))
+            return _result(self._host.begin_in_background(work, ranks))
         if show:
             from nbdist.features.timeline.on_cluster import run_and_show
 
@@ -143,7 +144,7 @@ class Cluster:
 
     def wait(self) -> Result:
         """Follow the cells that run, or ran, in the background. Returns the last one's output."""
-        run = self._session.wait()
+        run = wait(self._host)
         return _result(run) if run else Result("", {})
 
     def output(self, cell: int | None = None) -> Result:
@@ -151,8 +152,8 @@ class Cluster:
         return _result(self._replay.show(cell))
 
     def interrupt(self) -> None:
-        """Stop all that the ranks are running. Raises RemoteError if a rank will not stop."""
-        self._session.interrupt()
+        """Empty the queue, and stop all that runs. Raises RemoteError if a rank will not stop."""
+        interrupt(self._host)
 
     def status(self, stacks: bool = False) -> list[RankStatus]:
         """Answers even while the ranks are busy. `stacks` adds where the busy ones are."""

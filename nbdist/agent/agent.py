@@ -43,7 +43,15 @@ _PATIENCE_SECONDS = 3
 # The agent relays whatever else it is given without looking at it.
 _FOR_THE_AGENT = {
     tag_of(form): form
-    for form in (m.Ready, m.MayPrint, m.InterruptSeen, m.HoldsVariables, m.Errand, m.BrokenCuda)
+    for form in (
+        m.Ready,
+        m.MayPrint,
+        m.MayBegin,
+        m.InterruptSeen,
+        m.HoldsVariables,
+        m.Errand,
+        m.BrokenCuda,
+    )
 }
 _TEXT = tag_of(m.Text)
 _OUTPUT = {_TEXT, tag_of(m.Display), tag_of(m.Clear)}
@@ -71,6 +79,8 @@ class Agent:
         self._ranks: dict[int, int] = {}  # By slot.
         self._starting: list[Caller] = []
         self._dropped: Counter[int] = Counter()
+        self._cells = self.host.cells
+        self._has_gap: set[int] = set()  # The slots whose running cell has lost output.
         self._last_news = ""
         self._first_refusal: float | None = None
         self._has_served = False
@@ -90,6 +100,7 @@ class Agent:
 
         self.dispatcher.on(m.Start, self._start)
         self.dispatcher.on(m.Shutdown, self._shut_down)
+        self.dispatcher.on(m.Shown, lambda it, _: self._cells.forget(it.cell))
         self.dispatcher.serve(m.GetLoad, self._measure_load)
         # Once a block this large has been freed, glibc reuses the memory of relayed chunks, instead
         # of returning it to the system and faulting it in again for each.
@@ -127,14 +138,10 @@ class Agent:
         if not self._kernels:
             return None
         heard = self._uplink.delivery.acknowledged
-        unreported = {
-            slot: kernel.cell
-            for slot, kernel in self._kernels.items()
-            if kernel.cell and (kernel.running or kernel.end_number > heard)
-        }
+        unreported, waiting = (self._cells.unreported(heard, begun) for begun in (True, False))
         used = tuple(slot for slot, kernel in self._kernels.items() if kernel.used)
         last_cell = max(kernel.cell.id if kernel.cell else 0 for kernel in self._kernels.values())
-        return Held(tuple(self._ranks.values()), used, last_cell, unreported)
+        return Held(tuple(self._ranks.values()), used, last_cell, unreported, waiting)
 
     def say(self, news: str) -> None:
         if news != self._last_news:
@@ -145,8 +152,9 @@ class Agent:
         self._has_served = True
         self.host.transfers.reset()
         self._starting.clear()
+        for unshown in self._cells.on_new_notebook(self._uplink.delivery.sent):
+            self._uplink.send(pack(unshown))
         for kernel in self._kernels.values():
-            kernel.end_number = min(kernel.end_number, self._uplink.delivery.sent)
             self._to_rank(kernel, pack(m.NewNotebook()))
 
     def on_refusal(self, reason: str) -> None:
@@ -199,6 +207,7 @@ class Agent:
             is_unfit = kernel.env != env and not kernel.used
             if slot not in start.slots or slot in start.fresh or is_unfit:
                 self._kernels.pop(slot).end()
+                self._cells.on_death(slot, m.Died("was restarted", ""))
         for slot in start.slots:
             if slot not in self._kernels:
                 token = secrets.token_hex(16)
@@ -223,7 +232,9 @@ class Agent:
         self._read_ranks()  # Its last words come first.
         if unsent := read_after(kernel.printed, kernel.heard):
             self._on_text(kernel, "stdout", unsent, lambda: None)
+        self._mend_gap(kernel)
         del self._kernels[slot]
+        self._cells.on_death(slot, m.Died(f"died with {death.how}", death.last_output))
         self.say(f"Rank {self._ranks[slot]} died with {death.how}.")
         if kernel.pid:
             self._uplink.send(pack(death, (slot,)))
@@ -242,6 +253,7 @@ class Agent:
     def _end_kernels(self) -> None:
         self._starting.clear()
         self._dropped.clear()
+        self._cells.clear()
         while self._kernels:
             self._kernels.popitem()[1].end()
 
@@ -257,7 +269,7 @@ class Agent:
         return loads
 
     def _tick(self) -> None:
-        self._awake.set(any(kernel.running for kernel in self._kernels.values()))
+        self._awake.set(self._cells.any_unfinished)
         if self._has_room():
             for kernel in self._kernels.values():
                 self._state_gap(kernel)
@@ -270,7 +282,10 @@ class Agent:
     def _note_request(self, kernel: RankProcess, packet: Packet) -> None:
         self.host.tell_listeners(kernel.launch.slot, packet)
         if packet.tag == _EXECUTE:
-            kernel.begin(packet.read(m.Execute).cell)
+            slot, cell = kernel.launch.slot, packet.read(m.Execute).cell
+            self._cells.add(slot, self._ranks[slot], cell)
+            if not cell.after:
+                kernel.begin(cell)
         elif packet.tag in _STOPS:
             kernel.interrupt_seen = False
             self.loop.after(0.5, kernel.signal_if_deaf)
@@ -292,7 +307,7 @@ class Agent:
                 kernel.heard = max(kernel.heard, packet.read(m.Text).position)
             self._send_output(kernel, payload)
         elif packet.tag == _CELL_END:
-            kernel.when_output_is_read(lambda: self._send_end(kernel, payload))
+            self._on_end(kernel, packet, payload)
         elif packet.tag != _ACTIVITY or self._has_room():
             self._uplink.send(payload)
 
@@ -308,10 +323,19 @@ class Agent:
             case m.HoldsVariables():
                 kernel.used = True
                 self._uplink.send(pack(message, (kernel.launch.slot,)))
+            case m.MayBegin(cell):
+                kernel.when_end_is_passed_on(partial(self._begin_queued, kernel, cell))
             case m.Errand(name):
                 kernel.errand = name
             case m.BrokenCuda():
                 kernel.broken_cuda = True
+
+    def _begin_queued(self, kernel: RankProcess, cell_id: int) -> None:
+        if self._kernels.get(slot := kernel.launch.slot) is kernel:
+            kernel.begin(cell := self._cells.on_begin(slot, cell_id))
+            self._uplink.send(payload := pack(m.Begin(cell), (slot,)))
+            self.host.tell_listeners(slot, unpack(payload))
+            self._to_rank(kernel, payload)
 
     def _on_text(self, kernel: RankProcess, stream: str, text: str, resume: Task) -> None:
         if self._kernels.get(kernel.launch.slot) is kernel:
@@ -329,6 +353,7 @@ class Agent:
             self._uplink.send(payload)
         else:
             self._dropped[kernel.launch.slot] += len(payload)
+            self._has_gap.add(kernel.launch.slot)
 
     def _report_bug(self, report: str) -> None:
         """As a rank's output, since a local agent has no terminal."""
@@ -340,11 +365,30 @@ class Agent:
             gap = f"\n[{size:,} bytes of output were lost: the notebook was away or behind]\n"
             self._uplink.send(_text_from(kernel, "stderr", gap))
 
-    def _send_end(self, kernel: RankProcess, payload: bytes) -> None:
-        if self._kernels.get(kernel.launch.slot) is kernel:
-            self._state_gap(kernel)
+    def _mend_gap(self, kernel: RankProcess) -> None:
+        self._state_gap(kernel)
+        if kernel.launch.slot in self._has_gap and kernel.cell and kernel.cell.background:
+            self.host.on_gap(kernel.launch.slot, kernel.cell.id)
+        self._has_gap.discard(kernel.launch.slot)
+
+    def _on_end(self, kernel: RankProcess, packet: Packet, payload: bytes) -> None:
+        slot = kernel.launch.slot
+        end = unpack(end_if_unreadable(packet, slot) or payload).read(m.CellEnd)
+
+        def pass_on() -> None:
             self._uplink.send(payload)
-            kernel.running, kernel.end_number = False, self._uplink.delivery.sent
+            self._cells.on_end(slot, end, self._uplink.delivery.sent)
+
+        def after_output() -> None:
+            if self._kernels.get(slot) is kernel:
+                self._mend_gap(kernel)
+                pass_on()
+                kernel.running = False
+
+        if end.dropped:  # Another cell may be running.
+            pass_on()
+        else:
+            kernel.when_output_is_read(after_output)
 
 
 def _text_from(kernel: RankProcess, stream: str, text: str) -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
 
+from nbdist.agent.cell_records import CellRecords
 from nbdist.net.dispatcher import Dispatcher
 from nbdist.net.loop import Task
 from nbdist.protocol.encoding import Packet
@@ -26,6 +27,9 @@ class AgentHost:
         # A worker's other notebooks use the same folder. These two are replaced, never changed.
         self.other_agents: list[AgentState] = []
         self.shares: dict[str, str] = {}  # This agent's, as in `AgentState`.
+        self.cells = CellRecords()
+        # Given a slot and a background cell that is ending, if some of its output found no room.
+        self.on_gap: Callable[[int, int], None] = lambda slot, cell: None
         self._listeners: list[Callable[[int, Packet], None]] = []
 
     def overhear(self, listener: Callable[[int, Packet], None]) -> None:

@@ -60,12 +60,11 @@ class RankProcess:
         self.errand = ""
         self.broken_cuda = False
         self.used = False  # It may hold variables.
-        self.end_number = 0  # Where that cell's end stands in the link's sequence.
         self.interrupt_seen = True
         self._loop, self._on_text, self._on_death = loop, on_text, on_death
         self._last_output = ""
         self._markers = dict.fromkeys(_STREAMS, 0)
-        self._after_markers: Callable[[], None] | None = None
+        self._after_markers: list[Task] = []
         descriptor, launch.crash_file = tempfile.mkstemp(prefix="nbdist-crash-")
         os.close(descriptor)
         self._print_file = tempfile.NamedTemporaryFile(prefix="nbdist-print-")  # noqa: SIM115
@@ -92,10 +91,17 @@ class RankProcess:
 
     def when_output_is_read(self, task: Callable[[], None]) -> None:
         """Run `task` once all that the rank wrote before its cell ended has been passed on."""
-        self._after_markers = task
+        tasks = self._after_markers = [task]
         self._settle()
         # The markers never come if the cell closed every descriptor.
-        self._loop.after(1, lambda: self._settle(force=self._after_markers is task))
+        self._loop.after(1, lambda: self._settle(force=self._after_markers is tasks))
+
+    def when_end_is_passed_on(self, task: Task) -> None:
+        """Native output names no cell, so a queued one must not begin before then."""
+        if self._after_markers:
+            self._after_markers.append(task)
+        else:
+            task()
 
     def signal_if_deaf(self) -> None:
         """Code that holds the GIL starves the rank's own listener, but may still heed a signal."""
@@ -124,9 +130,10 @@ class RankProcess:
 
     def _settle(self, force: bool = False) -> None:
         if self._after_markers and (force or all(self._markers.values())):
-            task, self._after_markers = self._after_markers, None
+            tasks, self._after_markers = self._after_markers, []
             self._markers = dict.fromkeys(_STREAMS, 0)
-            task()
+            for task in tasks:
+                task()
 
     def _read(self, stream: str, pipe: IO[bytes]) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")

@@ -106,7 +106,7 @@ class SupervisedAgent(Agent):
         super()._tick()
         if self._uplink.is_away:
             self._is_displaced = False
-        if self._uplink.is_deserted and not self._kernels:
+        if self._uplink.is_deserted and not self._kernels and self.host.cells.is_empty:
             self.loop.stop()
         self._report()
 
@@ -118,7 +118,7 @@ class SupervisedAgent(Agent):
             ranks=len(kernels),
             gpus=tuple(kernel.launch.gpu or 0 for kernel in kernels if self._uses_cards),
             shares=tuple(self.host.shares.items()) if kernels else (),
-            running=any(kernel.running for kernel in kernels),
+            running=self.host.cells.any_unfinished,
             attached=self._uplink.is_attached and not self._is_displaced,
             displaced=self._is_displaced,
             refusal=self._refusal,

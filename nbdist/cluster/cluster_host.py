@@ -2,25 +2,31 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 from nbdist.cluster.diagnosis import SLOW_SECONDS, Advice, describe_gone, why_not_idle
 from nbdist.cluster.following import Follower
 from nbdist.cluster.formation import Formation
 from nbdist.cluster.membership import Member, Membership
 from nbdist.cluster.messenger import Messenger
+from nbdist.cluster.queueing import describe_drops, name_cells, title_of
 from nbdist.cluster.roster_events import GroupWanted
-from nbdist.cluster.runs import Run, Runs, Work
+from nbdist.cluster.runs import Run, Runs, Solo, Work
 from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError, RemoteError, Stopped
 from nbdist.output.merge import Bundle
 from nbdist.output.screen import Screen
+from nbdist.protocol.encoding import Message, tag_of, unpack
 from nbdist.protocol.messages import Seated
 from nbdist.protocol.reports import Transport
-from nbdist.ranks import RankSpec, format_ranks, name_with_hosts, parse_ranks
+from nbdist.ranks import RankSpec, format_ranks, name_ranks, name_with_hosts, parse_ranks
 from nbdist.transfer.table import Transfers
+
+M = TypeVar("M", bound=Message)
+AroundWait = Callable[[M, Run], AbstractContextManager[None]]
 
 _POLL_SECONDS = 0.01
 _RETURN_SECONDS = 6  # Long enough for a worker to dial again after the laptop wakes.
@@ -54,6 +60,7 @@ class ClusterHost:
         # These are given a cell's ranks, on the caller's thread. Stop skips those after it.
         self.before_cell: list[Callable[[Sequence[int]], object]] = []
         self.after_cell: list[Callable[[Sequence[int]], object]] = []
+        self._around_waits: dict[str, tuple[Any, AroundWait[Any]]] = {}
 
     @property
     def closed(self) -> bool:
@@ -143,10 +150,11 @@ class ClusterHost:
         capture: bool = False,
         silent: bool = False,
         attend: Callable[[Run], bool] = lambda run: False,
+        note: Message | None = None,
     ) -> Run:
         """Run code or a job as a cell, to its end. `silent` shows none of its output."""
         chosen = self.select_for_cell(ranks)
-        run = self.runs.prepare(self.screen.cell_number(), chosen, work, capture)
+        run = self.runs.prepare(self.screen.cell_number(), chosen, work, capture, note)
         run.attend = attend
         with self.ending(run):
             self.follower(run, silent).follow(work, timeout)
@@ -157,6 +165,52 @@ class ClusterHost:
         for prepare in self.before_cell:
             prepare(ranks)
         return ranks
+
+    def select_for_background(self, spec: RankSpec) -> list[int]:
+        """Like `select`, but a rank may be busy with cells that another can be queued behind."""
+        ranks = self.select(spec, idle=False)
+        if obstacle := self.runs.why_cannot_queue(ranks):
+            raise NbdistError(obstacle)
+        return ranks
+
+    def begin_in_background(
+        self, work: Work, spec: RankSpec, note: Message | None = None, title: str = ""
+    ) -> Run:
+        """Start it, or queue it on its ranks. `title` is what the queue lists a job as."""
+        ranks = self.select_for_background(spec)
+        for prepare in self.before_cell:
+            prepare(ranks)
+        run = self.runs.prepare(self.screen.cell_number(), ranks, work, note=note)
+        code = work.work if isinstance(work, Solo) else work
+        title = title_of(title or (code if isinstance(code, str) else ""))
+        self.runs.begin_unfollowed(run, work, title)
+        cell = run.cell
+        if ahead := [it.cell for it in self.runs.kept() if it.cell.id in cell.after]:
+            self.screen.say(
+                f"Cell {cell.number} is queued on {name_ranks(ranks)}, behind {name_cells(ahead)}: "
+                "%dist_wait follows the queue, and %dist_interrupt empties it."
+            )
+        else:
+            self.screen.say(
+                f"Cell {cell.number} runs in the background on {name_ranks(ranks)}: "
+                "%dist_wait follows it, and %dist_interrupt stops it."
+            )
+        return run
+
+    def around_wait(self, form: type[M], around: AroundWait[M]) -> None:
+        """`%dist_wait` follows each run with such a note inside `around(note, run)`.
+
+        A note is a small message that was given to `run` or `begin_in_background`. The agents keep
+        it, so this also holds after the notebook restarts, and for a run that has ended.
+        """
+        self._around_waits[tag_of(form)] = form, around
+
+    def feature_of(self, run: Run) -> AbstractContextManager[None]:
+        if not run.cell.note:
+            return nullcontext()
+        packet = unpack(run.cell.note)
+        form, around = self._around_waits[packet.tag]
+        return around(packet.read(form), run)
 
     @contextmanager
     def ending(self, run: Run) -> Iterator[None]:
@@ -185,6 +239,22 @@ class ClusterHost:
             if run.done and run.execution.failed and not run.announced:
                 run.announced = True
                 self.screen.say(f"Background cell {run.cell.number} failed: %dist_wait shows how.")
+        self.say_drops()
+
+    def say_drops(self) -> bool:
+        """Name the cells that have left the queue without running. False if there is no news."""
+        if not (dropped := [run for run in list(self.runs.unclaimed) if run.execution.dropped]):
+            return False
+        news = sorted((run for run in dropped if not run.announced), key=lambda run: run.cell.id)
+        if news:
+            self.runs.await_drops()
+        for line in describe_drops(run.execution for run in news if run.execution.dropped):
+            self.screen.say(line)
+        for run in dropped:
+            if run.execution.dropped:  # Or it began just before the word to drop it came.
+                run.announced = True
+                self.runs.forget_if_done(run)
+        return bool(news)
 
 
 def _holding_up(awaited: Sequence[int], membership: Membership) -> str:

@@ -12,6 +12,7 @@ from nbdist.protocol.frames import Host
 from nbdist.protocol.messages import CellFault, Died
 from nbdist.protocol.reports import Recovery, Wait
 from nbdist.ranks import format_ranks, group_equal, name_ranks, name_with_hosts
+from nbdist.wording import counted
 
 SLOW_SECONDS = 3
 _FULL_TRACEBACKS = 3
@@ -47,13 +48,15 @@ def describe_gone(ranks: Iterable[int], hosts: Mapping[int, Host]) -> str:
     )
 
 
-def why_not_idle(ranks: Sequence[int], membership: Membership) -> str:
-    """What keeps these ranks from taking a cell, or ""."""
-    hosts = membership.hosts
-    if busy := membership.ranks_in("busy", among=ranks):
-        cell = membership.seats[busy[0]].cell
+def why_not_idle(ranks: Sequence[int], membership: Membership, ahead: Collection[int] = ()) -> str:
+    """What keeps these ranks from taking a cell, or "". It may wait for the cells `ahead`."""
+    hosts, seats = membership.hosts, membership.seats
+    busy = membership.ranks_in("busy", among=ranks)
+    if busy := [rank for rank in busy if seats[rank].cells[-1].id not in ahead]:
+        cell, *queued = seats[busy[0]].cells
+        rest = f", with {counted(len(queued), 'more cell')} queued" if queued else ""
         return (
-            f"{_who(busy, hosts)}: still busy with cell {cell and cell.number}. "
+            f"{_who(busy, hosts)}: still busy with cell {cell.number}{rest}. "
             "%dist_wait follows it, %dist_interrupt stops it, and "
             f"`%dist_restart --ranks {format_ranks(busy)}` is the last resort."
         )

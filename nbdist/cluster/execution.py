@@ -6,7 +6,7 @@ Each rank ends once, by its own report or by its death; whatever comes after tha
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from nbdist.protocol.messages import Activity, CellEnd, Died
+from nbdist.protocol.messages import Activity, CellEnd, Died, dropped
 from nbdist.protocol.reports import Cell, Wait
 
 
@@ -18,6 +18,11 @@ class Execution:
     deaths: dict[int, Died] = field(default_factory=dict)
     waits: dict[int, Wait | None] = field(default_factory=dict)
     lost: frozenset[tuple[int, int]] = frozenset()  # A witness, and a rank that it takes for gone.
+    waiting: frozenset[int] = frozenset()  # Those of `running` on which it is still queued.
+    drop_reason: str = ""  # Once the notebook has taken it out of the queue.
+
+    def on_begin(self, rank: int) -> None:
+        self.waiting -= {rank}
 
     def on_activity(self, rank: int, activity: Activity) -> None:
         if rank in self.running:
@@ -31,7 +36,9 @@ class Execution:
             self._leave(rank)
 
     def on_death(self, rank: int, death: Died) -> None:
-        if rank in self.running:
+        if rank in self.waiting:
+            self.on_end(rank, dropped(self.cell.id, f"rank {rank} has ended"))
+        elif rank in self.running:
             self.deaths[rank] = death
             self._leave(rank)
 
@@ -56,6 +63,25 @@ class Execution:
         ends = list(self.ends.values())
         return bool(self.deaths) or any(end.fault or end.group.error for end in ends)
 
+    @property
+    def has_begun(self) -> bool:
+        """On any rank."""
+        ran = any(not end.dropped for end in list(self.ends.values()))
+        return not self.cell.after or ran or bool(self.deaths or self.running - self.waiting)
+
+    @property
+    def trouble(self) -> str:
+        """Why the cells that are queued behind it must not run, or ""."""
+        troubles = (end.trouble(self.cell.number) for end in list(self.ends.values()))
+        deaths = (f"rank {rank} has ended" for rank in list(self.deaths))
+        return next(filter(None, (self.drop_reason, *deaths, *troubles)), "")
+
+    @property
+    def dropped(self) -> str:
+        """Why it has left the queue without running, or ""."""
+        return "" if self.has_begun else self.trouble
+
     def _leave(self, rank: int) -> None:
         self.waits.pop(rank, None)
         self.running -= {rank}
+        self.waiting -= {rank}

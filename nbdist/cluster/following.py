@@ -52,6 +52,8 @@ class Follower:
         self._let_go()
         if run.refusal:
             raise run.refusal
+        if run.execution.dropped:
+            return
         if run.execution.failed or not run.done:
             recoveries = self._recoveries(time.monotonic() + _RECOVERY_SECONDS)
             hosts = self._server.membership.hosts
@@ -84,7 +86,7 @@ class Follower:
                 with contextlib.suppress(Empty):
                     run.bell.get(timeout=_FRAME_SECONDS)
             needs_no_more = run.attend(run)
-            if run.done:
+            if run.done or execution.dropped:
                 return True
             self._server.check_open()
             unreachable = self._unreachable()
@@ -117,14 +119,15 @@ class Follower:
         caller.reply(answer)
 
     def _let_go(self) -> None:
-        run, unclaimed = self._run, self._runs.unclaimed
+        run = self._run
         self._viewer.finish(run.lingering)
-        if run.done and run in unclaimed:
-            unclaimed.remove(run)
-        elif not run.done and run not in unclaimed:
-            unclaimed.append(run)
+        if not run.done:
+            self._runs.leave_for_wait(run)
+        elif not (run.cell.note or run.execution.dropped):  # Those have more to be told.
+            self._runs.forget_if_done(run)
 
     def _recoveries(self, deadline: float) -> dict[int, Recovery]:
+        self._runs.await_drops()
         asked = {
             rank: answer
             for rank, answer in self._run.recoveries.items()

@@ -1,7 +1,7 @@
 """Who is in the cluster at one instant, and what each rank is doing. Immutable, for any thread."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -46,12 +46,21 @@ class RankSeat:
     slot: int = 0  # Which of that member's kernels.
     formed: int = 0  # The last attempt at forming that its kernel completed. 0: not in the group.
     fresh: bool = False  # Its kernel is to be replaced, even though it runs.
-    cell: Cell | None = None
+    cell: Cell | None = None  # The one that it runs, or that it waits to begin.
+    queued: tuple[Cell, ...] = ()  # Those after that one.
     outdated: bool = False  # Its kernel's group is from before the cluster grew or shrank.
 
     @property
     def in_group(self) -> bool:
         return bool(self.formed) and not self.outdated
+
+    @property
+    def cells(self) -> tuple[Cell, ...]:
+        return (self.cell, *self.queued) if self.cell else ()
+
+    def with_cells(self, cells: Iterable[Cell]) -> "RankSeat":
+        ordered = sorted(cells, key=lambda cell: cell.id)
+        return replace(self, cell=ordered[0] if ordered else None, queued=tuple(ordered[1:]))
 
 
 @dataclass(frozen=True)

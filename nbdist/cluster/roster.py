@@ -7,7 +7,7 @@ Invariants, after every event:
 - The size changes only while no rank that stays runs a cell. Those ranks keep their order, and
   are out of the group until they have formed it at the new size.
 - A rank is in the group only while the kernel that completed an attempt at forming still lives.
-- A kernel's end is reported once, and frees its rank of its cell.
+- A kernel's end is reported once, and frees its rank of its cells.
 - A machine that holds variables is never refused while enough seats belong to machines with none.
 - One attempt at forming runs at a time.
 - Once the group has formed, no rank in reach stays behind the others: either an attempt is
@@ -75,15 +75,18 @@ class Roster:
     def _react(self, event: e.Event) -> list[e.Action]:
         match event:
             case e.CellBegan(cell):
-                assert self.membership.ranks_in("idle", among=cell.ranks) == list(cell.ranks)
+                assert cell.after or not any(self._seats[rank].cell for rank in cell.ranks)
+                assert self.membership.ranks_in("idle", "busy", among=cell.ranks) == [*cell.ranks]
                 for rank in cell.ranks:
-                    self._seats[rank] = replace(self._seats[rank], cell=cell)
+                    self._seats[rank] = self._seats[rank].with_cells(
+                        [*self._seats[rank].cells, cell]
+                    )
                 self._empty -= {self._seats[rank].member for rank in cell.ranks}
             case e.VariablesArrived(rank):
                 self._empty -= {self._seats[rank].member}
             case e.CellEnded(rank, cell_id):
-                if (running := self._seats[rank].cell) and running.id == cell_id:
-                    self._seats[rank] = replace(self._seats[rank], cell=None)
+                seat = self._seats[rank]
+                self._seats[rank] = seat.with_cells(it for it in seat.cells if it.id != cell_id)
             case e.Applied(member, invited):
                 return self._on_application(member, invited)
             case e.WentQuiet(name, ticks):
@@ -248,9 +251,10 @@ class Roster:
             actions += self._retire(self._seats[rank].member, f"lost its worker. {REPLACED}")
         if member.id in self._members:
             self._rename_former_self(member.id)
-        cells = member.hello.held.unreported if member.hello.held else {}
+        held = member.hello.held
         for rank, slot in zip(ranks, slots, strict=True):
-            self._seats[rank] = RankSeat(member.id, slot, cell=cells.get(slot))
+            cells = (*held.unreported.get(slot, ()), *held.waiting.get(slot, ())) if held else ()
+            self._seats[rank] = RankSeat(member.id, slot).with_cells(cells)
         self._members[member.id] = member
         self._removed.discard(member.id)
         self._applicants.pop(member.id, None)

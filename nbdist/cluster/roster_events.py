@@ -79,6 +79,8 @@ class FormingEnded(Event, frozen=True):
 
 
 class CellBegan(Event, frozen=True):
+    """Or it was queued, if it has `after`."""
+
     cell: Cell
 
 

@@ -2,14 +2,17 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from msgspec.msgpack import decode
+from msgspec.structs import replace
 
+from nbdist.cluster import queueing
 from nbdist.cluster.diagnosis import describe_death, describe_recovery, why_not_idle
 from nbdist.cluster.execution import Execution
 from nbdist.cluster.membership import Member
@@ -23,11 +26,12 @@ from nbdist.net.dispatcher import Caller
 from nbdist.output.cell_output import CellOutput
 from nbdist.output.logs import RankLogs
 from nbdist.protocol import messages as m
-from nbdist.protocol.encoding import Job, pack, reply_type
+from nbdist.protocol.encoding import Job, Message, pack, reply_type
 from nbdist.protocol.reports import Cell, Recovery
 
 _RUNS_KEPT = 32  # For %dist_output, and for threads that outlive their cell.
-_UNCLAIMED_KEPT = 8
+_UNCLAIMED_KEPT = 2 * queueing.MAX_QUEUED
+_DROP_SECONDS = 1
 _NOTICE_LINES = 12
 
 R = TypeVar("R")
@@ -66,7 +70,13 @@ class Run:
 
     @property
     def has_something_to_show(self) -> bool:
-        return not (self.done and self.output.is_blank) or self.execution.failed
+        is_blank = self.done and self.output.is_blank and not self.execution.failed
+        return self.execution.has_begun and not is_blank
+
+    @property
+    def is_passed_over(self) -> bool:
+        """By `%dist_wait`: it was stopped, and no feature has results of it to collect."""
+        return self.done and self.stopping and self.execution.has_begun and not self.cell.note
 
     def number_then(self, rank: int) -> int:
         return self.renumbered.get(rank, rank)
@@ -94,7 +104,7 @@ class Run:
 class Runs:
     def __init__(self, server: Server, messenger: Messenger) -> None:
         self.logs = RankLogs(log_folder())
-        self.unclaimed: deque[Run] = deque(maxlen=_UNCLAIMED_KEPT)  # Nobody is following these.
+        self.unclaimed: list[Run] = []  # Nobody is following these.
         self.notices: deque[str] = deque()  # To be said before the next command.
         self.latest: Run | None = None
         self._server, self._messenger = server, messenger
@@ -109,39 +119,107 @@ class Runs:
         server.dispatcher.on(m.Clear, self._on_clear)
         server.dispatcher.on(m.Prompt, self._on_prompt)
         server.dispatcher.on(m.Activity, self._on_activity)
+        server.dispatcher.on(m.Begin, self._on_begin)
         server.dispatcher.on(m.CellEnd, self._on_end)
+        server.dispatcher.on(m.Unshown, self._on_unshown)
         server.loop.every(1, self.logs.flush)
 
-    def prepare(self, number: int, ranks: list[int], work: Work, capture: bool = False) -> Run:
+    def prepare(
+        self,
+        number: int,
+        ranks: list[int],
+        work: Work,
+        capture: bool = False,
+        note: Message | None = None,
+    ) -> Run:
         self._last_id = max(self._last_id + 1, time.time_ns() // 1000)
         together = isinstance(work, Solo) and work.together
-        return self._new_run(Cell(self._last_id, number, tuple(ranks), capture, together), ranks)
+        packed = pack(note) if note else b""
+        cell = Cell(self._last_id, number, tuple(ranks), capture, together, note=packed)
+        return self._new_run(cell, ranks)
 
     def begin(self, run: Run, work: Work) -> None:
         self._server.loop.post(lambda: self._begin(run, work))
 
-    def begin_unfollowed(self, run: Run, work: Work) -> None:
-        self._server.do(lambda: self._begin(run, work))
-        if run.refusal:
-            raise run.refusal
-        self.unclaimed.append(run)
+    def begin_unfollowed(self, run: Run, work: Work, title: str) -> None:
+        """At once, or behind the unfinished cells on its ranks."""
+
+        def begin() -> None:
+            ahead = self._ahead_of(run.cell.ranks)
+            after = tuple(it.cell.id for it in ahead)
+            cell = replace(run.cell, background=True, after=after, title=title)
+            run.execution.cell, run.execution.waiting = cell, frozenset(after and cell.ranks)
+            self._begin(run, work, {it.cell.id: tuple(it.running) for it in ahead})
+            if run.refusal:
+                raise run.refusal
+            self.leave_for_wait(run)
+
+        self._server.do(begin)
+
+    def why_cannot_queue(self, ranks: Sequence[int]) -> str:
+        ahead = [it.cell.id for it in self._ahead_of(ranks)]
+        return why_not_idle(ranks, self._server.membership, ahead)
+
+    def _ahead_of(self, ranks: Sequence[int]) -> list[Execution]:
+        return queueing.ahead_of(ranks, [it.execution for it in self.queue() if not it.stopping])
 
     def stop(self, run: Run) -> None:
         run.stopping = run.announced = True
         self._server.loop.post(lambda: self._stop(run))
 
+    def drop_queue(self, why: str) -> None:
+        self._server.do(lambda: self._drop([run.execution for run in self.queue()], why))
+
+    def await_drops(self) -> None:
+        """A rank counts as busy until it has confirmed that it dropped a cell."""
+        deadline = time.monotonic() + _DROP_SECONDS
+        while time.monotonic() < deadline and any(
+            run.execution.dropped
+            and self._server.membership.ranks_in("busy", among=run.execution.running)
+            for run in self.queue()
+        ):
+            time.sleep(0.005)
+
+    def leave_for_wait(self, run: Run) -> None:
+        if run not in self.unclaimed:
+            self.unclaimed.append(run)
+        done = [it for it in self.unclaimed if it.done]
+        if len(self.unclaimed) > _UNCLAIMED_KEPT and done:
+            oldest = min(done, key=lambda it: bool(it.cell.note))
+            self.forget_if_done(oldest)
+            self.notices.append(
+                f"%dist_wait keeps {_UNCLAIMED_KEPT} cells, and will no longer show cell "
+                f"{oldest.cell.number}. Its output is in {log_folder()}"
+            )
+
+    def forget_if_done(self, run: Run) -> None:
+        """`%dist_wait` need not show it, even after the notebook restarts."""
+        if run.done and run in self.unclaimed:
+            with suppress(ValueError):  # Both threads may get here.
+                self.unclaimed.remove(run)
+            for member in self._server.membership.machines:
+                self._messenger.send_agent(member, m.Shown(run.cell.id))
+
     def awaiting_wait(self) -> list[Run]:
-        """The runs that nobody is following, less those that were stopped and have ended."""
-        return [run for run in list(self.unclaimed) if not (run.done and run.stopping)]
+        """The runs that nobody is following, in order, less those dropped or passed over."""
+        runs = (
+            it for it in list(self.unclaimed) if not (it.execution.dropped or it.is_passed_over)
+        )
+        return sorted(runs, key=lambda run: run.cell.id)
+
+    def queue(self) -> list[Run]:
+        """The runs that are running or waiting, in order."""
+        return [run for run in self.kept() if not run.done]
 
     def kept(self) -> list[Run]:
         """The oldest first."""
         return sorted(self._runs.copy().values(), key=lambda run: run.cell.id)
 
     def run_on(self, rank: int) -> Run | None:
-        """The one that the rank is busy with."""
+        """The one that the rank is running."""
         cell = self._server.membership.seats[rank].cell
-        return self._runs.get(cell.id) if cell else None
+        run = self._runs.get(cell.id) if cell else None
+        return run if run and rank not in run.execution.waiting else None
 
     def report_recovery_later(self, run: Run) -> None:
         """For answers that nobody is waiting for: what they say becomes a notice."""
@@ -166,33 +244,47 @@ class Runs:
         leader = execution.leader if cell.together else None
         return Run(execution, CellOutput(cell.ranks, self.logs.path, leader))
 
-    def _begin(self, run: Run, work: Work) -> None:
+    def _begin(self, run: Run, work: Work, awaited: Mapping[int, tuple[int, ...]] = {}) -> None:
         cell = run.cell
         try:
-            if obstacle := why_not_idle(cell.ranks, self._server.membership):
+            if obstacle := why_not_idle(cell.ranks, self._server.membership, cell.after):
                 raise NbdistError(obstacle)
             work, solo = (work.work, True) if isinstance(work, Solo) else (work, False)
             code, job = ("", pack(work, exact=True)) if isinstance(work, Job) else (work, b"")
-            self._messenger.send(cell.ranks, m.Execute(cell, code, job, solo))
+            self._messenger.send(cell.ranks, m.Execute(cell, code, job, solo, dict(awaited)))
         except NbdistError as refusal:
             run.refusal = refusal
             run.execution.running = frozenset()
             self._finish(run)
             return
         self._register(run)
-        self.latest = run
+        self.latest = self.latest if cell.after else run
         self._server.tell(CellBegan(cell))
 
     def _stop(self, run: Run) -> None:
         if run.cell.id in self._runs:
-            self._messenger.send(run.execution.running, m.Interrupt(run.cell.id))
+            execution, why = run.execution, f"cell {run.cell.number} was stopped"
+            self._drop([execution, *self._behind(run)], why)
+            self._messenger.send(execution.running - execution.waiting, m.Interrupt(run.cell.id))
+            self._pass_over_if_stopped(run)
         else:  # Stopped before it was sent.
             run.execution.running = frozenset()
             self._finish(run)
 
+    def _behind(self, run: Run) -> list[Execution]:
+        return queueing.behind(run.cell, [it.execution for it in self.queue()])
+
+    def _drop(self, executions: Sequence[Execution], why: str) -> None:
+        """The ranks do so by themselves after a failure, but the notebook may know more."""
+        for execution in executions:
+            if execution.waiting and not execution.drop_reason:
+                execution.drop_reason = execution.dropped or why
+                self._messenger.send(execution.waiting, m.Drop(execution.cell.id, why))
+
     def _register(self, run: Run) -> None:
         self._runs[run.cell.id] = run
         spare = [old for old in self._runs.values() if old.done and old is not run]
+        spare = [old for old in spare if old not in self.unclaimed]
         if len(spare) > _RUNS_KEPT:
             least = min(spare, key=lambda old: (old.lingering, old.has_something_to_show))
             del self._runs[least.cell.id]
@@ -210,13 +302,27 @@ class Runs:
         if (held := member.hello.held) is None:
             return
         self._last_id = max(self._last_id, held.last_cell)
-        for slot, cell in held.unreported.items():
-            rank = member.ranks[member.slots.index(slot)]
-            self.latest = run = self.recall(cell)
-            run.execution.running |= {rank}
-            run.done = False
-            if run not in self.unclaimed:
-                self.unclaimed.append(run)
+        for slot, rank in zip(member.slots, member.ranks, strict=True):
+            for cell in self._server.membership.seats[rank].cells:
+                self._last_id = max(self._last_id, cell.id)
+                run = self.recall(cell)
+                run.execution.running |= {rank}
+                run.done = False
+                if cell in held.waiting.get(slot, ()):
+                    run.execution.waiting |= {rank}
+                else:
+                    self.latest = run
+                self.leave_for_wait(run)
+
+    def _on_unshown(self, unshown: m.Unshown, _: Caller) -> None:
+        run, rank = self.recall(unshown.cell), unshown.rank
+        execution = run.execution
+        if rank not in {*execution.running, *execution.ends, *execution.deaths}:
+            if isinstance(unshown.end, m.Died):
+                execution.deaths[rank] = unshown.end
+            else:
+                execution.ends[rank] = unshown.end
+            self.leave_for_wait(run)
 
     def run_for(self, cell: int, rank: int) -> Run | None:
         """Where output belongs: in its own cell if that can still show it."""
@@ -258,10 +364,15 @@ class Runs:
         if run := self._runs.get(activity.cell):
             run.execution.on_activity(caller.rank, activity)
 
+    def _on_begin(self, begin: m.Begin, caller: Caller) -> None:
+        if run := self._runs.get(begin.cell.id):
+            run.execution.on_begin(caller.rank)
+            self.latest = run
+
     def _on_end(self, end: m.CellEnd, caller: Caller) -> None:
-        run = self.run_on(caller.rank)
+        run = self._runs.get(end.cell)
         self._server.tell(CellEnded(caller.rank, end.cell))
-        if run and run.cell.id == end.cell:
+        if run and caller.rank in run.execution.running:
             if end.fault:
                 self.logs.write(
                     caller.rank, run.cell.number, f"{end.fault.name}: {end.fault.message}\n"
@@ -270,13 +381,16 @@ class Runs:
             self._finish_if_over(run)
 
     def _on_loss(self, loss: RankEnded) -> None:
-        run = self._runs.get(loss.cell.id) if loss.cell else None
-        if run:
-            run.execution.on_death(loss.rank, loss.death)
-            self._finish_if_over(run)
-            if run in self.unclaimed and run.stopping and not run.announced:
-                run.announced = True  # %dist_wait passes over a cell that was stopped.
-                self.notices.append(_cut_short(run, loss))
+        runs = [run for run in self.queue() if loss.rank in run.execution.running]
+        run = next((it for it in runs if loss.rank not in it.execution.waiting), None)
+        if run and run in self.unclaimed and run.stopping and not run.announced:
+            run.announced = True  # %dist_wait passes over a cell that was stopped.
+            self.notices.append(_cut_short(run, loss))
+        why = f"rank {loss.rank} {loss.death.how.partition('. ')[0]}"
+        for each in runs:
+            self._drop(self._behind(each) + ([] if each is run else [each.execution]), why)
+            each.execution.on_death(loss.rank, loss.death)
+            self._finish_if_over(each)
         if loss.is_news and (run is None or run.stopping):
             self.notices.append(
                 describe_death([loss.rank], loss.death, {loss.rank: loss.member.host})
@@ -289,9 +403,13 @@ class Runs:
             run.renumbered = {new: run.number_then(old) for old, new in change.numbers.items()}
 
     def _finish_if_over(self, run: Run) -> None:
+        if trouble := run.execution.trouble:
+            self._drop(self._behind(run), trouble)
+            if any(end.dropped for end in run.execution.ends.values()):
+                self._drop([run.execution], trouble)
         if run.execution.running:
             return
-        failed = run.execution.failed
+        failed = run.execution.failed and run.execution.has_begun
         uses = {rank: end.group.models for rank, end in run.execution.ends.items()}
         repairs = models_to_repair(uses, failed or run.stopping)
         if failed or repairs:
@@ -306,7 +424,12 @@ class Runs:
 
     def _finish(self, run: Run) -> None:
         run.done = True
+        self._pass_over_if_stopped(run)
         run.bell.put(None)
+
+    def _pass_over_if_stopped(self, run: Run) -> None:
+        if run.is_passed_over:
+            self.forget_if_done(run)
 
 
 def _cut_short(run: Run, loss: RankEnded) -> str:

@@ -11,17 +11,17 @@ from typing import Self
 
 from nbdist.cluster import ports, resizing, status
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.diagnosis import without_colour
 from nbdist.cluster.formation import Formation
 from nbdist.cluster.local_agent import LocalAgent
 from nbdist.cluster.membership import Member, Membership
 from nbdist.cluster.messenger import Messenger
+from nbdist.cluster.queueing import name_cells
 from nbdist.cluster.rendezvous import RendezvousStore
 from nbdist.cluster.roster_events import GrowthAsked, RemovalAsked, RemovalDone, RestartAsked
-from nbdist.cluster.runs import Run, Runs, Work
+from nbdist.cluster.runs import Runs
 from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
-from nbdist.errors import NbdistError, RemoteError, Stopped
+from nbdist.errors import NbdistError, Stopped
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.machine.addresses import lan_addresses
 from nbdist.machine.folders import log_folder
@@ -215,11 +215,19 @@ class Session:
             return
         membership = self._server.membership
         machines = [member for member in membership.machines if not member.left]
+        self.host.say_drops()
+        unfinished = [run for run in self._runs.queue() if not run.execution.dropped]
+        running = [run.cell for run in unfinished if run.execution.has_begun]
+        queued = [run.cell for run in unfinished if run.cell not in running]
         try:
             asked = [self._messenger.call_agent(it, Shutdown()) for it in machines if it.present]
             wait(asked, _SHUTDOWN_SECONDS)
         finally:
             self.detach()
+        if running:
+            self._screen.say(f"Cut {name_cells(running)} short.")
+        if queued:
+            self._screen.say(f"Dropped {name_cells(queued)} from the queue.")
         if missed := [rank for it in machines if not it.present for rank in it.ranks]:
             who = name_with_hosts(missed, membership.host_names)
             self._screen.say(
@@ -316,9 +324,10 @@ class Session:
             lines.append(f"%dist_output shows what they last ran. Older logs: {log_folder()}")
             if empty := set(range(membership.size)).difference(kept):
                 lines.append(resizing.describe_empty(empty))
-        for run in list(self._runs.unclaimed):
-            state = "ended meanwhile" if run.done else "is still running"
-            lines.append(f"Cell {run.cell.number} {state}: %dist_wait shows it.")
+        for run in self._runs.awaiting_wait():
+            if run.execution.has_begun:  # The status lists the others.
+                state = "ended meanwhile" if run.done else "is still running"
+                lines.append(f"Cell {run.cell.number} {state}: %dist_wait shows it.")
         return lines
 
     def _update_news(self) -> list[str]:
@@ -330,38 +339,3 @@ class Session:
             for member in self._server.membership.machines
             if updates.is_due(member.key, member.hello)
         ]
-
-    # Cells in the background.
-
-    def begin_in_background(self, code: Work, spec: RankSpec) -> Run:
-        ranks = self.host.select_for_cell(spec)
-        run = self._runs.prepare(self._screen.cell_number(), ranks, code)
-        self._runs.begin_unfollowed(run, code)
-        self._screen.say(
-            f"Cell {run.cell.number} runs in the background on {name_ranks(run.cell.ranks)}: "
-            "%dist_wait follows it, and %dist_interrupt stops it."
-        )
-        return run
-
-    def wait(self) -> Run | None:
-        self._server.check_open()
-        if not (runs := self._runs.awaiting_wait()):
-            self._screen.say("Nothing is running.")
-        for run in runs:
-            with self.host.ending(run):
-                self.host.follow(run)
-        return runs[-1] if runs else None
-
-    def interrupt(self) -> None:
-        self._server.check_open()
-        busy = map(self._runs.run_on, range(self._server.membership.size))
-        runs, errands = list(dict.fromkeys(filter(None, busy))), status.stop_errands(self.host)
-        if errands or not runs:
-            self._screen.say("\n".join(errands) or "Nothing is running.")
-        for run in runs[1:]:
-            self._runs.stop(run)
-        for run in runs:
-            lines = self.host.follower(run).stop()
-            if not run.done:
-                raise RemoteError(without_colour("\n".join(lines)), sorted(run.execution.running))
-            self._screen.say("\n".join([f"Stopped cell {run.cell.number}.", *lines]))

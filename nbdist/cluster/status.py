@@ -8,12 +8,14 @@ from typing import Any, TypeVar
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.diagnosis import describe_wait
 from nbdist.cluster.membership import Membership
+from nbdist.cluster.queueing import describe_queue
 from nbdist.cluster.runs import Run
 from nbdist.machine.gloo_rule import system_name
 from nbdist.output.merge import Bundle, labelled
 from nbdist.output.tables import table
 from nbdist.protocol.frames import PROTOCOL
 from nbdist.protocol.messages import GetLoad, GetStack, Load, StopErrand
+from nbdist.protocol.reports import Cell
 from nbdist.protocol.supervision import AgentState
 from nbdist.ranks import group_equal, name_ranks, name_with_hosts
 from nbdist.wording import brief_size, counted, format_delay, notebook_title
@@ -42,6 +44,7 @@ class RankStatus:
     stack: str = ""
     card_shared: bool = False  # With another notebook's ranks.
     abandoned: tuple[AgentState, ...] = ()  # What notebooks that are gone have left on its machine.
+    queued: tuple[Cell, ...] = ()  # The background cells that wait their turn on it.
 
 
 def collect(host: ClusterHost, stacks: bool = False) -> list[RankStatus]:
@@ -60,6 +63,7 @@ def collect(host: ClusterHost, stacks: bool = False) -> list[RankStatus]:
         found = dict.fromkeys(busy, "no answer: it is in a native call that holds the GIL")
         found |= _in_time(messenger.call(busy, GetStack()))
     statuses, membership = [], host.membership
+    queue = [run.execution for run in host.runs.queue() if not run.execution.trouble]
     for rank in range(membership.size):
         member, load = membership.member_of(rank), loads.get(rank, Load())
         facts = host.facts.get(rank)
@@ -78,6 +82,7 @@ def collect(host: ClusterHost, stacks: bool = False) -> list[RankStatus]:
                 found.get(rank, ""),
                 load.card_shared and bool(facts and facts.device.startswith("cuda")),
                 load.abandoned,
+                tuple(it.cell for it in queue if rank in it.waiting),
             )
         )
     return statuses
@@ -107,6 +112,8 @@ def _activity(rank: int, membership: Membership, run: Run | None, load: Load) ->
     if state == "busy" and run:
         blocked = run.execution.waits.get(rank)
         return state, describe_wait(blocked) if blocked else f"running cell {run.cell.number}"
+    if cell := membership.seats[rank].cell:
+        return state, f"waiting to begin cell {cell.number}"
     if load.broken_cuda:
         return "broken", f"its CUDA context is lost; `%dist_restart --ranks {rank}` mends it"
     if state == "dead" and membership.seats[rank].outdated:
@@ -119,10 +126,13 @@ def stack_lines(statuses: Sequence[RankStatus]) -> list[str]:
     return [line for ranks, stack in group_equal(stacks) for line in labelled(ranks, stack)]
 
 
+def queue_lines(statuses: Sequence[RankStatus]) -> list[str]:
+    return describe_queue(cell for status in statuses for cell in status.queued)
+
+
 def render(statuses: Sequence[RankStatus], footer: str = "") -> Bundle:
-    below = "\n".join(
-        filter(None, [footer, *stack_lines(statuses), *describe_neighbours(statuses)])
-    )
+    lines = footer, *queue_lines(statuses), *stack_lines(statuses), *describe_neighbours(statuses)
+    below = "\n".join(filter(None, lines))
     return table(_HEADINGS, list(map(_row, statuses)), below)
 
 

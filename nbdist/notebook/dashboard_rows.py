@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from nbdist.cluster.status import RankStatus, describe_neighbours, stack_lines
+from nbdist.cluster.status import RankStatus, describe_neighbours, queue_lines, stack_lines
 from nbdist.wording import brief_size, format_delay
 
 _WIDTHS = {
@@ -52,9 +52,8 @@ def _cells(status: RankStatus) -> dict[str, str]:
 
 
 def footer(statuses: Sequence[RankStatus], problem: str) -> str:
-    text = escape(
-        "\n".join([problem, *stack_lines(statuses), *describe_neighbours(statuses)]).strip()
-    )
+    lines = problem, *queue_lines(statuses), *stack_lines(statuses), *describe_neighbours(statuses)
+    text = escape("\n".join(lines).strip())
     style = "line-height:1.4;white-space:pre-wrap"
     return f'<pre {_NO_MATHS} style="{style}">{text}</pre>' if text else ""
 

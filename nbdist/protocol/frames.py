@@ -52,7 +52,9 @@ class Held(Struct, frozen=True):
     ranks: tuple[int, ...]
     used: tuple[int, ...]  # The slots whose kernels may hold variables.
     last_cell: int
-    unreported: dict[int, Cell]  # By slot: cells still running, or whose end nobody heard.
+    # By slot: the cells that are still running, or whose end nobody heard; and the queued ones.
+    unreported: dict[int, tuple[Cell, ...]]
+    waiting: dict[int, tuple[Cell, ...]] = {}
 
 
 class Hello(Struct, tag="hello"):

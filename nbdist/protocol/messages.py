@@ -49,6 +49,12 @@ class EndOtherRanks(Request[None], tag="agent.end_other_ranks"):
     port: int
 
 
+class Shown(Message, tag="agent.shown"):
+    """The user has seen this background cell's end, so its record can go."""
+
+    cell: int
+
+
 # An agent to the notebook.
 
 
@@ -74,6 +80,18 @@ class HoldsVariables(Message, tag="rank.holds_variables"):
 
 class InterruptSeen(Message, tag="cell.interrupt_seen"):
     pass
+
+
+class MayBegin(Message, tag="cell.may_begin"):
+    """A queued cell's turn has come."""
+
+    cell: int
+
+
+class Begin(Message, tag="cell.begin"):
+    """The answer, once the last cell's output has been passed on. The notebook hears it too."""
+
+    cell: Cell
 
 
 class Errand(Message, tag="rank.errand"):
@@ -145,6 +163,15 @@ class Execute(Message, tag="cell.execute"):
     code: str = ""
     job: bytes = b""  # A packed `Job`, to run in place of code.
     solo: bool = False
+    # For each of `cell.after`, the ranks that are still in it.
+    awaited: dict[int, tuple[int, ...]] = field(default_factory=dict)
+
+
+class Drop(Message, tag="cell.drop"):
+    """Take a cell out of the queue. If it has just begun, it is stopped."""
+
+    cell: int
+    why: str
 
 
 class Interrupt(Message, tag="cell.interrupt"):
@@ -225,6 +252,19 @@ class CellEnd(Message, tag="cell.end"):
     lingering: bool = False  # It left threads or tasks that may print later.
     broken_cuda: bool = False
     result: bytes = b""  # What its job returned, encoded.
+    dropped: str = ""  # Why it never began.
+
+    def trouble(self, number: int) -> str:
+        """Why the cells that are queued behind it must not run, or ""."""
+        if self.dropped:
+            return self.dropped
+        if self.fault or self.group.error:
+            return f"cell {number} {'was stopped' if self.outcome == 'stopped' else 'failed'}"
+        if self.group.left_behind:
+            return f"cell {number} lost a rank"
+        if any(use.state.startswith("cut") for use in self.group.models):  # It needs a repair.
+            return f"cell {number} left a model in the middle of a step"
+        return ""
 
     @property
     def is_cause(self) -> bool:
@@ -234,6 +274,20 @@ class CellEnd(Message, tag="cell.end"):
         # DDP and torch's C++ hand our exception on as a RuntimeError.
         wrapped = fault.name == "RuntimeError" and "CollectiveAbandoned" in fault.message
         return not (self.group.released and (wrapped or fault.name == "CollectiveAbandoned"))
+
+
+def dropped(cell: int, why: str) -> CellEnd:
+    text = f"The cell never began there, as {why}."
+    fault = CellFault("NbdistError", text, f"NbdistError: {text}")
+    return CellEnd(cell, "raised", fault, dropped=why)
+
+
+class Unshown(Message, tag="cell.unshown"):
+    """From an agent to a new notebook: a background cell ended, and the user has yet to see it."""
+
+    cell: Cell
+    rank: int
+    end: CellEnd | Died
 
 
 class StoreCall(Request[list[bytes] | None], tag="group.store"):

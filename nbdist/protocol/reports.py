@@ -39,6 +39,10 @@ class Cell(Struct, frozen=True):
     ranks: tuple[int, ...]
     capture: bool = False  # Keep samples of the tensors, for `--show`.
     together: bool = False  # The ranks run it as one computer.
+    background: bool = False
+    after: tuple[int, ...] = ()  # The cells that it is queued behind.
+    title: str = ""  # What the queue lists it as.
+    note: bytes = b""  # A packed message, by which a feature knows its background job again.
 
 
 class Wait(Struct, frozen=True):

@@ -17,7 +17,7 @@ from nbdist.errors import NbdistError
 from nbdist.group.callsite import thread_frames
 from nbdist.net.dispatcher import Caller, result_of
 from nbdist.protocol import messages as m
-from nbdist.protocol.reports import GroupReport, Outcome
+from nbdist.protocol.reports import Cell, GroupReport, Outcome
 from nbdist.rank import cuda_context, tracebacks
 from nbdist.rank.agent_link import AgentLink
 from nbdist.rank.cell_environment import CellEnvironment
@@ -30,6 +30,7 @@ from nbdist.rank.origins import Origins
 from nbdist.rank.printing import PrintSender, flush_streams
 from nbdist.rank.seating import Seating
 from nbdist.rank.stop import INSIST_SECONDS, Interrupts
+from nbdist.rank.turns import Turns
 
 _ACTIVITY_SECONDS = 0.5
 _PATIENCE_SECONDS = 1
@@ -66,12 +67,14 @@ class CellRunner:
         self._shell.skip_traceback = self._reports_without_traceback
         kernel.prompt = self._prompt
 
-        link.dispatcher.on(m.Execute, self._queue)
+        self._turns = Turns(link, seating, self._queue)
+        link.dispatcher.on(m.Execute, lambda it, _: self._turns.add(it))
+        link.dispatcher.on(m.Drop, self._drop)
         link.dispatcher.on(m.Interrupt, self._interrupt)
         link.dispatcher.serve(m.GetStack, lambda _: self._stack())
         link.loop.every(_ACTIVITY_SECONDS, self._report_activity)
 
-    def _queue(self, execute: m.Execute, _: Caller) -> None:
+    def _queue(self, execute: m.Execute) -> None:
         self._queued_cell = execute.cell.id
         self._main.post(partial(self._run, execute))
         self._link.loop.after(_PATIENCE_SECONDS, partial(self._explain_delay, execute.cell.id))
@@ -134,7 +137,7 @@ class CellRunner:
             end.lingering = self._origins.lingers(cell.id, own_tasks=2)
         except Exception:
             end.group = GroupReport(error=traceback.format_exc())
-        self._finish(end)
+        self._finish(cell, end)
 
     async def _run_in_shell(self, execute: m.Execute, end: m.CellEnd) -> BaseException | None:
         shell, result = self._shell, None
@@ -186,7 +189,7 @@ class CellRunner:
                 self._prints.write("stderr", "\n".join(lines) + "\n")
         return own
 
-    def _finish(self, end: m.CellEnd) -> None:
+    def _finish(self, cell: Cell, end: m.CellEnd) -> None:
         with self._lock:
             self._main.cell = None
         flush_streams()
@@ -199,7 +202,8 @@ class CellRunner:
             self._link.send(end)
         except NbdistError as unsendable:
             fault = m.CellFault("NbdistError", str(unsendable), "")
-            self._link.send(m.CellEnd(end.cell, "raised", fault))
+            self._link.send(end := m.CellEnd(end.cell, "raised", fault))
+        self._turns.on_end(cell, end)
 
     def _reports_without_traceback(self) -> bool:
         in_cell = self._main.cell is not None  # Elsewhere, the traceback is the only report.
@@ -208,8 +212,14 @@ class CellRunner:
     def _is_stopping(self) -> bool:
         return self._main.cell is not None and self._main.cell.id == self._stopped_cell
 
+    def _drop(self, drop: m.Drop, caller: Caller) -> None:
+        if not self._turns.drop(drop.cell, drop.why) and self._turns.has_let_through(drop.cell):
+            self._interrupt(m.Interrupt(drop.cell), caller)
+
     def _interrupt(self, interrupt: m.Interrupt, _: Caller) -> None:
         self._link.send(m.InterruptSeen())
+        if interrupt.cell < self._stopped_cell:  # The queue had moved on before Stop came.
+            return
         with self._lock:
             self._stopped_cell = interrupt.cell
             if self._is_stopping():

@@ -109,7 +109,7 @@ def test_a_restarted_worker_takes_its_old_rank_and_a_stranger_does_not():
 
 
 def test_a_cell_that_a_restarted_notebook_finds_keeps_its_rank_busy():
-    roster, held = Roster(0, 1), Held((0,), (0,), 5, {0: Cell(5, 3, (0,))})
+    roster, held = Roster(0, 1), Held((0,), (0,), 5, {0: (Cell(5, 3, (0,)),)})
 
     roster.handle(e.Applied(agent("a", held=held), invited=True))
     assert states(roster) == ["busy"]

@@ -7,10 +7,13 @@ from nbdist.protocol.reports import Cell
 
 
 class Recall(Request[None], tag="replay.recall"):
-    """Answered after a `Recalled` for each rank and each kept cell whose id is in this range."""
+    """Answered after a `Recalled` for each rank and each kept cell up to this id."""
 
-    first: int
     last: int
+
+
+class RecallUnshown(Message, tag="replay.recall_unshown"):
+    """Asks for a `Recalled` of each cell that `%dist_wait` may show, so that it shows all of it."""
 
 
 class Recalled(Message, tag="replay.recalled"):

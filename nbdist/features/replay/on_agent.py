@@ -1,12 +1,13 @@
 """Keeps each rank's latest output, for a notebook that restarts and has lost its own record."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from nbdist.agent.agent_host import AgentHost
-from nbdist.features.replay.messages import Recall, Recalled
+from nbdist.features.replay.messages import Recall, Recalled, RecallUnshown
 from nbdist.output.snapshot import take_snapshot
 from nbdist.output.transcript import Transcript
 from nbdist.protocol import messages as m
@@ -14,13 +15,17 @@ from nbdist.protocol.encoding import Packet, Unreadable, pack, tag_of
 from nbdist.protocol.reports import Cell
 
 _CELLS_KEPT = 4
-_FORMS = {tag_of(form): form for form in (m.Execute, m.Text, m.Display, m.Clear, m.CellEnd)}
+_FORMS = {
+    tag_of(form): form for form in (m.Execute, m.Begin, m.Text, m.Display, m.Clear, m.CellEnd)
+}
 
 
 def install(host: AgentHost) -> None:
     record = _History(host)
     host.overhear(record.overhear)
     host.serve(Recall, record.recall)
+    host.serve(RecallUnshown, record.recall_unshown)
+    host.on_gap = record.send_again
 
 
 @dataclass
@@ -51,16 +56,31 @@ class _History:
         except Unreadable:  # Whoever it is meant for reports that.
             return
         cells = self._by_slot[slot]
-        if isinstance(message, m.Execute):
-            cells[:] = [*(it for it in cells if not it.is_blank), _Kept(message.cell)]
-            del cells[: -_CELLS_KEPT - 1]
+        if isinstance(message, m.Execute) and message.cell.after:  # `Begin` follows in its turn.
+            return
+        if isinstance(message, m.Execute | m.Begin):
+            recent = [it.cell.id for it in cells if not it.is_blank][-_CELLS_KEPT:]
+            cells[:] = [it for it in cells if it.cell.id in recent or self._is_unshown(slot, it)]
+            cells.append(_Kept(message.cell))
         elif cells:
             _note(cells, message)
 
     def recall(self, asked: Recall) -> None:
+        self._send(lambda slot, kept: kept.cell.id <= asked.last)
+
+    def recall_unshown(self, _: RecallUnshown) -> None:
+        self._send(lambda slot, kept: self._host.cells.holds(slot, kept.cell.id))
+
+    def send_again(self, of_slot: int, cell: int) -> None:
+        self._send(lambda slot, kept: (slot, kept.cell.id) == (of_slot, cell))
+
+    def _is_unshown(self, slot: int, kept: _Kept) -> bool:
+        return kept.cell.background and self._host.cells.holds(slot, kept.cell.id)
+
+    def _send(self, is_wanted: Callable[[int, _Kept], bool]) -> None:
         for slot, cells in self._by_slot.items():
             for kept in cells:
-                if asked.first <= kept.cell.id <= asked.last:
+                if is_wanted(slot, kept):
                     recalled = Recalled(kept.cell, take_snapshot(kept.transcript), kept.end)
                     self._host.send(pack(recalled, (slot,)))
 
@@ -80,5 +100,5 @@ def _note(cells: list[_Kept], message: object) -> None:
             transcript_of(message.cell).display(message.data, message.metadata, message.id)
         case m.Clear(cell, wait):
             transcript_of(cell).clear(wait)
-        case m.CellEnd():
+        case m.CellEnd(dropped=""):
             cells[-1].end = replace(message, result=b"")

@@ -9,7 +9,7 @@ from nbdist.cluster.membership import Member
 from nbdist.cluster.roster_events import Admit
 from nbdist.cluster.runs import Run
 from nbdist.errors import NbdistError
-from nbdist.features.replay.messages import Recall, Recalled
+from nbdist.features.replay.messages import Recall, Recalled, RecallUnshown
 from nbdist.net.dispatcher import Caller
 from nbdist.output.snapshot import restore_snapshot
 from nbdist.wording import first_few
@@ -67,18 +67,15 @@ class Replay:
 
     def _recalls_due(self) -> list[tuple[Member, Recall]]:
         return [
-            (member, Recall(0, last))
+            (member, Recall(last))
             for member in self._host.membership.machines
             if member.present and (last := self._unasked.get(member.id))
         ]
 
     def _on_admit(self, member: Member) -> None:
-        if (held := member.hello.held) is None:
-            return
-        self._unasked[member.id] = held.last_cell
-        if held.unreported:  # So that %dist_wait shows these from their start.
-            first = min(cell.id for cell in held.unreported.values())
-            self._host.messenger.send_agent(member, Recall(first, held.last_cell))
+        if held := member.hello.held:
+            self._unasked[member.id] = held.last_cell
+        self._host.messenger.send_agent(member, RecallUnshown())
 
     def _on_recalled(self, recalled: Recalled, caller: Caller) -> None:
         run = self._host.runs.recall(recalled.cell)

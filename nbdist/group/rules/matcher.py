@@ -58,6 +58,7 @@ class Matcher:
         self.dead: dict[int, Fault] = {}
         self.on_failed: Callable[[Call], None] = lambda call: None
         self.on_cell_end: Callable[[CellRun], None] = lambda run: None
+        self.on_peer_died: Callable[[int], None] = lambda rank: None
         self.stopped_cells: dict[int, Fault] = {}  # Here, or on any other rank.
         self._send = send
         self._positions: dict[int, dict[str, int]] = {}  # By cell, then by queue.
@@ -116,13 +117,21 @@ class Matcher:
         run = self.running
         assert run
         run.ended = run.ended or self._farewell(run, outcome)
-        self._farewells[run.cell.id] = run.ended
-        if len(self._farewells) > _REMEMBERED_CELLS:
-            del self._farewells[next(iter(self._farewells))]
+        self._remember(run.cell.id, run.ended)
         self._positions.pop(run.cell.id, None)
         self.running = None
         self.on_cell_end(run)
         self._turn_away_latecomers()
+
+    def skip_cell(self, cell: int) -> None:
+        """This rank will never begin it, although others may have."""
+        self._remember(cell, self.blame(self.rank, "never began this cell", INTACT))
+        self._turn_away_latecomers()
+
+    def _remember(self, cell: int, farewell: Fault) -> None:
+        self._farewells[cell] = farewell
+        if len(self._farewells) > _REMEMBERED_CELLS:
+            del self._farewells[next(iter(self._farewells))]
 
     def _farewell(self, run: CellRun, outcome: Outcome) -> Fault:
         # Pass the first cause on, so that the end of a chain of waiting ranks names it too.
@@ -134,7 +143,7 @@ class Matcher:
     def why_left(self, cell: int) -> Fault | None:
         """None if this rank is in that cell, or may yet begin it."""
         if cell == NO_CELL or cell > self._newest_cell:
-            return None
+            return self._farewells.get(cell)
         if self.running and self.running.cell.id == cell:
             return None
         return self._farewells.get(cell) or self.blame(self.rank, "never began this cell", INTACT)
@@ -310,6 +319,7 @@ class Matcher:
     def peer_died(self, rank: int, fault: Fault, midway: bool = True) -> None:
         """Unless it died `midway`, what it had joined can still complete."""
         self.dead[rank] = fault
+        self.on_peer_died(rank)
         if self.running:
             self.running.left[rank] = fault
         for call in list(self.calls.values()):

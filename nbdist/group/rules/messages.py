@@ -173,6 +173,19 @@ class Heartbeat(_Message, tag="heartbeat"):
     wants_answer: bool = False
 
 
+class AskEnd(_Message, tag="ask_end"):
+    """The sender has a cell queued behind that one."""
+
+    cell: int
+
+
+class TellEnd(_Message, tag="tell_end"):
+    """That cell has ended on the sender: well, unless there is `trouble`."""
+
+    cell: int
+    trouble: str
+
+
 class Bye(_Message, tag="bye"):
     """The sender is closing, with all of its operations finished."""
 
@@ -192,6 +205,8 @@ Message = (
     | Verdict
     | ChannelPage
     | Heartbeat
+    | AskEnd
+    | TellEnd
     | PeerHello
     | Bye
 )

@@ -46,7 +46,7 @@ class RunningMagics(NotebookMagics):
         --together     run a cell written for one GPU on all ranks, as one computer
         --solo         make each rank a world of one, to run a trial of its own
         --show         draw the cell's collectives
-        --background   return at once; %dist_wait follows the cell
+        --background   return at once, queued behind other such cells; %dist_wait follows them
 
         Example::
 
@@ -122,7 +122,7 @@ class RunningMagics(NotebookMagics):
 
     @line_magic
     def dist_wait(self, line: str) -> None:
-        """Follow a background cell, or one found running on re-attach, to its end.
+        """Follow the background cells in order, and any found running on re-attach, to their end.
 
         Example::
 
@@ -133,7 +133,7 @@ class RunningMagics(NotebookMagics):
 
     @line_magic
     def dist_interrupt(self, line: str) -> None:
-        """Stop a background cell, or one found running on re-attach. Variables are kept.
+        """Empty the queue of background cells, and stop those that run. Variables are kept.
 
         Example::
 

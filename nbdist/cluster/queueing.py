@@ -1,0 +1,60 @@
+"""Which cells a background cell waits for, which a failure drops, and how that is told. Pure."""
+
+from collections.abc import Iterable, Sequence
+
+from nbdist.cluster.execution import Execution
+from nbdist.errors import NbdistError
+from nbdist.protocol.reports import Cell
+from nbdist.ranks import name_ranks
+from nbdist.wording import first_few
+
+MAX_QUEUED = 50
+_TITLE_CHARS = 60
+
+
+def ahead_of(ranks: Sequence[int], unfinished: Sequence[Execution]) -> list[Execution]:
+    """The last cell on each of these ranks. Each of those waits for the ones before it."""
+    if sum(bool(it.waiting) for it in unfinished) >= MAX_QUEUED:
+        raise NbdistError(
+            f"The queue is full, with {MAX_QUEUED} cells, so this one was not added. For many "
+            "trials, use %dist_map."
+        )
+    last = {rank: it for it in unfinished if not it.trouble for rank in it.cell.ranks}
+    return [it for it in unfinished if any(last.get(rank) is it for rank in ranks)]
+
+
+def behind(cell: Cell, unfinished: Sequence[Execution]) -> list[Execution]:
+    """Those that wait for it, directly or through others."""
+    awaited, found = {cell.id}, []
+    for execution in unfinished:
+        if not awaited.isdisjoint(execution.cell.after):
+            awaited.add(execution.cell.id)
+            found.append(execution)
+    return found
+
+
+def title_of(code: str) -> str:
+    first = code.strip().partition("\n")[0].strip()
+    return first if len(first) <= _TITLE_CHARS else f"{first[: _TITLE_CHARS - 1]}…"
+
+
+def name_cells(cells: Iterable[Cell]) -> str:
+    numbers = list(dict.fromkeys(str(cell.number) for cell in cells))
+    return f"cell{'s' * (len(numbers) > 1)} {first_few(numbers)}"
+
+
+def describe_drops(dropped: Iterable[Execution]) -> list[str]:
+    by_reason: dict[str, list[Cell]] = {}
+    for execution in dropped:
+        by_reason.setdefault(execution.dropped, []).append(execution.cell)
+    return [
+        f"Dropped {name_cells(cells)} from the queue, as {why}." for why, cells in by_reason.items()
+    ]
+
+
+def describe_queue(cells: Iterable[Cell]) -> list[str]:
+    lines = [
+        f"  cell {cell.number} on {name_ranks(cell.ranks)}: {cell.title}".rstrip(": ")
+        for cell in sorted(set(cells), key=lambda cell: cell.id)
+    ]
+    return ["Queued, in order:", *lines] if lines else []

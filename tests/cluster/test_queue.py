@@ -1,0 +1,183 @@
+"""Background cells that wait their turn on the machines."""
+
+import re
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from tests.support.waiting import wait_for
+from tests.support.workers import SUM, init_line, joined
+
+HELPERS = """
+import os, pathlib, time
+def gate(name):
+    while not os.path.exists(f'{folder}/{name}'): time.sleep(0.01)
+def mark(name):
+    pathlib.Path(f'{folder}/{name}{rank}').touch()
+"""
+
+
+@pytest.fixture
+def pcs(remote, tmp_path):
+    remote.on_ranks(f"folder = {str(tmp_path)!r}\nran = []{HELPERS}")
+    yield remote
+    remote.run("%dist_interrupt")
+
+
+def queue(notebook, code, flags=""):
+    """Returns the cell's number."""
+    return re.search(r"Cell (\d+) ", notebook.on_ranks(code, f"--background {flags}").text)[1]
+
+
+@contextmanager
+def asleep(notebook):
+    laptop = psutil.Process(notebook.process.pid)
+    notebook.run("%dist_status")  # Its answers show that the machines have all that was sent.
+    laptop.suspend()
+    try:
+        yield
+    finally:
+        laptop.resume()
+
+
+def await_marks(folder, *names):
+    wait_for(lambda: all((folder / name).exists() for name in names), f"the marks {names}")
+
+
+def shown(cell):
+    return [line for line in cell.lines if line.startswith("[")]
+
+
+def test_cells_run_in_order_while_the_laptop_sleeps(pcs, tmp_path):
+    first = queue(pcs, "gate('go'); ran.append(1); os.write(1, b'first\\n'); x = 0", "--ranks 0")
+    second = queue(pcs, f"os.write(1, b'second\\n'); ran.append(2)\n{SUM}")
+    queue(pcs, "ran.append(3); print('solo', dist.get_world_size())", "--ranks 1 --solo")
+    queue(pcs, "print('together', torch.rand(1).item() < 1)", "--together")
+    queue(pcs, "dist.barrier(); print(ran); mark('last')")
+
+    status = pcs.run("%dist_status").text
+    assert f"running cell {first}" in status and f"waiting to begin cell {second}" in status
+    assert f"cell {second} on ranks 0-1: os.write(1, b'second" in status
+    assert re.findall(r"cell \d+ on (.*?):", status) == ["ranks 0-1", "rank 1", *["ranks 0-1"] * 2]
+    assert "3 more cells queued" in pcs.fail("%distributed ran.append(0)", "NbdistError")
+    with asleep(pcs):
+        (tmp_path / "go").touch()
+        await_marks(tmp_path, "last0", "last1")
+
+    lines = shown(pcs.run("%dist_wait"))
+    assert lines[0] == "[rank 0] first"
+    assert sorted(lines[1:3]) == ["[ranks 0-1] 3", "[ranks 0-1] second"]
+    assert lines[3:] == [
+        "[rank 1] solo 1",
+        "[ranks 0-1] together True",
+        "[rank 0] [1, 2]",
+        "[rank 1] [2, 3]",
+    ]
+    assert pcs.run("%dist_wait").text == "Nothing is running."
+
+
+def test_an_error_on_one_rank_drops_the_cells_behind_it_on_all(pcs, tmp_path):
+    failing = queue(pcs, "mark('done') if rank else (gate('go'), mark('failed'), 1 / 0)")
+    await_marks(tmp_path, "done1")
+    behind = queue(pcs, "ran.append(1)", "--ranks 1"), queue(pcs, "ran.append(2)", "--solo")
+    with asleep(pcs):
+        (tmp_path / "go").touch()
+        await_marks(tmp_path, "failed0")
+
+    cell = pcs.begin("%dist_wait").wait()
+
+    assert "ZeroDivisionError" in cell.traceback
+    assert (
+        f"Dropped cells {', '.join(behind)} from the queue, as cell {failing} failed" in cell.text
+    )
+    assert pcs.on_ranks(f"print(ran); {SUM}").lines == ["[ranks 0-1] []", "[ranks 0-1] 3"]
+    assert pcs.run("%dist_wait").text == "Nothing is running."
+
+
+def test_a_failure_spares_the_queue_of_other_ranks(pcs, tmp_path):
+    queue(pcs, "gate('go'); 1 / 0", "--ranks 0")
+    spared = queue(pcs, "gate('go')", "--ranks 1"), queue(pcs, "print('spared')", "--ranks 1")
+    (tmp_path / "go").touch()
+
+    assert (
+        f"Another %dist_wait shows cells {', '.join(spared)}."
+        in pcs.begin("%dist_wait").wait().text
+    )
+    assert shown(pcs.run("%dist_wait")) == ["[rank 1] spared"]
+
+
+@pytest.mark.parametrize("how", ["%dist_interrupt", "Stop"])
+def test_stopping_empties_the_queue_even_if_the_cell_ends_well(pcs, tmp_path, how):
+    queue(pcs, "try: print('in'); mark('in'); gate('never')\nexcept KeyboardInterrupt: pass")
+    behind = queue(pcs, "ran.append(1)")
+    await_marks(tmp_path, "in0", "in1")
+
+    cell = pcs.begin("%dist_wait" if how == "Stop" else how)
+    cell.wait_for_text(r"\] in")
+    if how == "Stop":
+        cell.stop().settle()
+
+    assert f"Dropped cell {behind} from the queue" in cell.wait().text
+    assert pcs.on_ranks("ran").text == "[ranks 0-1] []"
+
+
+def test_a_model_left_in_mid_step_is_repaired_before_anything_else_runs(pcs, tmp_path):
+    step = "model.zero_grad(); model(torch.tensor([rank + 1.0])).backward()"
+    pcs.on_ranks("model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))")
+    queue(
+        pcs,
+        "gate('go'); hook = model.module.weight.register_hook(lambda _: 1 / 0)\n"
+        f"try: {step}\nexcept ZeroDivisionError: hook.remove()",
+    )
+    queue(pcs, step)
+    (tmp_path / "go").touch()
+
+    assert "left a model in the middle of a step" in pcs.run("%dist_wait").text
+    assert pcs.on_ranks(f"{step}; model.module.weight.grad.item()").text == "[ranks 0-1] 1.5"
+
+
+@pytest.mark.slow
+def test_the_queue_outlasts_the_notebook_but_not_a_rank(notebook, tmp_path):
+    init, options = init_line(2, "--device cpu"), [{"arguments": ["--rank", it]} for it in "01"]
+    with joined(notebook, init, tmp_path, *options) as (_, second_pc, _):
+        notebook.on_ranks(f"folder = {str(tmp_path)!r}\nran = []{HELPERS}")
+        for number in range(6):
+            queue(notebook, f"print('early {number}')")
+        queue(notebook, "print('before'); mark('in'); gate('go'); print('after')", "--ranks 0")
+        waiting = queue(notebook, f"{SUM}; mark('sum')")
+        queue(notebook, "gate('die'); print('dying'); os._exit(7)", "--ranks 1")
+        doomed = queue(notebook, "ran.append(1)"), queue(notebook, "ran.append(2)", "--ranks 0")
+        await_marks(tmp_path, "in0")
+        notebook.run("%dist_status")
+
+        notebook.restart()
+        assert f"cell {waiting} on ranks 0-1: total = " in notebook.run(init).text
+        notebook.kill()
+        (tmp_path / "go").touch()
+        await_marks(tmp_path, "sum0", "sum1")
+        (tmp_path / "die").touch()
+        second_pc.wait_for_text("Rank 1 died")
+        notebook.start()
+        news = notebook.run(init).text
+        cell = notebook.begin("%dist_wait").wait()
+
+        assert shown(cell) == [
+            *(f"[ranks 0-1] early {number}" for number in range(6)),
+            *("[rank 0] before", "[rank 0] after", "[ranks 0-1] 3", "[rank 1] dying"),
+        ]
+        assert "died with" in cell.traceback
+        assert f"Dropped cells {', '.join(doomed)} from the queue, as rank 1" in news + cell.text
+        assert notebook.on_ranks("ran", "--ranks 0").text == "[rank 0] []"
+
+        notebook.restart()
+        assert "early" not in notebook.run(f"{init}\n%dist_wait").text
+        running = queue(notebook, "gate('never')", "--ranks 0")
+        behind = queue(notebook, "ran.append(3)")
+        restarted = notebook.run("%dist_restart --ranks 1").text
+        assert f"Dropped cell {behind} from the queue, as rank 1 was restarted" in restarted
+        behind = queue(notebook, "ran.append(4)")
+        assert notebook.run("%dist_shutdown").lines[:2] == [
+            f"Cut cell {running} short.",
+            f"Dropped cell {behind} from the queue.",
+        ]

@@ -1,0 +1,102 @@
+"""The ranks' queues, under random schedules of arrivals, ends and deaths."""
+
+import random
+from collections import defaultdict, deque
+from functools import partial
+
+import pytest
+
+from nbdist.cluster.execution import Execution
+from nbdist.cluster.queueing import MAX_QUEUED, ahead_of, behind
+from nbdist.errors import NbdistError
+from nbdist.protocol.messages import Execute
+from nbdist.protocol.reports import Cell
+from nbdist.rank.cell_queue import CellQueue
+
+RANKS = range(3)
+
+
+def queued(rank_sets):
+    """As the notebook would send them, before any has ended."""
+    executions = []
+    for number, ranks in enumerate(rank_sets, 1):
+        after = tuple(it.cell.id for it in ahead_of(ranks, executions))
+        cell = Cell(number, number, tuple(ranks), background=True, after=after)
+        executions.append(Execution(cell, frozenset(ranks), waiting=frozenset(after and ranks)))
+    return executions
+
+
+class Ranks:
+    def __init__(self, cells, faults):
+        self.wires = defaultdict(deque)  # Each keeps its order, and nothing else does.
+        self.running, self.ran, self.dropped, self.dead = {}, set(), set(), set()
+        self._cells, self._faults = cells, faults
+        calls = self._send, self._begin, self._drop
+        self.queues = [CellQueue(*(partial(it, rank) for it in calls)) for rank in RANKS]
+        for cell in cells.values():
+            execute = Execute(cell, awaited={it: cells[it].ranks for it in cell.after})
+            for rank in cell.ranks:
+                self.wires["notebook", rank].append(partial(self._arrive, rank, execute))
+
+    def _arrive(self, rank, execute):
+        if execute.cell.after:
+            self.queues[rank].add(execute, self.dead)
+        else:
+            self._begin(rank, execute)
+
+    def _send(self, source, target, message):
+        self.wires[source, target].append(partial(self.queues[target].receive, source, message))
+
+    def _begin(self, rank, execute):
+        cell = execute.cell
+        for earlier in self._cells.values():
+            if earlier.id < cell.id and set(earlier.ranks) & set(cell.ranks):
+                assert {(earlier.id, it) for it in earlier.ranks} <= self.ran - self._faults
+        assert self.running.setdefault(rank, cell.id) == cell.id
+        self.wires["main", rank].append(partial(self._end, rank))
+
+    def _end(self, rank):
+        self.ran.add(end := (self.running.pop(rank), rank))
+        self.queues[rank].on_end(end[0], "it failed" if end in self._faults else "")
+
+    def _drop(self, rank, execute, why):
+        self.dropped.add((execute.cell.id, rank))
+
+    def kill(self, victim):
+        self.dead.add(victim)
+        for rank in RANKS:
+            self.wires[victim, rank].append(partial(self.queues[rank].on_gone, victim))
+
+    def step(self, chance):
+        busy = [wire for (_, to), wire in self.wires.items() if wire and to not in self.dead]
+        if busy:
+            chance.choice(busy).popleft()()
+        return bool(busy)
+
+
+@pytest.mark.parametrize("with_death", [False, True])
+def test_a_cell_runs_just_when_all_before_it_have_ended_well_and_none_waits_for_ever(with_death):
+    for chance in map(random.Random, range(300)):
+        executions = queued(sorted(chance.sample(RANKS, chance.randint(1, 3))) for _ in range(6))
+        cells = {it.cell.id: it.cell for it in executions}
+        parts = {(cell.id, rank) for cell in cells.values() for rank in cell.ranks}
+        faults = set(chance.sample(sorted(parts), chance.randint(0, 2)))
+        ranks = Ranks(cells, faults)
+
+        if with_death:
+            for _ in range(chance.randrange(60)):
+                ranks.step(chance)
+            ranks.kill(chance.choice(RANKS))
+        while ranks.step(chance):
+            pass
+
+        assert not ranks.ran & ranks.dropped
+        assert {it for it in parts if it[1] not in ranks.dead} <= ranks.ran | ranks.dropped
+        if not with_death:
+            doomed = {it.cell.id for cell, _ in faults for it in behind(cells[cell], executions)}
+            assert ranks.dropped == {it for it in parts if it[0] in doomed}
+
+
+def test_a_full_queue_refuses_another_cell():
+    with pytest.raises(NbdistError, match="queue is full"):
+        ahead_of([0], queued([[0]] * (1 + MAX_QUEUED)))
