@@ -19,6 +19,7 @@ from nbdist.errors import NbdistError
 from nbdist.features.advice import on_cluster as advice
 from nbdist.features.checkpoints import on_cluster as checkpoints
 from nbdist.features.files import on_cluster as files
+from nbdist.features.install import on_cluster as packages
 from nbdist.features.map import on_cluster as maps
 from nbdist.features.metrics import on_cluster as metrics
 from nbdist.features.relay import on_cluster as relay
@@ -76,6 +77,7 @@ class Cluster:
                 feature.install(host)
             self._files = files.install(host)
             self._maps = maps.install(host)
+            self._packages = packages.install(host)
             self._replay = Replay(host, lambda run: metrics.recall(host, run))
             self._sharing = share.install(host, self._files.reload)
             install_more(host)
@@ -204,6 +206,14 @@ class Cluster:
     def download(self, path: str | Path, ranks: RankSpec = 0, *, to: str | Path = ".") -> None:
         """Copy a file or folder from these ranks' working folder."""
         self._files.download(path, ranks, to)
+
+    def install(self, *names: str, requirements: str | Path | Sequence[str | Path] = ()) -> None:
+        """Install packages on every machine, at this Python's versions. `requirements` is `-r`.
+
+        With neither, list the libraries whose versions differ between the ranks.
+        """
+        files = [requirements] if isinstance(requirements, str | Path) else requirements
+        self._packages.install(names, files)
 
     def timeline(self, save: str | Path | None = None) -> None:
         """Show where the last cell's time went. `save` also writes a Chrome trace."""

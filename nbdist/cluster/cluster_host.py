@@ -59,6 +59,7 @@ class ClusterHost:
         self.advice = Advice()
         # These are given a cell's ranks, on the caller's thread. Stop skips those after it.
         self.before_cell: list[Callable[[Sequence[int]], object]] = []
+        self.during_cell: list[Callable[[Sequence[int]], object]] = []  # At each frame.
         self.after_cell: list[Callable[[Sequence[int]], object]] = []
         self._around_waits: dict[str, tuple[Any, AroundWait[Any]]] = {}
 
@@ -230,7 +231,8 @@ class ClusterHost:
         self.follower(run).follow()
 
     def follower(self, run: Run, silent: bool = False) -> Follower:
-        return Follower(self._server, self.runs, self.screen, self.advice, run, silent)
+        hooks = () if silent else self.during_cell
+        return Follower(self._server, self.runs, self.screen, self.advice, run, silent, hooks)
 
     def say_notices(self) -> None:
         while self.notices:

@@ -4,7 +4,7 @@ import _thread
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from queue import Empty
 
@@ -30,9 +30,10 @@ class Follower:
         advice: diagnosis.Advice,
         run: Run,
         silent: bool = False,
+        at_each_frame: Sequence[Callable[[Sequence[int]], object]] = (),
     ) -> None:
         self._server, self._runs, self._screen, self._run = server, runs, screen, run
-        self._advice = advice
+        self._advice, self._at_each_frame = advice, at_each_frame
         self._viewer = _NoViewer(run.output) if silent else screen.viewer(run.output)
 
     def follow(self, work: Work | None = None, timeout: float | None = None) -> None:
@@ -99,6 +100,8 @@ class Follower:
             if run.prompts and not run.stopping:
                 with _interrupted_at(deadline):
                     self._answer_prompt()
+            for look in self._at_each_frame:
+                look(run.cell.ranks)
             note = diagnosis.progress_note(execution, self._server.membership.hosts, unreachable)
             notes = note, *self._server.slow_links(execution.running)
             self._viewer.refresh("\n".join(filter(None, notes)))

@@ -7,9 +7,13 @@ from importlib.util import find_spec
 from nbdist.errors import NbdistError
 
 
+def has_pip() -> bool:
+    return find_spec("pip") is not None
+
+
 def installer_command(*arguments: str) -> list[str]:
     """The command that installs into this Python. `arguments` must suit both installers."""
-    if find_spec("pip"):
+    if has_pip():
         quiet = "--no-input", "--disable-pip-version-check"
         return [sys.executable, "-P", "-m", "pip", "install", *quiet, *arguments]
     if uv := shutil.which("uv"):

@@ -4,12 +4,14 @@ from nbdist.agent.agent import Agent
 from nbdist.features.checkpoints import on_agent as checkpoints
 from nbdist.features.checkpoints.outbox import Outbox
 from nbdist.features.files import on_agent as files
+from nbdist.features.install import on_agent as packages
 from nbdist.features.replay import on_agent as replay
 from nbdist.features.share import on_agent as share
 
 
 def run_with_features(agent: Agent, outbox: Outbox) -> None:
     files.install(agent.host)
+    packages.install(agent.host)
     share.install(agent.host)
     checkpoints.install(agent.host, outbox)
     replay.install(agent.host)

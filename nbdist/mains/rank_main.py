@@ -11,6 +11,7 @@ from nbdist.features.completion import on_rank as completion
 from nbdist.features.compress import on_rank as compress
 from nbdist.features.debugger import on_rank as debugger
 from nbdist.features.files import on_rank as files
+from nbdist.features.install import on_rank as packages
 from nbdist.features.libraries import on_rank as libraries
 from nbdist.features.map import on_rank as maps
 from nbdist.features.metrics import on_rank as metrics
@@ -49,6 +50,7 @@ _FEATURES = (
     libraries,
     maps,
     metrics,
+    packages,
     relay,
     resync,
     scripts,

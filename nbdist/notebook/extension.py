@@ -8,6 +8,7 @@ from nbdist.features.completion import on_notebook as completion
 from nbdist.features.debugger import on_notebook as debugger
 from nbdist.features.widgets import on_notebook as widgets
 from nbdist.frontend.routing import is_plain, with_spaced_rank
+from nbdist.notebook.magics.installing import InstallingMagics
 from nbdist.notebook.magics.lifecycle import LifecycleMagics
 from nbdist.notebook.magics.measuring import MeasuringMagics
 from nbdist.notebook.magics.nbdistributed import NbdistributedMagics
@@ -22,6 +23,7 @@ _MAGICS: list[type[NotebookMagics]] = [
     RunningMagics,
     ReplayingMagics,
     TransferMagics,
+    InstallingMagics,
     MeasuringMagics,
     NbdistributedMagics,
     ServingMagics,

@@ -4,12 +4,9 @@ It runs as a process of its own. pip's `--target` would ignore what is installed
 every dependency again, torch included. So the requirements are followed here, one at a time.
 """
 
-import importlib
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
-from importlib import metadata
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -17,6 +14,7 @@ from packaging.utils import canonicalize_name
 
 from nbdist.errors import NbdistError
 from nbdist.machine.installer import installer_command
+from nbdist.machine.packages import allows, installed_packages, that_apply
 
 
 def main() -> None:
@@ -30,7 +28,7 @@ def main() -> None:
 
 def _satisfy(requirements: list[str], folder: str) -> None:
     wanted: defaultdict[str, SpecifierSet] = defaultdict(SpecifierSet)
-    waiting, seen = _that_apply(requirements, ()), set()
+    waiting, seen = that_apply(map(Requirement, requirements)), set()
     while waiting:
         if (requirement := waiting.pop(0)) in seen:
             continue
@@ -40,22 +38,12 @@ def _satisfy(requirements: list[str], folder: str) -> None:
         if is_missing := not _is_installed(name, wanted[name]):
             _install(name, wanted[name], folder)
         if is_missing or requirement.extras:
-            waiting += _that_apply(metadata.requires(name) or [], requirement.extras)
-
-
-def _that_apply(lines: list[str], extras: Iterable[str]) -> list[Requirement]:
-    return [
-        it
-        for it in map(Requirement, lines)
-        if not it.marker or any(it.marker.evaluate({"extra": extra}) for extra in ("", *extras))
-    ]
+            waiting += installed_packages()[name].needs(requirement.extras)
 
 
 def _is_installed(name: str, versions: SpecifierSet) -> bool:
-    try:
-        return versions.contains(metadata.version(name), prereleases=True)
-    except metadata.PackageNotFoundError:
-        return False
+    package = installed_packages().get(name)
+    return package is not None and allows(versions, package.version)
 
 
 def _install(name: str, versions: SpecifierSet, folder: str) -> None:
@@ -67,5 +55,3 @@ def _install(name: str, versions: SpecifierSet, folder: str) -> None:
     arguments = "--quiet", "--no-deps", "--upgrade", "--target", folder, f"{name}{versions}"
     if subprocess.call(installer_command(*arguments)):
         raise NbdistError(f"It needs {name}{versions}, which could not be installed.")
-    importlib.invalidate_caches()
-    metadata.MetadataPathFinder().invalidate_caches()  # The line above does so only from 3.11.9.

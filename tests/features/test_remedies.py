@@ -35,3 +35,18 @@ def test_a_missing_variable_is_fetched_only_from_where_it_may_be(ranks, in_noteb
 
     assert ("%dist_push x" in remedy) == in_notebook
     assert ("%dist_resync x" in remedy) == (ranks == [1])
+
+
+@pytest.mark.parametrize(
+    ("name", "message", "missing", "told"),
+    [
+        ("ModuleNotFoundError", "", "peft", "`%dist_install peft`"),
+        ("ModuleNotFoundError", "", "sklearn.metrics", "`%dist_install scikit-learn`"),
+        ("ImportError", "Run `pip install -U 'accelerate>=1'`", "", "`%dist_install accelerate`"),
+        ("ModuleNotFoundError", "", "fcntl", "not of the one on pc (Windows)"),
+    ],
+)
+def test_a_missing_module_names_its_package(name, message, missing, told):
+    hosts = {0: Host("pc", "Windows", "", "work", "", "")}
+
+    assert told in for_fault([0], CellFault(name, message, "", missing), hosts, bool, lambda _: "")

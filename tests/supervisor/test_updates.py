@@ -2,7 +2,6 @@
 
 import re
 import socket
-import zipfile
 from contextlib import ExitStack
 
 import pytest
@@ -10,6 +9,7 @@ import pytest
 from nbdist.machine import own_package
 from nbdist.protocol.frames import PROTOCOL
 from tests.support.notebook import Notebook
+from tests.support.packages import write_wheel
 from tests.support.releases import LaterRelease, earlier_release
 from tests.support.waiting import wait_for
 from tests.support.workers import JOIN_LINE, Worker, has_ended, init_line
@@ -20,27 +20,13 @@ EDITION = "import nbdist; print(nbdist.EDITION)"
 UNTIL_TOLD = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)\nopen('done', 'w')"
 
 
-def write_wheel(folder, name, *requires):
-    about = f"{name}-1.0.dist-info"
-    with zipfile.ZipFile(folder / f"{name}-1.0-py3-none-any.whl", "w") as wheel:
-        wheel.writestr(f"{name}.py", "")
-        needs = "".join(f"Requires-Dist: {it}\n" for it in requires)
-        wheel.writestr(
-            f"{about}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n{needs}"
-        )
-        wheel.writestr(
-            f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-        )
-        wheel.writestr(f"{about}/RECORD", "")
-
-
 @pytest.fixture(scope="module")
 def laptop(tmp_path_factory):
     folder = tmp_path_factory.mktemp("updates")
     release = LaterRelease(folder / "clone", "one")
     release.require("new-need>=1")
-    write_wheel(folder, "new_need", "its-need", "torch", "not-here; python_version < '3'")
-    write_wheel(folder, "its_need")
+    write_wheel(folder, "new_need 1.0", "its-need", "torch", "not-here; python_version < '3'")
+    write_wheel(folder, "its_need 1.0")
     index = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(folder)}
     with ExitStack() as stack:
         notebook = stack.enter_context(Notebook(folder / "laptop", env=release.env))
@@ -62,7 +48,7 @@ def test_the_worker_runs_the_notebooks_code_and_what_it_needs_from_a_folder_of_i
 
     assert cell.lines == [
         "[rank 0] one",
-        f"[rank 0] {folder}/nbdist/__init__.py {folder}/its_need.py",
+        f"[rank 0] {folder}/nbdist/__init__.py {folder}/its_need/__init__.py",
     ]
     assert not list(folder.glob("torch*"))
     assert "was sent this notebook's nbdist" in laptop.shown

@@ -22,7 +22,6 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nbdist-windows-python"
 PYTHON_VERSION = "3.11"
 TORCH_NEEDS = [
-    "filelock",
     "fsspec",
     "jinja2",
     "networkx",

@@ -4,14 +4,22 @@ from pathlib import Path
 
 from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.features.advice import remedies
+from nbdist.machine.packages import installed_packages, modules_of
 
 
 def install(host: ClusterHost) -> None:
     host.advice.for_left_behind = remedies.for_left_behind
     host.advice.for_fault = lambda ranks, fault: remedies.for_fault(
-        ranks, fault, host.membership.hosts, host.screen.has_variable, _path_of_module
+        ranks, fault, host.membership.hosts, host.screen.has_variable, _path_of_module, _package_of
     )
 
 
 def _path_of_module(name: str) -> str:
     return next((path for path in (f"{name}.py", name) if name and Path(path).exists()), "")
+
+
+def _package_of(module: str) -> str:
+    for name, package in installed_packages().items():
+        if any(f"{module}.".startswith(f"{it}.") for it in modules_of(package)):
+            return name
+    return ""

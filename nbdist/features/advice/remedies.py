@@ -1,6 +1,7 @@
 """What to do about a missing file, variable, module or rank. Pure."""
 
 import re
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from nbdist.protocol.frames import Host
@@ -12,6 +13,34 @@ _NO_CHECKPOINT = re.compile(
     r"FileNotFoundError|No such file or directory|(directory|folder).* does not exist"
     r"|valid checkpoint|no file named|Can't find '|metadata is None"
 )
+
+# How a library asks for a package that it can do without.
+_PIP_LINE = re.compile(r"""pip install (?:-\S+ )*['"]?(\w[\w-]*(?:\[[\w,-]+\])?)(?![\w+:/-])""")
+# Common modules that come from a package of another name.
+_PACKAGE_OF = {
+    "attr": "attrs",
+    "bs4": "beautifulsoup4",
+    "Crypto": "pycryptodome",
+    "cv2": "opencv-python",
+    "dateutil": "python-dateutil",
+    "docx": "python-docx",
+    "dotenv": "python-dotenv",
+    "etcd": "python-etcd",
+    "faiss": "faiss-cpu",
+    "fitz": "pymupdf",
+    "git": "gitpython",
+    "google": "protobuf",
+    "hydra": "hydra-core",
+    "mpl_toolkits": "matplotlib",
+    "open_clip": "open-clip-torch",
+    "PIL": "pillow",
+    "pkg_resources": "setuptools",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "umap": "umap-learn",
+    "whisper": "openai-whisper",
+    "yaml": "pyyaml",
+}
 
 
 def for_left_behind(finished: Collection[int], lost: Collection[int]) -> str:
@@ -28,6 +57,7 @@ def for_fault(
     hosts: Mapping[int, Host],
     notebook_has: Callable[[str], bool],
     path_of_module: Callable[[str], str],
+    package_in_notebook: Callable[[str], str] = lambda module: "",
 ) -> str:
     rank = ranks[0]
     if (host := hosts.get(rank)) is None:  # Removed since, and shown again.
@@ -40,14 +70,28 @@ def for_fault(
             "the rank that has it, and %dist_upload sends it on."
         )
     if not fault.missing:
-        return ""
+        asked = fault.name.endswith(("ImportError", "ModuleNotFoundError"))
+        return _to_install(it[1]) if asked and (it := _PIP_LINE.search(fault.message)) else ""
     if fault.name == "NameError":
         return _for_name(fault.missing, notebook_has(fault.missing), len(ranks) < len(hosts))
     if fault.name == "ModuleNotFoundError":
         if path := path_of_module(fault.missing.partition(".")[0]):
             return f"{path} lies beside the notebook, not on {host.name}: `%dist_upload {path}`."
-        return f"To install a package on {host.name}: `%distributed --ranks {rank} %pip install …`."
+        return _for_module(fault.missing, host, package_in_notebook(fault.missing))
     return ""
+
+
+def _for_module(module: str, host: Host, package: str) -> str:
+    top = module.partition(".")[0]
+    if top in sys.stdlib_module_names:
+        return f"{module} is part of Python, but not of the one on {host.name} ({host.system})."
+    if top in ("torch", "nbdist") or not re.fullmatch(r"[A-Za-z]\w*", top, re.ASCII):
+        return ""
+    return _to_install(package or _PACKAGE_OF.get(top) or top.replace("_", "-"))
+
+
+def _to_install(package: str) -> str:
+    return f"`%dist_install {package}` installs it on every machine."
 
 
 def _for_name(name: str, notebook_has_it: bool, others_may_have_it: bool) -> str:

@@ -1,0 +1,1 @@
+"""`%dist_install`, and noticing libraries whose versions differ."""

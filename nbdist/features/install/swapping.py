@@ -1,0 +1,107 @@
+"""Putting fetched packages in the place of the old ones: all of them, or none.
+
+Files are only renamed, which Windows allows even for a DLL that is loaded. The list of renames is
+written down first, so that they can be undone even after a crash.
+"""
+
+import json
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from importlib.util import cache_from_source
+from pathlib import Path
+
+from nbdist.errors import NbdistError
+from nbdist.machine import whole_files
+from nbdist.machine.packages import Package
+
+_ASIDE = ".nbdist-old"
+_JOURNAL_VERSION = 1
+
+Move = tuple[str, str]
+
+
+def swap(old: Sequence[Package], new: Sequence[Package], site: Path, journal: Path) -> None:
+    moves = _moves(old, new, site)
+    text = json.dumps({"version": _JOURNAL_VERSION, "moves": moves}).encode()
+    whole_files.write_whole(
+        journal, journal.with_name(secrets.token_hex(4)), lambda it: it.write(text)
+    )
+    try:
+        for source, target in moves:
+            _move(source, target)
+    except OSError as error:
+        undo(journal)
+        raise NbdistError(
+            f"Cannot move {error.filename} ({error.strerror}), so nothing was changed. If a rank "
+            "has that file open, %dist_restart frees it; otherwise close the program that does."
+        ) from None
+    journal.unlink()
+    _remove_empty_folders(source for source, _ in moves)
+    for folder in {site, *(it.folder for it in old)}:
+        # A DLL that is still loaded stays, until a later installation finds it free.
+        shutil.rmtree(folder / _ASIDE, ignore_errors=True)
+
+
+def undo(journal: Path) -> None:
+    """Those of its renames that were made. It may itself be cut short and run again."""
+    moves = json.loads(journal.read_bytes())["moves"]
+    undone = [(target, source) for source, target in reversed(moves)]
+    for source, target in undone:
+        if os.path.lexists(source) and not os.path.lexists(target):
+            _move(source, target)
+    journal.unlink()
+    _remove_empty_folders(source for source, _ in undone)
+
+
+def _moves(old: Sequence[Package], new: Sequence[Package], site: Path) -> list[Move]:
+    leaving = {_key(path): (path, it.folder) for it in old for path in _files_to_remove(it)}
+    arriving = {}
+    for package in new:
+        for file in package.files():
+            source, target = os.path.normpath(package.folder / file), os.path.normpath(site / file)
+            if os.path.lexists(source):
+                arriving[_key(target)] = source, target
+                leaving.setdefault(_key(target), (target, site))  # Another package's, if anyone's.
+    token = secrets.token_hex(4)
+    aside = [
+        (path, os.path.join(folder, _ASIDE, f"{token}-{number}"))
+        for number, (path, folder) in enumerate(leaving.values())
+        if os.path.lexists(path)
+    ]
+    return [*aside, *arriving.values()]
+
+
+def _files_to_remove(package: Package) -> Iterator[str]:
+    if not (files := package.files()):
+        raise NbdistError(
+            f"{package.name} {package.version} in {package.folder} has no list of its files, so it "
+            "cannot be replaced: change it there with the tool that installed it."
+        )
+    # After `pip install --target`, a script's recorded path leads nowhere near the script.
+    bounds = tuple(os.path.join(_key(it), "") for it in (package.folder, sys.prefix))
+    for path in (os.path.normpath(package.folder / file) for file in files):
+        if _key(path).startswith(bounds) and not os.path.isdir(path):
+            yield path
+            if path.endswith(".py"):
+                yield cache_from_source(path)
+    yield from (str(it) for it in package.info.rglob("*") if not it.is_dir())
+
+
+def _key(path: str | Path) -> str:
+    return os.path.normcase(path)
+
+
+def _move(source: str, target: str) -> None:
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    whole_files.replace(Path(source), Path(target))
+
+
+def _remove_empty_folders(files: Iterable[str]) -> None:
+    """Python would import one as a package."""
+    for folder in sorted(set(map(os.path.dirname, files)), reverse=True):
+        with suppress(OSError):
+            os.removedirs(folder)

@@ -1,0 +1,45 @@
+import itertools
+
+import pytest
+
+from nbdist.errors import NbdistError
+from nbdist.features.install import swapping
+from nbdist.machine import whole_files
+from nbdist.machine.packages import packages_in
+from tests.support.packages import unpack, write_wheel
+
+
+def content(folder):
+    return {it.relative_to(folder): it.is_file() and it.read_bytes() for it in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("mishap", [PermissionError(13, "Denied", "a.pyd"), SystemExit()])
+def test_a_locked_file_or_a_crash_at_any_step_leaves_the_old_packages(
+    tmp_path, monkeypatch, mishap
+):
+    site, new, journal = tmp_path / "site", tmp_path / "new", tmp_path / "moves.json"
+    old_files = {"a/__init__.py": "old", "a/gone/b.py": ""}
+    unpack(site, write_wheel(tmp_path, "a 1", files=old_files))
+    wheels = write_wheel(tmp_path, "a 2"), write_wheel(tmp_path, "b 1")
+    unpack(new, *wheels)
+    before, wanted, replace = content(site), content(new), whole_files.replace
+
+    for step in itertools.count(1):
+        calls = itertools.count()  # The journal's own comes first.
+
+        def fail_once(source, target, calls=calls, step=step):
+            if next(calls) == step:
+                raise mishap
+            replace(source, target)
+
+        monkeypatch.setattr(whole_files, "replace", fail_once)
+        try:
+            swapping.swap(packages_in(site), packages_in(new), site, journal)
+            break
+        except NbdistError as error:
+            assert "a.pyd (Denied), so nothing was changed" in str(error)
+        except SystemExit:
+            swapping.undo(journal)
+        assert content(site) == before and not journal.exists()
+
+    assert step > 10 and content(site) == wanted
