@@ -1,0 +1,191 @@
+"""One machine's part, with real pip and uv, in environments whose torch is a make-believe one."""
+
+import os
+import shutil
+import subprocess
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import msgspec
+import pytest
+from filelock import FileLock
+
+from nbdist.features.install.messages import InstallPackages, NotebookVersions, Wanted
+from tests.support import build_windows
+from tests.support.packages import Environment, only_index, unpack, write_wheel
+from tests.support.requirements import require
+
+pytestmark = pytest.mark.slow
+
+AGENT = """
+import msgspec, pathlib, sys
+from nbdist.errors import NbdistError
+from nbdist.features.install import installing, messages
+from nbdist.machine import own_package
+{before}
+request = msgspec.json.decode(sys.argv[1], type=messages.InstallPackages)
+try:
+    done = installing.install_packages(request, lambda: None, lambda it: print(it, flush=True))
+except NbdistError as error:
+    sys.exit(str(error))
+print(done.changes, *done.notes, sep="\\n")
+"""
+
+
+class Machine(Environment):
+    def __init__(self, folder, installer):
+        self.index = folder / "index"
+        self.env = os.environ | only_index(self.index)
+        super().__init__(folder / "José's env", write_wheel(folder, "torch 2.13.0+cu126"))
+        (self.site / "borrowed.pth").unlink()  # pip would read hundreds of packages.
+        for module in ("filelock", "msgspec", "packaging", "psutil", "pip"):
+            if module != "pip" or installer == "pip":
+                (self.site / module).symlink_to(__import__(module).__path__[0])
+        if installer == "uv":
+            uv = shutil.which("uv") or shutil.which("uv", path=build_windows.CACHE / "uv/bin")
+            require(uv, "needs uv")
+            self.env["PATH"] += os.pathsep + os.path.dirname(uv)
+
+    def has(self, *release, **options):
+        unpack(self.site, write_wheel(self.index, *release, **options))
+
+    def begin(self, *typed, notebook=None, urls=(), before=""):
+        versions = NotebookVersions(notebook or {}, list(notebook or {}), [])
+        request = msgspec.json.encode(InstallPackages(0, Wanted(list(typed), urls), versions))
+        command = [self.python, "-c", AGENT.format(before=before), request]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, env=self.env, **options)
+
+    def install(self, *typed, **options):
+        return self.begin(*typed, **options).communicate()[0]
+
+
+@pytest.fixture(params=["pip", "uv"])
+def pc(tmp_path, request):
+    require(os.name == "posix", "needs symbolic links")
+    return Machine(tmp_path, request.param)
+
+
+with_uv_alone = pytest.mark.parametrize("pc", ["uv"], indirect=True)  # It is much quicker.
+
+
+def test_versions_follow_the_notebook_where_they_can_and_torchvision_follows_torch(pc, tmp_path):
+    pc.has("tokens 1", files={"tokens/__init__.py": "", "tokens/gone.py": ""})
+    pc.has("older 1", "tokens<2")
+    for release in ("tokens 2", "tokens 3", "hub 1", "hub 2", "torch 2.14.0"):
+        write_wheel(pc.index, release)
+    for build in ("0.28.0", "0.28.0+cpu", "0.28.0+cu126", "0.28.0+cu130", "0.29.0+cu126"):
+        write_wheel(pc.index, f"torchvision {build}", "torch")
+    program = {"files": {"tuner.py": "def main(): print('tuned')"}, "script": "tune = tuner:main"}
+    write_wheel(pc.index, "tuner 1", "tokens", "hub<2", "torchvision", "torch>=2", **program)
+    url = write_wheel(tmp_path, "direct 1").as_uri()
+
+    told = pc.install("tuner", urls=[url], notebook={"tuner": "1", "tokens": "2", "hub": "2"})
+
+    assert pc.versions() == {
+        "torch": "2.13.0+cu126",
+        "torchvision": "0.28.0+cu126",
+        "tuner": "1",
+        "tokens": "2",
+        "hub": "1",
+        "older": "1",
+        "direct": "1",
+    }, told
+    assert "hub is 1 here, as the notebook's 2" in told and "older 1 needs tokens<2" in told
+    assert not (pc.site / "tokens/gone.py").exists()
+    assert subprocess.check_output([pc.python.with_name("tune")]) == b"tuned\n"
+
+
+def test_a_package_that_needs_another_torch_is_refused(pc):
+    write_wheel(pc.index, "torch 2.14.0")
+    write_wheel(pc.index, "greedy 1", "torch>=2.14")
+
+    told = pc.install("greedy")
+
+    assert "torch 2.13.0+cu126 is never replaced" in told and "torch>=2.14" in told
+    assert pc.versions() == {"torch": "2.13.0+cu126"}
+
+
+def test_a_package_that_came_with_an_update_no_longer_hides_the_installed_one(pc, tmp_path):
+    pc.has("tokens 1")
+    unpack(update := tmp_path / "update", write_wheel(pc.index, "tokens 2"))
+    pc.env["PYTHONPATH"] += os.pathsep + str(update)
+
+    told = pc.install("tokens==1", before=f"own_package.ROOT = pathlib.Path({str(update)!r})")
+
+    program = [pc.python, "-c", "import tokens; print(tokens.VERSION)"]
+    assert subprocess.check_output(program, env=pc.env) == b"1\n", told
+
+
+def test_pytorchs_index_supplies_a_build_that_the_machines_own_lacks(pc, tmp_path):
+    write_wheel(tmp_path / "own/torchvision", "torchvision 0.28.0")
+    write_wheel(tmp_path / "pytorch/cu126/torchvision", "torchvision 0.28.0+cu126")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        pc.env |= {"PIP_NO_INDEX": "0", "PIP_INDEX_URL": f"{url}/own", "PIP_NO_CACHE_DIR": "1"}
+        (pc.index / "uv.toml").write_text(f"index-url = '{url}/own'\nno-cache = true")
+        elsewhere = (
+            f"sys.modules[installing.VersionChoice.__module__]._PYTORCH_INDEX = '{url}/pytorch'"
+        )
+
+        told = pc.install("torchvision", before=elsewhere)
+        server.shutdown()
+
+    assert pc.versions().get("torchvision") == "0.28.0+cu126", told
+
+
+@with_uv_alone
+def test_a_wheel_that_is_damaged_changes_nothing(pc):
+    pc.has("tokens 1")
+    write_wheel(pc.index, "tokens 2")
+    wheel = write_wheel(pc.index, "tuner 1", "tokens>=2")
+    wheel.write_bytes(wheel.read_bytes().replace(b"VERSION", b"DAMAGED"))
+    before = pc.files()
+
+    assert "Nothing was changed" in pc.install("tuner")
+    assert pc.files() == before
+
+
+@with_uv_alone
+def test_two_notebooks_take_turns(pc):
+    write_wheel(pc.index, "tokens 1")
+    for name in ("first", "second"):
+        write_wheel(pc.index, f"{name} 1", "tokens")
+
+    with FileLock(pc.folder / ".nbdist.lock"):
+        agents = pc.begin("first"), pc.begin("second")
+        assert all(it.stdout.readline().startswith("Waiting for another") for it in agents)
+    told = "".join(it.communicate()[0] for it in agents)
+
+    assert pc.versions().keys() == {"torch", "first", "second", "tokens"}
+    assert told.count("'tokens': ('', '1')") == 1
+
+
+@with_uv_alone
+def test_what_a_killed_agent_left_half_done_is_undone(pc):
+    pc.has("tokens 1")
+    write_wheel(pc.index, "tokens 2")
+    before = pc.files()
+    dying = "import os; move = installing.swapping._move\n"
+    dying += "installing.swapping._move = lambda *it: (move(*it), os._exit(1))"
+    pc.install("tokens==2", before=dying)
+    assert pc.files() != before
+
+    pc.install(before="installing.recover(); sys.exit()")
+
+    assert pc.files() == before
+
+
+@with_uv_alone
+def test_an_update_gets_its_dependencies(pc, tmp_path):
+    write_wheel(pc.index, "new-need 1", "its-need", "torch")
+    write_wheel(pc.index, "its-need 1")
+    (update := tmp_path / "update").mkdir()
+    program = "from nbdist.supervisor.dependencies import main; main()"
+
+    subprocess.run([pc.python, "-c", program, update, "new-need>=1"], env=pc.env, check=True)
+
+    assert {it.stem for it in update.glob("*.dist-info")} == {"new_need-1", "its_need-1"}
