@@ -43,5 +43,4 @@ def patch_python(
     patches.set(builtins, "input", kernel.raw_input)
     patches.set(getpass, "getpass", kernel.getpass)
     if sys.platform == "win32":
-        for replacement in stoppable_waits.replacements():
-            patches.set(*replacement)
+        stoppable_waits.install(patches)

@@ -1,6 +1,5 @@
 """On Windows no signal ends a wait for a lock. So the main thread's usual waits go in slices."""
 
-import functools
 import math
 import queue
 import threading
@@ -9,20 +8,17 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+from nbdist.patches import Patches
+
 _SLICE_SECONDS = 0.1
 
 
-def replacements() -> Iterator[tuple[type, str, Callable[..., Any]]]:
-    """Each class, the name of a method that waits, and what should take its place."""
-    for owner, name, slicer in (
-        (threading.Event, "wait", _wait),
-        (threading.Thread, "join", _join),
-        (Future, "result", _result),
-        (Future, "exception", _result),
-        (queue.Queue, "get", _get),
-    ):
-        original = getattr(owner, name)
-        yield owner, name, functools.wraps(original)(slicer(original))
+def install(patches: Patches) -> None:
+    patches.wrap("threading:Event.wait", _wait)
+    patches.wrap("threading:Thread.join", _join)
+    patches.wrap("concurrent.futures:Future.result", _result)
+    patches.wrap("concurrent.futures:Future.exception", _result)
+    patches.wrap("queue:Queue.get", _get)
 
 
 def _slices(timeout: float | None) -> Iterator[float | None]:
@@ -38,40 +34,35 @@ def _slices(timeout: float | None) -> Iterator[float | None]:
     yield rest
 
 
-def _wait(original: Callable[..., bool]) -> Callable[..., bool]:
-    return lambda self, timeout=None: any(original(self, each) for each in _slices(timeout))
+def _wait(wait: Callable[..., bool], event: threading.Event, timeout: float | None = None) -> bool:
+    return any(wait(event, each) for each in _slices(timeout))
 
 
-def _join(original: Callable[..., None]) -> Callable[..., None]:
-    def join(self: threading.Thread, timeout: float | None = None) -> None:
-        for each in _slices(timeout):
-            original(self, each)
-            if not self.is_alive():
-                return
-
-    return join
-
-
-def _result(original: Callable[..., Any]) -> Callable[..., Any]:
-    def result(self: Future[Any], timeout: float | None = None) -> Any:
-        for each in _slices(timeout):
-            try:
-                return original(self, each)
-            except TimeoutError:
-                if self.done():  # The task's own error, or it has just ended.
-                    break
-        return original(self, 0)
-
-    return result
+def _join(
+    join: Callable[..., None], thread: threading.Thread, timeout: float | None = None
+) -> None:
+    for each in _slices(timeout):
+        join(thread, each)
+        if not thread.is_alive():
+            return
 
 
-def _get(original: Callable[..., Any]) -> Callable[..., Any]:
-    def get(self: queue.Queue[Any], block: bool = True, timeout: float | None = None) -> Any:
-        for each in _slices(timeout) if block else ():
-            try:
-                return original(self, True, each)
-            except queue.Empty:
-                continue
-        return original(self, False)
+def _result(result: Callable[..., Any], future: Future[Any], timeout: float | None = None) -> Any:
+    for each in _slices(timeout):
+        try:
+            return result(future, each)
+        except TimeoutError:
+            if future.done():  # The task's own error, or it has just ended.
+                break
+    return result(future, 0)
 
-    return get
+
+def _get(
+    get: Callable[..., Any], items: Any, block: bool = True, timeout: float | None = None
+) -> Any:
+    for each in _slices(timeout) if block else ():
+        try:
+            return get(items, True, each)
+        except queue.Empty:
+            continue
+    return get(items, False)

@@ -6,14 +6,16 @@ from concurrent.futures import CancelledError, Future
 
 import pytest
 
+from nbdist.patches import Patches
 from nbdist.rank import stoppable_waits
 
 
 @pytest.fixture(autouse=True)
 def sliced(monkeypatch):
     monkeypatch.setattr(stoppable_waits, "_SLICE_SECONDS", 0.002)
-    for owner, name, method in stoppable_waits.replacements():
-        monkeypatch.setattr(owner, name, method)
+    with Patches() as patches:
+        stoppable_waits.install(patches)
+        yield
 
 
 def later(task, *arguments):
