@@ -37,7 +37,6 @@ class RankHost:
         self.patches = Patches()
         self.output_hooks, self.models = kernel.shell.output_hooks, seating.models
         self.on_new_world = seating.on_new_world.append  # Called before it meets the other ranks.
-        self.on_resize = seating.on_resize.append  # Called once the new group has formed.
         self.around_cell = main.around_cell.append  # A context manager, which may fail the cell.
         # For any thread.
         self.send, self.call, self.on_main = link.send, link.call, main.post

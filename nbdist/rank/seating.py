@@ -36,7 +36,6 @@ class Seating:
     ) -> None:
         self._launch, self._namespace, self._main = launch, namespace, main
         self.variables: dict[str, str] = {}  # torchrun's, for the current seat.
-        self.on_resize: list[Callable[[], object]] = []
         self.on_new_world: list[Callable[[World], object]] = []
         self.models = torch_models(Patches())
         self._last_group: tuple[World, int, int] | None = None  # With its rank and size.
@@ -162,8 +161,6 @@ class Seating:
         outdated.retire_meshes()
         if last[1:] != (rank, size):
             outdated.retire_shares(*last[1:])
-            for listener in self.on_resize:
-                listener()
         shell = RankShell.instance()
         results = self._namespace.get("Out")
         return outdated.outdated_names(self._namespace, dist.group.WORLD, shell, results)
