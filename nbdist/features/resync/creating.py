@@ -4,10 +4,10 @@ A function uses that rank's globals, an optimizer that rank's parameters, and a 
 and device. Tensors travel beside the pickle, and not at all if they are about to be broadcast.
 """
 
+import copyreg
 import functools
 import io
 import pickle
-import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,9 @@ from torch.nn.parallel import DistributedDataParallel
 from nbdist.errors import NbdistError, describe
 from nbdist.group.models.training_state import scales
 from nbdist.group.outdated import belongs_to_one_rank
+from nbdist.packing.payload import PYTHON
 from nbdist.packing.portable import reduce_portably
+from nbdist.packing.tensors import is_plain
 from nbdist.rank.rank_host import RankHost
 
 _DEFINITIONS = (type, FunctionType, ModuleType)
@@ -132,14 +134,6 @@ def _memory_of(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.device, tensor.data_ptr(), *view
 
 
-def _is_plain(value: Any) -> bool:
-    return (
-        type(value) is torch.Tensor
-        and value.layout is torch.strided
-        and not (value.is_quantized or value.is_nested or value.is_meta)
-    )
-
-
 class _Packer(cloudpickle.Pickler):
     def __init__(
         self,
@@ -201,7 +195,7 @@ class _Packer(cloudpickle.Pickler):
             for _, part in _parts(value):
                 self._orphans.pop(id(part), None)
                 is_new = isinstance(part, torch.Tensor) and id(part) not in self._ties
-                if is_new and _is_plain(part.data):
+                if is_new and is_plain(part.data):
                     self._hollow.add(_memory_of(part))
             if isinstance(value, torch.nn.Module):
                 self._hollow.update(map(_memory_of, scales(value).values()))
@@ -213,7 +207,7 @@ class _Packer(cloudpickle.Pickler):
             raise NbdistError(f"it is tied to `{owner}`, which that rank lacks. Name that too.")
         if type(value) is torch.device and value == self._host.device:
             return ("device",)
-        if not _is_plain(value):
+        if not is_plain(value):
             return None
         self._seen.append(value)
         if (memory := _memory_of(value)) not in self._positions:
@@ -261,18 +255,14 @@ class _Packer(cloudpickle.Pickler):
         models = self._host.models
         install_hook = getattr(models.watches.get(model), "install_hook", None)
         state = model.__getstate__(), install_hook, self._host.device, models
-        return _blank, (type(model),), state, None, None, _fill_ddp
+        return copyreg.__newobj__, (type(model),), state, None, None, _fill_ddp  # type: ignore[attr-defined]
 
     def _check_python(self, code: CodeType) -> None:
-        if self._theirs.python != (mine := "{}.{}".format(*sys.version_info)):
+        if self._theirs.python != PYTHON:
             raise NbdistError(
-                f"it holds the code of {code.co_qualname} from Python {mine}, which Python "
+                f"it holds the code of {code.co_qualname} from Python {PYTHON}, which Python "
                 f"{self._theirs.python} cannot run. Run the cell that defines it on that rank too."
             )
-
-
-def _blank(kind: type) -> object:
-    return object.__new__(kind)
 
 
 def _fill_ddp(model: Any, state: tuple[dict[str, Any], Any, torch.device, Any]) -> None:

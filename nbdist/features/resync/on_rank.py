@@ -4,7 +4,6 @@ What has state is updated where it stands, so that whatever refers to it stays r
 lacks it first gets a hollow copy. No name is bound until all has arrived.
 """
 
-import platform
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from nbdist.features.resync import creating
 from nbdist.features.resync.creating import Inventory
 from nbdist.features.resync.messages import Resync
 from nbdist.group.models.training_state import broadcast_state
+from nbdist.packing.payload import PYTHON
 from nbdist.rank.rank_host import RankHost
 
 
@@ -29,8 +29,7 @@ def _resync_variables(host: RankHost, job: Resync) -> int:
         raise NbdistError(f"Each rank has its own `{own[0]}`: leave it out.")
     inventories: list[Any] = [None] * dist.get_world_size()
     stateful = frozenset(name for name in job.names if _has_state(namespace.get(name)))
-    python = ".".join(platform.python_version_tuple()[:2])
-    dist.all_gather_object(inventories, Inventory(frozenset(namespace), stateful, python))
+    dist.all_gather_object(inventories, Inventory(frozenset(namespace), stateful, PYTHON))
     source = _choose_source(job, inventories)
     updated = [name for name in job.names if name in inventories[source].stateful]
     lacking = {
