@@ -9,6 +9,7 @@ from nbdist.protocol.frames import Hello, Host
 from nbdist.protocol.reports import Cell
 
 MemberId = bytes  # An agent's name on the link. It lasts as long as the agent's process.
+Seat = tuple[MemberId | None, int]  # A member and one of its slots. It outlasts a rank's number.
 RankState = Literal["gone", "busy", "idle", "starting", "dead"]
 
 
@@ -96,6 +97,9 @@ class Membership:
     def in_group(self) -> frozenset[int]:
         """The ranks that have met the others, whether or not they are in reach now."""
         return frozenset(rank for rank, seat in enumerate(self.seats) if seat.in_group)
+
+    def seat_of(self, rank: int) -> Seat:
+        return self.seats[rank].member, self.seats[rank].slot
 
     def member_of(self, rank: int) -> Member:
         member = self.seats[rank].member

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.membership import MemberId
+from nbdist.cluster.membership import Seat
 from nbdist.cluster.roster_events import Admit, RankEnded
 from nbdist.disk.paths import portable
 from nbdist.errors import NbdistError
@@ -19,7 +19,6 @@ from nbdist.output.merge import label
 from nbdist.ranks import group_equal
 from nbdist.wording import first_few
 
-Seat = tuple[MemberId | None, int]  # It outlasts a rank's number.
 Finding = tuple[Seat, str, bytes]  # A path, and the digest of the laptop's file.
 
 
@@ -41,7 +40,7 @@ class OldModules:
 
     def expect_reload(self, rank: int, answer: Future[Any]) -> None:
         """It runs before the rank's next cell, and until then the rank's last report is stale."""
-        self._reloads[self._seat_of(rank)] = answer
+        self._reloads[self._host.membership.seat_of(rank)] = answer
 
     def _on_seated(self, admit: Admit) -> None:
         if admit.member.hello.held:
@@ -50,11 +49,7 @@ class OldModules:
             )
 
     def _on_report(self, report: m.ModulesInUse, caller: Caller) -> None:
-        self._in_use[self._seat_of(caller.rank)] = report.sources
-
-    def _seat_of(self, rank: int) -> Seat:
-        seat = self._host.membership.seats[rank]
-        return seat.member, seat.slot
+        self._in_use[self._host.membership.seat_of(caller.rank)] = report.sources
 
     def _before_cell(self, ranks: Sequence[int]) -> None:
         self._said_of_this_cell.clear()
@@ -62,7 +57,9 @@ class OldModules:
 
     def _check(self, ranks: Sequence[int]) -> None:
         seated = [rank for rank in ranks if rank < self._host.membership.size]
-        found = {rank: tuple(self._differing(self._seat_of(rank))) for rank in seated}
+        found = {
+            rank: tuple(self._differing(self._host.membership.seat_of(rank))) for rank in seated
+        }
         for who, modules in group_equal(found):
             if not modules:
                 continue

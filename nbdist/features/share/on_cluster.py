@@ -9,7 +9,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.membership import Member, MemberId
+from nbdist.cluster.membership import Member, MemberId, Seat
 from nbdist.cluster.roster_events import Admit
 from nbdist.cluster.working_folders import by_working_folder, works_in
 from nbdist.disk import paths
@@ -26,7 +26,6 @@ _IDLE_SECONDS = 10  # Threads that a cell left behind may still write.
 _IF_STOPPED = "Each shared file is whole, and the rest follow before the next cell."
 
 Reload = Callable[[list[int], Mapping[str, Path]], list[str]]  # Gives what to tell the user.
-Seat = tuple[MemberId | None, int]  # It outlasts a rank's number.
 
 
 def install(host: ClusterHost, reload: Reload) -> "Sharing":
@@ -270,15 +269,15 @@ class Sharing:
                     raise NbdistError(f"{text} Nothing ran: `%dist_share {name} --stop` ends it.")
                 self._host.screen.say(text)
 
-    def _seat_of(self, rank: int) -> Seat:
-        seat = self._host.membership.seats[rank]
-        return seat.member, seat.slot
-
     def _reload_modules(self, ranks: Sequence[int]) -> None:
         modules = {
             path: it for share in self._shares.values() for path, it in share.modules.items()
         }
-        behind = [rank for rank in ranks if self._loaded.get(self._seat_of(rank), {}) != modules]
+        behind = [
+            rank
+            for rank in ranks
+            if self._loaded.get(self._host.membership.seat_of(rank), {}) != modules
+        ]
         if not behind:
             return
         try:
@@ -292,7 +291,7 @@ class Sharing:
                 raise NbdistError(f"{error} Nothing ran.") from None
             lines = [str(error)]
         else:
-            self._loaded |= {self._seat_of(rank): modules for rank in behind}
+            self._loaded |= {self._host.membership.seat_of(rank): modules for rank in behind}
         for line in lines:
             self._host.screen.say(line)
 
@@ -309,7 +308,7 @@ class Sharing:
             there = [rank for rank in ranks if membership.member_of(rank) in members]
             on_laptop = works_in(members[0], self._host.folder)
             self._host.messenger.send(there, m.Shares(sites, machines, on_laptop, cell))
-        seats = set(map(self._seat_of, ranks))
+        seats = set(map(self._host.membership.seat_of, ranks))
         with self._lock:
             if self._shares:
                 self._sharing_seats |= seats
