@@ -17,14 +17,8 @@ DIGEST = own_package.digest_of(_FILES)
 _BEFORE_UPDATES = (b"nbdist/1", b"nbdist/2")
 
 
-@cache
-def _requirements() -> list[str]:
-    return own_package.requirements()
-
-
-@cache
-def _package() -> bytes:
-    return own_package.zip_of(_FILES)
+_requirements = cache(own_package.requirements)
+_package = cache(lambda: own_package.zip_of(_FILES))
 
 
 class Updates:
