@@ -49,5 +49,10 @@ class Deadlock(CollectiveError):
     """The ranks wait for each other in a circle."""
 
 
+def first_line(error: BaseException) -> str:
+    """torch's C++ adds its own stack to an error's message."""
+    return str(error).strip().partition("\n")[0]
+
+
 def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, NbdistError) else f"{type(error).__name__}: {error}"

@@ -1,6 +1,7 @@
 """Every use of torch's private APIs, and every difference between its versions."""
 
 import itertools
+import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -12,7 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from nbdist.machine.torch_versions import TorchChanged
+from nbdist.errors import first_line
+from nbdist.machine.torch_versions import NEWEST, OLDEST, TorchChanged, install_command
 from nbdist.patches import Patches
 
 _c10d: Any = distributed_c10d
@@ -26,20 +28,22 @@ _ProcessGroup: Any = dist.ProcessGroup
 GroupFactory = Callable[[dist.Store, tuple[int, ...], int, int], Any]
 
 
-def torch_changed(purpose: str, detail: object) -> TorchChanged:
-    """The error for a private API that is not as expected. `purpose` completes "needs to"."""
-    return TorchChanged.about(torch.__version__, purpose, detail)
-
-
 @contextmanager
 def relying_on_torch(purpose: str, *also: type[Exception]) -> Iterator[None]:
-    """Report a private name or signature that is gone as `torch_changed`. Keep user code out."""
+    """Report a private name or signature that is gone. Keep user code out.
+
+    `purpose` completes "nbdist needs to".
+    """
     signs: tuple[type[Exception], ...] = (AttributeError, ImportError, KeyError, TypeError, *also)
     try:
         yield
     except signs as error:
-        first_line = str(error).strip().partition("\n")[0]
-        raise torch_changed(purpose, f"{type(error).__name__}: {first_line}") from error
+        raise TorchChanged(
+            f"torch {torch.__version__} on {platform.node()} has changed something that nbdist "
+            f"needs to {purpose} ({type(error).__name__}: {first_line(error)}). nbdist is tested "
+            f"with torch {OLDEST} to {NEWEST}. Install one of those there, and start its ranks "
+            f"again: {install_command()}"
+        ) from error
 
 
 class PythonGroup(_ProcessGroup):

@@ -1,6 +1,5 @@
 """Which versions of torch are tested, which CUDA builds exist, and how to install one."""
 
-import platform
 import re
 import sys
 from collections.abc import Sequence
@@ -142,11 +141,3 @@ def installed_torch() -> str | None:
 
 class TorchChanged(NbdistError):
     """This torch has changed something private that nbdist uses."""
-
-    @classmethod
-    def about(cls, version: str, purpose: str, detail: object) -> "TorchChanged":
-        return cls(
-            f"torch {version} on {platform.node()} has changed something that nbdist needs to "
-            f"{purpose} ({detail}). nbdist is tested with torch {OLDEST} to {NEWEST}. "
-            f"Install one of those there, and start its ranks again: {install_command()}"
-        )

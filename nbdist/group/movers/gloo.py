@@ -17,6 +17,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from nbdist.errors import first_line
 from nbdist.group import torch_internals
 from nbdist.group.coordinator import SLICE, Coordinator, GivenUp
 from nbdist.group.movers import gloo_crashes
@@ -43,17 +44,13 @@ def gloo_problem() -> str:
     try:
         torch_internals.gloo_device("127.0.0.1")
     except (RuntimeError, TorchChanged) as error:
-        return f"Gloo does not start in torch {torch.__version__} here ({_first_line(error)})"
+        return f"Gloo does not start in torch {torch.__version__} here ({first_line(error)})"
     return ""
 
 
 def crosses_a_network(coordinator: Coordinator, call: Call) -> bool:
     """Needs the lock."""
     return coordinator.mesh.addresses_of(call.ranks) != {LOOPBACK}
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 class _MeshStore(dist.Store):
@@ -190,7 +187,7 @@ def _try_to_build(coordinator: Coordinator, call: Call) -> GlooGroup | str:
         try:
             outcome.append(GlooGroup(coordinator, call))
         except Exception as error:
-            outcome.append(_first_line(error))
+            outcome.append(first_line(error))
         with coordinator.lock:
             coordinator.notify()
 

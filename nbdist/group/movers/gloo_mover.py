@@ -13,6 +13,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from nbdist.errors import first_line
 from nbdist.group.coordinator import SLICE, Coordinator, GivenUp
 from nbdist.group.movers.gloo import CAN_FENCE, GlooGroup
 from nbdist.group.movers.gloo_crashes import survive_crashes
@@ -147,7 +148,7 @@ class GlooMover:
         try:
             work.wait()
         except RuntimeError as error:
-            return str(error).strip().partition("\n")[0] or "it closed"
+            return first_line(error) or "it closed"
         return ""
 
     def _explain(self, symptom: str) -> None:
