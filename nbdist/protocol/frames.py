@@ -145,14 +145,10 @@ def encode(
 
 def decode(parts: Sequence[memoryview]) -> tuple[int, Header, memoryview]:
     """Raises OtherProtocol, or ValueError for anything malformed."""
-    check_protocol(parts[0])
+    if parts[0] != PROTOCOL:
+        raise OtherProtocol(bytes(parts[0]))
     _, header, payload = parts
     try:
         return *_decoder.decode(header), payload
     except msgspec.DecodeError as error:
         raise ValueError(str(error)) from None
-
-
-def check_protocol(first_part: memoryview) -> None:
-    if first_part != PROTOCOL:
-        raise OtherProtocol(bytes(first_part))
