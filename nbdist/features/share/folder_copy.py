@@ -42,7 +42,6 @@ class Copy:
         self._unsaid: dict[str, list[str]] = {}  # What was left out, by the reason.
         self._unsettled: dict[str, int] = {}  # Sizes of the files being written at the last scan.
         self.held_back: dict[str, bytes | None] = {}  # By path: a digest that found it open.
-        self._count = 0, 0  # A serial, and the number of files then.
         self._drive = self._find_drive()
 
     def shown(self, path: str) -> str:
@@ -109,11 +108,9 @@ class Copy:
             for path, _ in [] if amid_writes else self.events.all("named"):
                 if not self.open_files.is_open(self.folder / path):  # Its next wait is news.
                     self.events.drop("named", path)
-            if self._count[0] != ledger.serial:
-                self._count = ledger.serial, sum(map(bool, ledger.stamps.values()))
             unsaid, self._unsaid = self._unsaid, {}
             notes = [f"Not shared: {first_few(paths)}. {why}" for why, paths in unsaid.items()]
-            return m.State(ledger.copy, ledger.serial, self._count[1], notes, self.renames())
+            return m.State(ledger.copy, ledger.serial, notes, self.renames())
 
     def renames(self) -> list[rule.Rename]:
         names = (key_of(it.path).partition("*") for it in self.events.all("moved")[-_PAGE:])

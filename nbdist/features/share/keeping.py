@@ -144,7 +144,7 @@ class Share:
             )
         else:  # Whatever arrives is checked against the disk all the same.
             ledger = replica.copy.ledger
-            state = m.State(ledger.copy, ledger.serial, self.files, [], replica.copy.renames())
+            state = m.State(ledger.copy, ledger.serial, [], replica.copy.renames())
         laptop = _Participant("the laptop", BlockingChannel(replica), state)
         visit.notes += laptop.state.notes
         for member in members:

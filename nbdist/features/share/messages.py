@@ -18,7 +18,6 @@ class Site(Struct, frozen=True):
 class State(Struct):
     copy: str
     serial: int  # Of its latest change.
-    files: int
     notes: list[str]
     renames: list[Rename] = []
 
