@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from nbdist.errors import NbdistError
+from nbdist.features.share.ledger import explained_sqlite
 from nbdist.features.share.rule import key_of
 
 Kind = Literal[
@@ -79,17 +79,12 @@ class FileEvents:
         self.add("began")
 
     def _run(self, statement: str, *values: object) -> list[Any]:
-        try:
+        with explained_sqlite(self._file):
             if self._is_held:
                 self._database = self._database or self._connect()
                 return self._database.execute(statement, values).fetchall()
             with contextlib.closing(self._connect()) as database:
                 return database.execute(statement, values).fetchall()
-        except sqlite3.Error as error:
-            raise NbdistError(
-                f"Cannot use the share's record, {self._file} ({error}): check the free space, or "
-                "delete that file."
-            ) from None
 
     def _connect(self) -> sqlite3.Connection:
         database = sqlite3.connect(self._file, 30, isolation_level=None)

@@ -39,6 +39,17 @@ def ledger_file(folder: Path, laptop: str = "") -> Path:
     return config_folder() / "shares" / f"{name[:32]}.sqlite"
 
 
+@contextlib.contextmanager
+def explained_sqlite(file: Path, remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise NbdistError(
+            f"Cannot use the share's record, {file} ({error}): check the free space, or "
+            f"delete that file{remedy}."
+        ) from None
+
+
 class Ledger:
     """Read and write it inside `turn`."""
 
@@ -59,25 +70,19 @@ class Ledger:
     @contextlib.contextmanager
     def turn(self, pulse: Pulse) -> Iterator[None]:
         """An error undoes nothing, as each entry tells of something that has happened on disk."""
-        try:
-            with self._lock:
-                database = self._connect()
-                if database.in_transaction:  # This thread has the turn already.
-                    yield
-                    return
-                try:
-                    while not _unless_busy(database, "BEGIN IMMEDIATE"):
-                        pulse()
-                    self._catch_up(database)
-                    yield
-                finally:
-                    while database.in_transaction:
-                        _unless_busy(database, "COMMIT")
-        except sqlite3.Error as error:
-            raise NbdistError(
-                f"Cannot use the share's record, {self._file} ({error}): check the free space, or "
-                "delete that file and share the folder again."
-            ) from None
+        with explained_sqlite(self._file, " and share the folder again"), self._lock:
+            database = self._connect()
+            if database.in_transaction:  # This thread has the turn already.
+                yield
+                return
+            try:
+                while not _unless_busy(database, "BEGIN IMMEDIATE"):
+                    pulse()
+                self._catch_up(database)
+                yield
+            finally:
+                while database.in_transaction:
+                    _unless_busy(database, "COMMIT")
 
     def _connect(self) -> sqlite3.Connection:
         if self._database is None:
