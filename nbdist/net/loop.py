@@ -35,6 +35,15 @@ def waiting_messages(source: zmq.Socket) -> Iterator[list[zmq.Frame]]:
             return
 
 
+def fulfil(future: Future[T], task: Callable[[], T]) -> None:
+    """Give it the task's result or error, unless it has been cancelled."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(task())
+        except Exception as error:
+            future.set_exception(error)
+
+
 class Loop:
     def __init__(self) -> None:
         self.on_bug: Callable[[str], object] = lambda report: None  # For where no log is read.
@@ -80,16 +89,7 @@ class Loop:
     def submit(self, task: Callable[[], T]) -> Future[T]:
         """Like `post`, for a task whose result matters."""
         future: Future[T] = Future()
-
-        def run() -> None:
-            if not future.set_running_or_notify_cancel():
-                return
-            try:
-                future.set_result(task())
-            except Exception as error:
-                future.set_exception(error)
-
-        self.post(run)
+        self.post(lambda: fulfil(future, task))
         return future
 
     def stop(self) -> None:

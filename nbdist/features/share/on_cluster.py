@@ -18,6 +18,7 @@ from nbdist.features.share import messages as m
 from nbdist.features.share.keeping import Modules, Round, Share
 from nbdist.features.share.remembering import RememberedShares
 from nbdist.net.dispatcher import result_of
+from nbdist.net.loop import fulfil
 from nbdist.transfer.progress import ProgressPanel
 from nbdist.wording import counted
 
@@ -240,20 +241,13 @@ class Sharing:
             scanned = scanned | self._written
         answer: Future[dict[str, Round]] = Future()
 
-        def task() -> None:
-            if answer.set_running_or_notify_cancel():
-                try:
-                    answer.set_result(self._visit(scanned, cells_own, update=True))
-                except Exception as error:
-                    answer.set_exception(error)
-
         def show() -> None:
             self._host.check_open()
             done, progress.total = self._progress
             progress.reach(done)
 
         with ProgressPanel(self._host.screen, "Sharing files", if_stopped) as progress:
-            self._tasks.put(task)
+            self._tasks.put(lambda: fulfil(answer, lambda: self._visit(scanned, cells_own, True)))
             rounds = result_of(answer, show)
         progress.finish_if_shown("")
         return rounds
