@@ -44,9 +44,8 @@ def on_notebook_clock(timeline: Timeline, offset: float) -> Timeline:
 
 
 def totals(timeline: Timeline) -> dict[str, float]:
-    computing = timeline.ended - timeline.started - timeline.waiting - timeline.transferring
     return {
-        COMPUTING: max(0, computing),
+        COMPUTING: max(0, timeline.computing),
         WAITING: timeline.waiting,
         TRANSFERRING: timeline.transferring,
     }

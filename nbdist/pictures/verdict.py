@@ -31,10 +31,7 @@ def _advice(timelines: Mapping[int, Timeline]) -> str:
     operations = max(timelines.values(), key=lambda timeline: timeline.count).operations
     steps = sum(it.kind == "all_reduce" and it.nbytes >= _SMALL_BYTES for it in operations)
     length = max(timeline.ended - timeline.started for timeline in timelines.values())
-    quickest = min(
-        it.ended - it.started - it.waiting - it.transferring for it in timelines.values()
-    )
-    alone = len(timelines) * quickest
+    alone = len(timelines) * min(it.computing for it in timelines.values())
     if steps < _FEWEST_STEPS or alone > (1 - _NOTABLE_SHARE) * length:
         return ""
     return (
@@ -93,9 +90,7 @@ def _delays(timelines: Mapping[int, Timeline]) -> dict[int, dict[int, float]]:
             if lost > 0:  # The waits that the timeline had no room for are taken to be alike.
                 delays[rank][last] += lost * timelines[rank].waiting / listed[rank]
     # A rank holds the others up only while it computes. Any further lateness is the link's jitter.
-    busy = {
-        rank: it.ended - it.started - it.waiting - it.transferring for rank, it in timelines.items()
-    }
+    busy = {rank: it.computing for rank, it in timelines.items()}
     for rank, causes in delays.items():
         possible, lost = max(0, sum(busy.values()) - busy[rank]), sum(causes.values())
         if lost > possible:

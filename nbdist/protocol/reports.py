@@ -124,3 +124,7 @@ class Timeline(Struct, frozen=True):
     count: int
     operations: tuple[Operation, ...]
     blocked: tuple[tuple[float, float, float], ...]  # (from, matched, until) of each listed wait.
+
+    @property
+    def computing(self) -> float:
+        return self.ended - self.started - self.waiting - self.transferring
