@@ -182,9 +182,9 @@ class Coordinator:
             self.recorder.add(call)
         if call.fault:
             call.result = None
-        if call.on_done:
-            call.on_done()
-            call.on_done = None
+        for action in call.on_done:
+            action()
+        call.on_done = ()
         self.mesh.notify()
 
     def run_callbacks(self, call: Call, settle: Callable[[], None]) -> None:

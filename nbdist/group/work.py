@@ -19,17 +19,6 @@ from nbdist.group.rules.phrases import name_tensors
 from nbdist.group.transport.staging import is_direct, spec_of
 
 
-def _also_on_done(call: Call, action: Callable[[], None]) -> None:
-    earlier = call.on_done
-
-    def both() -> None:
-        if earlier:
-            earlier()
-        action()
-
-    call.on_done = both
-
-
 def wait_for(coordinator: Coordinator, call: Call, seconds: float | None = None) -> bool:
     """Whether the call ended before the time did, or an interrupt came. Hold interrupts first."""
     deadline = None if seconds is None else time.monotonic() + seconds
@@ -37,7 +26,7 @@ def wait_for(coordinator: Coordinator, call: Call, seconds: float | None = None)
     with coordinator.lock:
         if call.stage is Stage.DONE:
             return True
-        _also_on_done(call, done.set)
+        call.on_done += (done.set,)
         blocked = coordinator.block(call, limited=seconds is not None)
     while not done.is_set() and not held_interrupts.pending():
         left = SLICE if deadline is None else min(SLICE, deadline - time.monotonic())
@@ -160,7 +149,7 @@ class Work(dist.Work):
             with coordinator.lock:
                 done = call.stage is Stage.DONE
                 if not done:
-                    _also_on_done(call, lambda: coordinator.run_callbacks(call, settle))
+                    call.on_done += (lambda: coordinator.run_callbacks(call, settle),)
             if done:
                 settle()
         if call.is_collective and torch_autograd.ddp_is_asking():

@@ -46,7 +46,7 @@ class Call:
     before: tuple[Sample, ...] = ()
     after: tuple[Sample, ...] = ()
     result: Any = None
-    on_done: Callable[[], None] | None = None
+    on_done: tuple[Callable[[], None], ...] = ()
 
     def __init__(
         self,
