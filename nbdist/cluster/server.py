@@ -52,7 +52,6 @@ class Server:
         self.port = settings.port or frames.DEFAULT_PORT  # For pairing. The link has the next.
         self.port_record: ports.PortRecord | None = None  # Unless the user named the port.
         self.updates = Updates()
-        self._former_socket: ServerSocket | None = None  # The local agent's, after growing.
         self._settings = settings
         self._roster = Roster(settings.local, settings.remote)
         self._listeners: defaultdict[type, list[Callable[[Any], object]]] = defaultdict(list)
@@ -60,12 +59,13 @@ class Server:
         self._announcer: Announcer | None = None  # Lasts as long as the invitation's port.
         self._address = (settings.address or "0.0.0.0") if settings.remote else "127.0.0.1"
         try:
-            self._socket = self._listen_for_workers() if settings.remote else self._listen_at(0)
+            socket = self._listen_for_workers() if settings.remote else self._listen_at(0)
         except BaseException:
             self._close_invitation()
             self.loop.close()
             raise
-        self.local_endpoint = self._address.replace("0.0.0.0", "127.0.0.1"), self._socket.port
+        self._sockets = [socket]  # After growing, the local agent stays on this one.
+        self.local_endpoint = self._address.replace("0.0.0.0", "127.0.0.1"), socket.port
         self.dispatcher.on(Died, lambda death, caller: self.tell(e.KernelDied(caller.rank, death)))
         self.dispatcher.on(
             HoldsVariables, lambda _, caller: self.tell(e.VariablesArrived(caller.rank))
@@ -116,12 +116,11 @@ class Server:
             self._settings, self._address = settings, settings.address or "0.0.0.0"
             try:
                 self.keys = keys.identity()
-                socket = self._listen_for_workers()
+                self._sockets.insert(0, self._listen_for_workers())
             except BaseException:
                 self._close_invitation()
                 self._settings, self._address, self.keys = before
                 raise
-            self._former_socket, self._socket = self._socket, socket
 
         self.do(open_socket)
 
@@ -193,7 +192,7 @@ class Server:
             for name in self.links:
                 self._transmit(name, Goodbye())
         finally:
-            for socket in filter(None, (self._socket, self._former_socket)):
+            for socket in self._sockets:
                 socket.close()
             self._close_invitation()
             self.loop.close()
@@ -254,9 +253,7 @@ class Server:
         return bool(self._settings.remote) and keys.knows_worker(key)
 
     def _send(self, name: MemberId, parts: Sequence[bytes | memoryview]) -> bool:
-        return any(
-            socket.send(name, parts) for socket in (self._socket, self._former_socket) if socket
-        )
+        return any(socket.send(name, parts) for socket in self._sockets)
 
     def _transmit(self, name: MemberId, header: Header, payload: bytes | memoryview = b"") -> None:
         link = self.links[name]
