@@ -36,6 +36,7 @@ class Formation:
         self.form: m.Form | None = None
         self.fallback_reason = ""
         self.gpus = settings.gpus  # For ranks that are added on this machine.
+        self.env = settings.env
         self.on_news: Callable[[str], object] = lambda line: None
         self._resizes = 0  # The membership's, when the running attempt began.
         self._awaited: Mapping[int, Future[Any]] = {}
@@ -98,7 +99,7 @@ class Formation:
         for member in self._server.membership.machines:
             if member.ranks[0] in order.ranks:
                 fresh = [slot for slot in member.slots if member.rank_at(slot) in order.fresh]
-                start = m.Start(member.ranks, self._settings.env, tuple(fresh), member.slots)
+                start = m.Start(member.ranks, self.env, tuple(fresh), member.slots)
                 start.gpus = self.gpus if member.local else None
                 starts[member.ranks[0]] = self._messenger.call_agent(member, start)
         return starts
@@ -159,7 +160,7 @@ class Formation:
         numbers = {rank: at for at, member in enumerate(machines) for rank in member.ranks}
         for rank in ranks:
             name, address = hosts[rank].name, addresses[rank]
-            seat = m.Seat(rank, membership.size, name, address, device, settings.env, reset)
+            seat = m.Seat(rank, membership.size, name, address, device, self.env, reset)
             seat.machine, seat.machines = numbers[rank], len(machines)
             seat.switches = settings.switches
             neighbours = membership.member_of(rank).ranks

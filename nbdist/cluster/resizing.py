@@ -11,7 +11,10 @@ from nbdist.wording import counted
 
 
 def reconciled(current: Settings, wanted: Settings, is_listening: bool) -> Settings:
-    """The settings after a resize. Raises if more would change than the numbers of ranks."""
+    """The settings after a resize. Raises if more would change than the numbers and `env`."""
+    if "CUDA_VISIBLE_DEVICES" not in map(str.upper, changed_variables(current, wanted)):
+        wanted = replace(wanted, env=current.env | wanted.env)
+        current = replace(current, env=wanted.env)
     if is_listening and not wanted.remote:
         wanted = replace(wanted, address=current.address, port=current.port)
     if not is_listening:
@@ -21,10 +24,14 @@ def reconciled(current: Settings, wanted: Settings, is_listening: bool) -> Setti
     if replace(current, local=wanted.local, remote=wanted.remote) != wanted:
         raise NbdistError(
             "A cluster with other settings is running, and is kept. Only -n and --remote can "
-            "change: repeat its other flags, or run %dist_shutdown first, which discards the "
-            "ranks' variables."
+            "change, and any --env but CUDA_VISIBLE_DEVICES: repeat its other flags, or run "
+            "%dist_shutdown first, which discards the ranks' variables."
         )
     return wanted
+
+
+def changed_variables(current: Settings, wanted: Settings) -> dict[str, str]:
+    return {name: value for name, value in wanted.env.items() if current.env.get(name) != value}
 
 
 def _begin_alike(first: Sequence[int] | None, second: Sequence[int] | None) -> bool:

@@ -29,7 +29,7 @@ from nbdist.net import discovery
 from nbdist.output.merge import Bundle
 from nbdist.output.screen import Panel, Screen
 from nbdist.protocol.frames import AUTOMATIC_PORTS
-from nbdist.protocol.messages import Shutdown, StoreCall
+from nbdist.protocol.messages import SetEnvironment, Shutdown, StoreCall
 from nbdist.ranks import RankSpec, group_equal, name_ranks, name_with_hosts, parse_ranks
 
 Install = Callable[[ClusterHost], object]
@@ -115,6 +115,7 @@ class Session:
         wanted = resizing.reconciled(self.host.settings, wanted, self._is_listening)
         before = self._server.membership
         dropped = resizing.ranks_to_drop(before, wanted.local, wanted.remote)
+        self._set_environment(wanted)
         if dropped:
             self._take_out(dropped)
             self._screen.say(resizing.describe_removal(before, dropped))
@@ -122,6 +123,18 @@ class Session:
             self._grow(wanted, timeout)
         else:
             self.fill(timeout)
+
+    def _set_environment(self, wanted: Settings) -> None:
+        if not (changed := resizing.changed_variables(self.host.settings, wanted)):
+            return
+        with held_interrupts:
+            self.host.settings = replace(self.host.settings, env=wanted.env)
+            self._formation.env = wanted.env  # For the ranks that start or come back later.
+            self._messenger.send(range(self._server.membership.size), SetEnvironment(changed))
+        self._screen.say(
+            f"Set {', '.join(changed)} on every rank. A library that has read its settings "
+            "already keeps them until %dist_restart."
+        )
 
     def _grow(self, wanted: Settings, timeout: float | None) -> None:
         server, before = self._server, self.host.settings

@@ -1,12 +1,13 @@
 """What the user asked a cluster to be."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from nbdist.errors import NbdistError
 from nbdist.machine.addresses import parse_address
 from nbdist.options import BACKENDS, DEVICES, check_one_gpu_choice
 from nbdist.protocol.frames import MAX_RANKS
+from nbdist.protocol.text import escaped
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Settings:
     address: str | None
     port: int | None  # None: the server chooses.
     backend: str
-    env: dict[str, str]
+    env: dict[str, str] = field(repr=False)  # The values may be secrets.
     plain: bool
     switches: frozenset[str] = frozenset()  # Features' flags that are on.
 
@@ -67,6 +68,8 @@ class Settings:
         for name, value in variables.items():
             if not name or "=" in name or "\0" in name + value:
                 raise NbdistError(f"{name!r} cannot be set in the environment: write NAME=VALUE.")
+            if escaped(value) != value:  # The link would refuse it, and quote it.
+                raise NbdistError(f"The value of {name} is not UTF-8 text: set it again.")
         if gpus:
             check_one_gpu_choice(variables, "-g")
         return cls(

@@ -151,6 +151,10 @@ class Seat(Request[Seated], tag="group.seat"):
     switches: frozenset[str] = frozenset()  # Features' flags that are on.
 
 
+class SetEnvironment(Message, tag="rank.set_environment"):
+    variables: dict[str, str]
+
+
 class Connect(Request[list[int]], tag="group.connect"):
     """Answered with the ranks that could not be dialled."""
 

@@ -52,6 +52,7 @@ class Seating:
         link.dispatcher.serve(m.Form, self._form, aside)
         link.dispatcher.serve(m.Recover, self._recover, main.post)
         link.dispatcher.serve(m.PeerDied, self._on_peer_death)
+        link.dispatcher.serve(m.SetEnvironment, lambda it: os.environ.update(it.variables))
 
     @property
     def world(self) -> World:

@@ -75,6 +75,17 @@ def test_only_the_numbers_of_ranks_may_change(change):
         resizing.reconciled(current, Settings.checked(**larger | change), False)
 
 
+def test_a_new_variable_is_added_to_the_earlier_ones_unless_it_chooses_the_cards():
+    current = Settings.checked(1, env={"CUDA_VISIBLE_DEVICES": "0", "MODE": "old"})
+
+    wanted = resizing.reconciled(current, Settings.checked(1, env={"MODE": "new"}), False)
+
+    assert wanted.env == {"CUDA_VISIBLE_DEVICES": "0", "MODE": "new"}
+    assert resizing.changed_variables(current, wanted) == {"MODE": "new"}
+    with pytest.raises(NbdistError, match="other settings"):
+        resizing.reconciled(current, Settings.checked(1, env={"cuda_visible_devices": "1"}), False)
+
+
 def test_the_port_is_chosen_once_when_the_cluster_first_listens():
     wanted = Settings.checked(1, remote=1, port=2000)
 

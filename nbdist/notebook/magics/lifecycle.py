@@ -1,6 +1,7 @@
 """The magics that start, inspect and end a cluster."""
 
 import argparse
+import os
 
 from IPython.core.magic import line_magic, magics_class
 
@@ -15,9 +16,14 @@ from nbdist.wording import counted
 
 def _variable(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
-    if not (name and equals):
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
-    return name, value
+    if not name:
+        raise argparse.ArgumentTypeError("a name is missing: write NAME=VALUE, or NAME alone")
+    if not equals and name not in os.environ:
+        raise argparse.ArgumentTypeError(
+            f"{name} is not set in the notebook: write NAME=VALUE, or for a secret first run "
+            f"`import getpass, os; os.environ[{name!r}] = getpass.getpass()`"
+        )
+    return name, value if equals else os.environ[name]
 
 
 @magics_class
@@ -27,7 +33,7 @@ class LifecycleMagics(NotebookMagics):
         """Start the cluster. Run again unchanged, it keeps it or re-attaches to its workers.
 
         Run again with a larger -n or --remote, it grows the cluster and keeps the variables. With
-        smaller numbers, it drops the ranks that are gone.
+        smaller numbers, it drops the ranks that are gone. A new --env is set on the live ranks.
 
         -n N              ranks on this machine (2, if no rank is asked for)
         --remote N        ranks on other machines; shows the line to type on each
@@ -38,6 +44,7 @@ class LifecycleMagics(NotebookMagics):
         --timeout S       give up waiting for machines after S seconds
         --backend B       auto, gloo, zmq or nccl
         --env NAME=VALUE  set in each rank's environment; may be repeated
+        --env NAME        pass on the notebook's own value, without showing it
         --plain           torch's own group, without nbdist's checks
         --compress        DDP models send 4-bit gradients, unless they have a hook
         --forget          unpair every machine; alone, it starts nothing
