@@ -194,7 +194,10 @@ class Cluster:
         return values_feature.pull(self._host, name, ranks)
 
     def upload(self, *paths: str | Path, name: str | None = None) -> None:
-        """Copy what has changed to each machine's working folder. `name` is `--as`."""
+        """Copy what has changed to each machine's working folder. `name` is `--as`.
+
+        "hf://ORG/NAME" and "hf://datasets/ORG/NAME" go into each machine's Hugging Face cache.
+        """
         self._files.upload(list(paths), name)
 
     def share(

@@ -24,6 +24,7 @@ class AgentHost:
         self.transfers = Transfers(dispatcher)
         self.folder = Path.cwd()
         self.rank_environment: dict[str, str] = {}  # Added to that of each new rank.
+        self.notebook: tuple[str, int] | None = None  # On a worker: its name and port.
         # A worker's other notebooks use the same folder. These two are replaced, never changed.
         self.other_agents: list[AgentState] = []
         self.shares: dict[str, str] = {}  # This agent's, as in `AgentState`.

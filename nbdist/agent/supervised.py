@@ -58,6 +58,7 @@ class SupervisedAgent(Agent):
         link = launch.address, launch.port + 1, launch.notebook_key.encode(), keys.identity()
         super().__init__(offer, *link, pipes.say, launch.machine_name)
         self._launch, self._pipes = launch, pipes
+        self.host.notebook = launch.notebook, launch.port
         self._reported: s.AgentState | None = None
         self._is_displaced = False
         self._refusal = ""

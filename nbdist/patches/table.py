@@ -110,6 +110,11 @@ _TABLE = {
         Target("torch.optim.optimizer:Optimizer.state_dict", "self"),
         Target(f"{_TRAINER}._save_optimizer_and_scheduler"),
     ],
+    "load an uploaded model or data set without the hub": [
+        Target("huggingface_hub.utils._http:hf_request_event_hook", "request"),
+        Target("huggingface_hub.hf_api:file_exists", "repo_id, filename, ..."),
+        Target("datasets.load:dataset_module_factory", "path, revision, ..."),
+    ],
     "bring shared folders up to date at a barrier": [
         Target(f"{module}:{name}", parameters)
         for module in ("torch.distributed", _C10D)

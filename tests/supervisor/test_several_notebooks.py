@@ -81,6 +81,22 @@ def test_two_projects_cannot_share_one_folder_of_the_pc(home):
     assert (home.worker.folder / "more/second").exists()
 
 
+def test_an_upload_never_replaces_a_file_that_another_project_is_using(home):
+    first, second, arrived = home.first, home.second, home.worker.folder / "rows.csv"
+    for notebook in (first, second):
+        (notebook.folder / "rows.csv").write_text(notebook.folder.name)
+    first.run("%dist_upload rows.csv")
+
+    for line in ("%dist_upload rows.csv", "%dist_upload rows.csv --as runs/first"):
+        assert re.search(r"\(first.ipynb\) uses its own .*--as", second.fail(line, "NbdistError"))
+
+    assert arrived.read_text() == "first"
+    second.run("%dist_upload rows.csv --as others.csv")
+    (first.folder / "rows.csv").write_text("the same project's edit")
+    second.run(f"%dist_upload {first.folder / 'rows.csv'} --as rows.csv")
+    assert arrived.read_text() == "the same project's edit"
+
+
 def test_each_comes_back_to_its_own_ranks_and_checkpoints_whichever_is_first(home):
     for notebook in (home.first, home.second):
         (notebook.folder / "held.pt").mkdir()  # So that it has to wait on the PC.
@@ -108,6 +124,7 @@ def test_the_ranks_of_a_notebook_that_is_gone_are_seen_and_ended_from_another(ho
     assert has_ended(pid)
     assert not re.search("shared|gone", home.second.run("%dist_status").text)
     assert home.second.on_ranks("print(mine)").text == "[rank 0] second"
+    assert "Uploaded rows.csv" in home.second.run("%dist_upload rows.csv").text
 
 
 def test_an_agent_that_crashes_is_started_again(home):

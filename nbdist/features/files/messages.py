@@ -18,11 +18,19 @@ class CompareFiles(Request[list[Entry]], tag="files.compare"):
     entries: list[Entry]
 
 
+class ClaimFiles(Request[None], tag="files.claim"):
+    """Fails if the upload would replace a file that another notebook is using."""
+
+    origins: dict[str, str]  # By the path on arrival: a hash of the file's path on the laptop.
+    changed: list[str]
+
+
 class ExpectFiles(Request[None], tag="files.expect"):
     """Opens a sink for these files."""
 
     transfer: int
     entries: list[Entry]
+    folder: str = ""  # In place of the working folder.
 
 
 class OfferFiles(Request[None], tag="files.offer"):

@@ -16,8 +16,10 @@ from nbdist.cluster.working_folders import by_working_folder, works_in
 from nbdist.disk import copying, paths
 from nbdist.errors import NbdistError
 from nbdist.features.files import messages as m
+from nbdist.features.files.hub.repository import parse_repository
+from nbdist.features.files.hub.sending import upload_repository
 from nbdist.features.files.old_modules import OldModules
-from nbdist.features.files.upload import Upload, plan_upload
+from nbdist.features.files.upload import Upload, plan_upload, size_of
 from nbdist.protocol.chunks import Entry, Listing
 from nbdist.ranks import RankSpec, group_equal, name_ranks, name_with_hosts
 from nbdist.transfer.channel import RequestChannel
@@ -47,18 +49,30 @@ class Files:
             raise NbdistError(
                 "--as names one path or pattern, as in `%dist_upload ~/photos --as data`."
             )
+        repositories = {it: parse_repository(os.fspath(it)) for it in typed}
+        if name is not None and any(repositories.values()):
+            raise NbdistError("A repository keeps its name in each machine's cache: drop --as.")
+        if plain := [it for it, repository in repositories.items() if not repository]:
+            self._upload_files(plain, name)
+        for repository in filter(None, repositories.values()):
+            upload_repository(self._host, repository)
+
+    def _upload_files(self, typed: list[str | Path], name: str | None) -> None:
         ranks = self._host.select(None, idle=False)
         progress = ProgressPanel(self._host.screen, "Uploading", _IF_STOPPED)
         machines = self._machines(ranks)
         with progress, new_transfer(*map(self._agent_of, machines)) as transfer:
             upload = plan_upload(typed, name, progress.advance)
             wanted = {rank: self._wanted(rank, transfer, upload, progress) for rank in machines}
-            for rank in wanted:
-                if works_in(self._host.membership.member_of(rank), self._host.folder):
-                    self._spare_originals(upload, wanted[rank], progress)
-            progress.total = sum(map(_size, wanted.values()))
             for rank, entries in wanted.items():
-                self._send(rank, transfer, upload, entries, progress)
+                if works_in(self._host.membership.member_of(rank), self._host.folder):
+                    self._spare_originals(upload, entries, progress)
+                else:
+                    changed = [paths.portable(it.path) for it in entries]
+                    self._agent_of(rank).ask(m.ClaimFiles(upload.origins(), changed))
+            progress.total = sum(map(size_of, wanted.values()))
+            for rank, entries in wanted.items():
+                upload.send(self._agent_of(rank), transfer, entries, progress)
             news = {
                 each: _summary("Uploaded", wanted[rank], upload.entries)
                 for rank, there in machines.items()
@@ -94,7 +108,7 @@ class Files:
                     if not copying.is_current(folder, it, progress.advance)
                 ]
                 plans.append((rank, folder, wanted))
-                progress.total += _size(wanted)
+                progress.total += size_of(wanted)
                 place = f" into {shown}" if shown != Path() else ""
                 summary = _summary("Downloaded", wanted, listing.entries, place)
                 lines += [f"[{name_ranks(machines[rank])}] {summary}", *_left_out(listing.ignored)]
@@ -145,27 +159,13 @@ class Files:
         hashed = (upload.hashed(entry, progress.advance) for entry in entries)
         self._copies.update((paths.portable(it.path), it.digest) for it in hashed)
 
-    def _send(
-        self,
-        rank: int,
-        transfer: int,
-        upload: Upload,
-        entries: list[Entry],
-        progress: ProgressPanel,
-    ) -> None:
-        if entries:
-            agent = self._agent_of(rank)
-            agent.ask(m.ExpectFiles(transfer, entries), progress.advance)
-            source = upload.source_of(entries)
-            copy(transfer, source, agent, source.size, progress.advance)
-
     def _fetch(
         self, rank: int, transfer: int, folder: Path, entries: list[Entry], progress: ProgressPanel
     ) -> None:
         agent = self._agent_of(rank)
         agent.ask(m.OfferFiles(transfer, entries), progress.advance)
         with contextlib.closing(FileSink(folder, entries)) as sink:
-            copy(transfer, agent, sink, _size(entries), progress.advance)
+            copy(transfer, agent, sink, size_of(entries), progress.advance)
 
     def _check_listing(self, rank: int, typed: str, listing: Listing) -> None:
         """A machine may send only what was asked for."""
@@ -206,16 +206,12 @@ class Files:
             self._host.notices.append(f"{who}: {error}")
 
 
-def _size(entries: list[Entry]) -> int:
-    return sum(entry.size for entry in entries)
-
-
 def _summary(verb: str, sent: list[Entry], listed: list[Entry], place: str = "") -> str:
     if not listed:
         return "There were no files to copy."
     if not sent:
         return f"Already up to date: {_name_files(listed)}."
-    size, same = name_size(_size(sent)), len(listed) - len(sent)
+    size, same = name_size(size_of(sent)), len(listed) - len(sent)
     return f"{verb} {_name_files(sent)} ({size}){place}{f'; {same:,} unchanged' if same else ''}."
 
 

@@ -14,6 +14,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from nbdist.errors import NbdistError, describe
+from nbdist.features.files.hub import cache, loading
+from nbdist.features.files.hub.messages import FindHubCache
 from nbdist.features.files.imported import Imported
 from nbdist.features.files.messages import ReloadModules, ReportModules
 from nbdist.rank.rank_host import RankHost
@@ -35,6 +37,8 @@ def install(host: RankHost) -> None:
     host.shell.events.register("post_execute", imported.report)
     host.every(_WATCH_SECONDS, imported.notice_imports)
     host.on(ReportModules, lambda *_: imported.repeat())
+    host.serve(FindHubCache, lambda _: str(cache.cache_folder()))
+    loading.install(host.patches)
 
 
 class Reloader:

@@ -1,6 +1,8 @@
 """What an upload sends: files of the laptop, under the names that they take on the machines."""
 
 import glob
+import hashlib
+import os
 import posixpath
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +12,12 @@ from msgspec.structs import replace
 from nbdist.disk import copying, paths
 from nbdist.disk.listing import list_files
 from nbdist.errors import NbdistError
+from nbdist.features.files.messages import ExpectFiles
 from nbdist.protocol.chunks import Entry
+from nbdist.transfer.channel import RequestChannel
+from nbdist.transfer.copying import copy
 from nbdist.transfer.files import FileSource
+from nbdist.transfer.progress import ProgressPanel
 
 
 @dataclass(frozen=True)
@@ -29,8 +35,29 @@ class Upload:
         digest = entry.digest or copying.describe_file(self.folder, path, pulse).digest
         return replace(entry, digest=digest)
 
-    def source_of(self, entries: list[Entry]) -> FileSource:
-        return FileSource(self.folder, [self.originals.get(it, it) for it in entries])
+    def origins(self) -> dict[str, str]:
+        return {
+            paths.portable(it.path): hashlib.sha256(os.fsencode(self.place_of(it))).hexdigest()[:12]
+            for it in self.entries
+        }
+
+    def send(
+        self,
+        agent: RequestChannel,
+        transfer: int,
+        entries: list[Entry],
+        progress: ProgressPanel,
+        to: str = "",
+    ) -> None:
+        """`to` is a folder of that machine, in place of its working folder."""
+        if entries:
+            source = FileSource(self.folder, [self.originals.get(it, it) for it in entries])
+            agent.ask(ExpectFiles(transfer, entries, to), progress.advance)
+            copy(transfer, source, agent, source.size, progress.advance)
+
+
+def size_of(entries: list[Entry]) -> int:
+    return sum(entry.size for entry in entries)
 
 
 def plan_upload(typed: list[str | Path], name: str | None, pulse: copying.Pulse) -> Upload:

@@ -75,12 +75,16 @@ class TransferMagics(NotebookMagics):
 
         Only what changed is sent, .gitignore is honoured, and changed modules are reloaded.
 
+        hf://ORG/NAME and hf://datasets/ORG/NAME go from the laptop's Hugging Face cache into each
+        machine's. The ranks then load them by name, with no token and no internet.
+
         --as NAME  send one path or pattern from anywhere on the laptop, under this name
 
         Example::
 
             %dist_upload helpers.py "my data" configs/*.yaml
             %dist_upload ~/datasets/flowers --as data
+            %dist_upload hf://distilbert/distilgpt2
         """
         parser = magic_parser("%dist_upload", flag("paths", nargs="+", metavar="PATH"), _AS_NAME)
         flags = parser.parse_intermixed_args(split_line(line))

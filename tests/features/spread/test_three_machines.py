@@ -29,7 +29,7 @@ def cluster(tmp_path_factory):
             assert started[-1].error is None, started[-1].traceback
             notebook.on_ranks("from tests.support.spread import *")
             cells = Cells(notebook)
-            cells.hub, cells.fetched = folder / "hub", fetched
+            cells.hub, cells.fetched = folder / "hub/tiny/model", fetched
             yield cells
 
 
