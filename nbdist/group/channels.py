@@ -9,14 +9,17 @@ import itertools
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
-from typing import cast
+from typing import TypeVar, cast
 
+from nbdist.errors import NbdistError
 from nbdist.group.callsite import name_line, users_frame
 from nbdist.group.coordinator import SLICE, Coordinator
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.rules.calls import Call, CellRun, Stage
 from nbdist.group.rules.messages import ChannelPage, Fault, Heartbeat, Left, Message
 from nbdist.machine import clock
+
+T = TypeVar("T")
 
 SILENT_TICKS = 30  # A machine that loses its power or its cable closes no connection.
 _PAGE = 128 << 10  # Each page is a sign of life, however slow the link.
@@ -55,7 +58,12 @@ class Channel:
         for rank in ranks:
             for start in range(0, len(data), _PAGE):
                 page, more = cast(bytes, whole[start : start + _PAGE]), start + _PAGE < len(data)
-                self._coordinator.send(rank, ChannelPage(self.run.cell.id, self.number, page, more))
+                self._coordinator.enqueue(
+                    rank, ChannelPage(self.run.cell.id, self.number, page, more)
+                )
+
+    def is_backed_up(self, rank: int) -> bool:
+        return rank not in self.gone and bool(self._coordinator.queued[rank])
 
     def take(self, rank: int, page: ChannelPage) -> None:
         if page.fault:
@@ -73,6 +81,7 @@ class Channel:
     def pause(self) -> None:
         """Read messages for a moment. Unlike `wait`, it also works after Stop."""
         self._coordinator.sleep(SLICE)
+        self._coordinator.send_queued()
         self._notice_deaths()
 
     def wake(self) -> None:
@@ -92,6 +101,7 @@ class Channel:
         blocked = coordinator.block(call)
         while call.stage is Stage.WAITING and not call.fault and not held_interrupts.pending():
             coordinator.sleep(SLICE)
+            coordinator.send_queued()
         call.matched = clock.now()
         coordinator.unblock(blocked)
         self._wait = None
@@ -105,7 +115,7 @@ class Channel:
 
 
 class Channels:
-    """`tick` takes the lock itself, and `leads` needs none. The other methods need it."""
+    """`open` and `tick` take the lock themselves, and `leads` needs none. The others need it."""
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator, self._matcher = coordinator, coordinator.matcher
@@ -119,24 +129,26 @@ class Channels:
         self._early: list[tuple[int, ChannelPage]] = []
         self._silence: Counter[int] = Counter()
 
-    def open(self, name: str) -> Channel | None:
-        """Every rank of the cell opens its channels in turn. None if this is not its thread."""
+    def open(self, name: str, listener: Callable[[Channel], T]) -> T:
+        """Every rank of the cell opens its channels in turn. `listener` sets the callbacks."""
         run = self._coordinator.current_cell()
         if run is None:
-            return None
-        number = self._opened[run.cell.id]
-        self._opened[run.cell.id] += 1
-        self._silence.clear()
-        channel = self._channel = Channel(self._coordinator, run, number, name, self._notice_deaths)
-        channel.gone = self._gone[run.cell.id]
-        return channel
-
-    def deliver_early(self) -> None:
-        """Call once the new channel has its callbacks."""
-        self._notice_deaths()
-        early, self._early = self._early, []
-        for rank, page in early:
-            self._receive(rank, page)
+            raise NbdistError(
+                f"Only a cell's own thread can run {name}. To keep the notebook free, use "
+                "`%%distributed --background`."
+            )
+        with held_interrupts, self.lock:
+            number = self._opened[run.cell.id]
+            self._opened[run.cell.id] += 1
+            self._silence.clear()
+            self._channel = Channel(self._coordinator, run, number, name, self._notice_deaths)
+            self._channel.gone = self._gone[run.cell.id]
+            listening = listener(self._channel)
+            self._notice_deaths()
+            early, self._early = self._early, []
+            for rank, page in early:
+                self._receive(rank, page)
+        return listening
 
     def close(self, channel: Channel, failure: str = "") -> None:
         """With a `failure`, such as "raised an error", the others' waits fail."""

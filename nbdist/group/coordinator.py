@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable, MutableMapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -16,7 +17,7 @@ from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.recorder import Recorder
 from nbdist.group.rules.calls import Blocked, Call, CellRun, Stage
 from nbdist.group.rules.matcher import Matcher
-from nbdist.group.rules.messages import NO_CELL, Fault, Message, Probe, ProbeReply
+from nbdist.group.rules.messages import NO_CELL, Fault, Heartbeat, Message, Probe, ProbeReply
 from nbdist.group.rules.watch import DeadlockWatch
 from nbdist.group.thread_pool import ThreadPool
 from nbdist.group.torch_autograd import is_waiting_for_backward
@@ -57,6 +58,7 @@ class Coordinator:
         self.deliver: Callable[[int, Message], None] = self.matcher.receive
         self.callbacks = Callbacks(self.current_cell)
         self._origin = _Origin()
+        self.queued: dict[int, deque[Message]] = defaultdict(deque)  # By rank, until it has room.
         self._started_by: MutableMapping[threading.Thread, int] = weakref.WeakKeyDictionary()
         self._hosts_threads = set(threading.enumerate())  # Those from before any user code ran.
         # What a call needs on its way. Only `World` and `PointToPoint` reach past these.
@@ -68,7 +70,7 @@ class Coordinator:
         self.sleep, self.notify = self.mesh.pause, self.mesh.notify
         self.has_room = self.mesh.has_room
         self.mesh.on_message = self._on_message
-        self.mesh.on_tick = lambda: self.watch.tick(clock.now())
+        self.mesh.on_tick = self._on_tick
         self.mesh.on_found = self.matcher.peer_returned
 
     @property
@@ -78,7 +80,24 @@ class Coordinator:
     def send(self, rank: int, message: Message) -> None:
         if rank != self.rank:
             self.watch.sent[rank] += 1
+            while self.queued[rank] and type(message) is not Heartbeat:  # Only that may overtake.
+                self.mesh.send(rank, self.queued[rank].popleft())
             self.mesh.send(rank, message)
+
+    def enqueue(self, rank: int, message: Message) -> None:
+        """Send it when the link has room. Its data is copied only then, and must not change."""
+        self.watch.sent[rank] += 1
+        self.queued[rank].append(message)
+        self.send_queued()
+
+    def send_queued(self) -> None:
+        for rank, messages in self.queued.items():
+            while messages and self.has_room(rank):
+                self.mesh.send(rank, messages.popleft())
+
+    def _on_tick(self) -> None:
+        self.send_queued()
+        self.watch.tick(clock.now())
 
     def _on_message(self, rank: int, message: Message) -> None:
         if type(message) is Probe or type(message) is ProbeReply:

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from nbdist.errors import CollectiveError, NbdistError, describe
 from nbdist.features.together import notices
 from nbdist.features.together.accumulation import hf_trainer, lightning_trainer, undealt
-from nbdist.features.together.accumulation.own_loop import Steps, shared_steps
+from nbdist.features.together.accumulation.own_loop import Steps, advise, shared_steps
 from nbdist.features.together.accumulation.random_state import equal_in_together_cell
 from nbdist.features.together.accumulation.training import is_spread, note_scaler, start_idle_scaler
 from nbdist.features.together.batch_loader import BatchLoader, list_batches
@@ -28,7 +28,7 @@ from nbdist.features.together.progress import ProgressBar, take_over_tqdm
 from nbdist.features.together.randomness import own_draws
 from nbdist.features.together.replica import ModelReplica
 from nbdist.features.together.unmerged import UnmergedWatch, variables_of
-from nbdist.group.channels import Channel, Channels
+from nbdist.group.channels import Channel
 from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.solo import is_solo
 from nbdist.ranks import name_with_hosts
@@ -54,6 +54,7 @@ def install(host: "RankHost") -> None:
     lightning_trainer.install(host, leads)
     undealt.install(host, lambda: any(it.is_running for it in _unfinished))
     host.shell.events.register("post_execute", _end_cell)
+    host.shell.events.register("post_run_cell", advise)
 
 
 def _is_on_its_own(host: "RankHost") -> bool:
@@ -138,8 +139,8 @@ class _SharedLoader:
         began, world = time.perf_counter(), self._host.world
         assert world
         replica, order = ModelReplica(*self._trained), list_batches(self._loader)
-        peers, failure = _open_channel(world.channels, len(order)), "raised an error"
-        trouble, cause = "", None
+        peers = world.channels.open("nbdist.together", partial(Peers, batches=len(order)))
+        failure, trouble, cause = "raised an error", "", None
         with contextlib.ExitStack() as ending:
             try:
                 open_pass(peers, self._loader, order, replica)
@@ -249,19 +250,6 @@ def _say_late(*_: object) -> None:
         "differ until the next pass. Take each step before the loop asks for another batch, "
         f"with no prefetcher around it. {notices.EXACT_REMEDY}"
     )
-
-
-def _open_channel(channels: Channels, batches: int) -> Peers:
-    with held_interrupts, channels.lock:
-        channel = channels.open("nbdist.together")
-        if channel is None:
-            raise NbdistError(
-                "nbdist.together runs on a cell's own thread. To keep the notebook free, "
-                "use `%%distributed --background`."
-            )
-        peers = Peers(channel, batches)
-        channels.deliver_early()
-    return peers
 
 
 def _end_unfinished(displaced: bool) -> None:

@@ -41,7 +41,8 @@ def open_pass(
     changed = changed_since(replica.earlier.after_last, tensors)
     # A forward pass alone can change buffers, so changed weights count for more.
     news = bool(changed & replica.weights.keys()), bool(changed), bool(replica.optimizer.state)
-    claim = tuple(map(int, (not broken, passes, *news)))
+    frozen_news = len(fingerprints[peers.rank].changed)
+    claim = tuple(map(int, (not broken, passes, *news, frozen_news)))
     source, all_stats, agreed = peers.agree(OPENING, claim, PassStats(not_finite=broken), parts)
     if all_stats[source].not_finite:
         raise NbdistError(

@@ -65,7 +65,7 @@ class ModelReplica:
         """After Stop too, so that the next pass can tell which rank changed its model since."""
         if not self.earlier.after_last:
             with contextlib.suppress(RuntimeError):  # A broken card must not hide the first error.
-                self.earlier.after_last = training_state.checksums(self.weights | self.buffers())
+                self.earlier.after_last = training_state.checksums(self.trained | self.buffers())
 
     def buffers(self) -> dict[str, Tensor]:
         return training_state.buffers(self.model)

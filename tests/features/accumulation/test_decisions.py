@@ -8,6 +8,7 @@ import torch
 
 from nbdist.features.together.accumulation.batches import figures_of
 from nbdist.features.together.accumulation.dealing import RoundWork, StepDealer
+from nbdist.features.together.accumulation.pieces import divide
 from nbdist.features.together.accumulation.rounds import Rounds
 from nbdist.features.together.accumulation.summary import RankTimes, Tally, summarize
 
@@ -71,10 +72,21 @@ def test_a_card_gets_no_batch_as_large_as_one_that_did_not_fit_unless_it_is_the_
     assert dealer.deal({2: 60}, [0, 1], {(0, 2)}) == {0: [], 1: [2]}
 
 
-def test_a_busy_rank_sends_last_to_one_with_time_to_spare():
+@pytest.mark.parametrize(
+    ("paces", "owners"),
+    [([1, 1], [0, 1]), ([1, 1, 1], [0, 1]), ([20, 1], [1]), ([1, 1, 1, 1], [0, 1, 2, 3])],
+)
+def test_ranks_with_time_to_spare_own_no_slice_of_the_gradients(paces, owners):
     dealer = StepDealer()
-    *_, (hands,) = (one_step(dealer, [1, 1, 1], 0.4) for _ in range(2))
-    assert [dealer.can_wait(rank, hands) for rank in range(3)] == [[2], [2], []]
+    *_, (hands,) = (one_step(dealer, paces, 0.4) for _ in range(2))
+    assert dealer.owners(hands) == owners
+
+
+def test_the_owners_pieces_cover_each_value_once():
+    for count, owners in ((1, [0, 1, 2]), (1_000_001, [1, 4]), (7, [3])):
+        spans = [span for slice_ in divide(count, owners).values() for span in slice_]
+        assert [it.start for it in spans] == [0, *(it.stop for it in spans[:-1])]
+        assert all(spans) and spans[-1].stop == count
 
 
 def test_results_that_cost_more_to_send_than_to_compute_stay_where_they_are():
@@ -116,10 +128,13 @@ def _rounds_with_deaths(draws, ranks, count):
         elif other not in gone[rank] and wires[other, rank]:
             if isinstance(message := wires[other, rank].popleft(), frozenset):
                 logs[rank].flushed[other] = message
+            elif isinstance(message, int):
+                logs[rank].note_finished(other, message)
             else:
                 logs[rank].add(*message, message)
         elif logs[rank].number < count and not logs[rank].awaited():
             histories[rank].append(list(logs[rank].finish()))
+            send(rank, logs[rank].number - 1)
             contribute(rank)
         elif all(logs[rank].number == count for rank in living):
             break

@@ -96,6 +96,58 @@ for step in nbdist.together(loader, model, optimizer, accumulate=1):
     compare(prepared(local), code)
 
 
+def test_the_loop_may_clear_gradients_thaw_a_weight_or_skip_before_a_steps_batches(local):
+    code = """
+build(); model.head.requires_grad_(False)
+for number, step in enumerate(nbdist.together(loader, model, optimizer, accumulate=4)):
+    if number == 1:
+        continue
+    if number != 4:
+        optimizer.zero_grad(set_to_none=number < 3)
+    model.head.requires_grad_(number > 1)
+    for x, y in step:
+        nn.functional.mse_loss(model(x), y).backward()
+    optimizer.step()
+"""
+    compare(prepared(local), code)
+
+
+SMALL_CARD = """
+build(nn.BatchNorm1d(16)); tried = 0
+for step in nbdist.together(loader, model, optimizer, accumulate=6):
+    for x, y in step:
+        with {}:
+            tried += 1
+            step.add(loss := nn.functional.mse_loss(model(x), y))
+            loss.backward()
+            if dist.get_world_size() > 1 and rank == 1 and tried == 2:
+                raise torch.OutOfMemoryError
+    optimizer.step(); optimizer.zero_grad(); losses.append(step.total)
+"""
+
+
+def test_a_batch_that_does_not_fit_is_redone_elsewhere_or_the_error_says_how(local):
+    compare(prepared(local), SMALL_CARD.format("step.attempt()"))
+    assert on_each(local, "tried")[1] == 3  # And the last batch, which is smaller.
+    cell = local.begin("%%distributed" + SMALL_CARD.format("torch.enable_grad()")).wait()
+    assert "OutOfMemoryError" in cell.traceback
+    assert re.search(r"\[rank 1\] A batch did not fit .* `with step.attempt\(\):`", cell.text)
+
+
+def test_gradients_larger_than_the_links_window_with_weights_of_any_layout(local):
+    code = """
+torch.manual_seed(0); losses = ema = []
+model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Flatten(), nn.Linear(3, 1700), nn.Linear(1700, 1700))
+model.to(memory_format=torch.channels_last)
+optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=True)
+for step in nbdist.together(torch.randn(8, 1, 2, 2, 2), model, optimizer, accumulate=4):
+    for x in step:
+        model(x).square().mean().backward()
+    optimizer.step(); optimizer.zero_grad()
+"""
+    compare(prepared(local), code)
+
+
 def test_stop_leaves_equal_weights_when_only_one_rank_has_stepped(local):
     """Rank 1 holds both gradients when Stop comes, and has yet to step."""
     code = """
@@ -127,6 +179,7 @@ for number, step in enumerate(nbdist.together(loader, model, optimizer, accumula
         ("train(scaler=torch.amp.GradScaler('cpu', rank + 1.0))", "scale their losses differently"),
         ("build(nn.utils.spectral_norm(nn.Linear(16, 16))); train()", "changes the buffer"),
         ("optimizer = torch.optim.LBFGS(model.parameters()); train()", "LBFGS does not take"),
+        ("model.head.requires_grad_(rank > 0); train()", "train other weights"),
         ("train(each=optimizer.step)", "run to its end"),
         ("train(each=lambda: 1 / (1 - rank))", "ZeroDivisionError"),
     ],

@@ -31,14 +31,14 @@ def on_every_rank(
         copy = Path(folder, name)
         for member, (size, _) in wanted.items():
             for start in range(0, size or 1, _PIECE):
-                piece = _read(files[member], start) if source == ranks.rank else b""
+                piece = [_read(files[member], start)] if size and source == ranks.rank else []
                 received = ranks.gather("a copy of a checkpoint", payload=piece)
                 if source not in received:
                     raise NbdistError(f"{ranks.name(source)} has {name}, and left. Bring it back.")
                 if listing != wanted:
                     (copy / member).parent.mkdir(parents=True, exist_ok=True)
                     with (copy / member).open("ab") as file:
-                        file.write(received[source].payload)
+                        file.writelines(received[source].payload)
         yield str(path if listing == wanted else copy)
 
 

@@ -16,7 +16,7 @@ class RoundWork(NamedTuple):
 
     batches: int
     seconds: float
-    bytes: int  # That it sent.
+    bytes: int  # Of its gradients, or of its results.
     seconds_per_byte: float  # Of what it received.
 
 
@@ -28,6 +28,7 @@ class StepDealer:
         self._rates: deque[float] = deque(maxlen=5)
         self._rounds: Counter[int] = Counter()
         self._idle: dict[int, float] = defaultdict(float)
+        self._ranks: Sequence[int] = ()  # Of the last deal.
         self._last: dict[int, list[int]] = {}
         self._too_large: dict[int, int] = {}  # The smallest batch that did not fit each card.
 
@@ -66,7 +67,7 @@ class StepDealer:
 
         `sizes` is by batch. `failed` has a rank and a batch that did not fit it, never every rank.
         """
-        able = {}
+        self._ranks, able = ranks, {}
         for batch, size in sizes.items():
             untried = [rank for rank in ranks if (rank, batch) not in failed]
             able[batch] = [r for r in untried if size < self._too_large.get(r, size + 1)] or untried
@@ -84,18 +85,15 @@ class StepDealer:
                     hands = fewer
             if not retrial:
                 hands = self._last = self._steady(hands, able)
-        if all(len(it) == len(ranks) for it in able.values()):  # In order, as BatchNorm needs.
+        if all(len(it) == len(ranks) for it in able.values()):  # In runs, so BatchNorm sends less.
             batches = iter(sorted(sizes))
             hands = {rank: [next(batches) for _ in hands[rank]] for rank in sorted(hands)}
         return {rank: sorted(hands.get(rank, ())) for rank in ranks}
 
-    def can_wait(self, rank: int, hands: Mapping[int, Sequence[int]]) -> list[int]:
-        """The ranks with time to spare, to which a busy one sends last."""
-        loads = {other: len(hand) * self.pace(other) for other, hand in hands.items()}
-        spare = {other: max(loads.values()) - load for other, load in loads.items()}
-        if spare[rank] >= self.transfer:
-            return []
-        return [other for other in hands if spare[other] >= self.transfer]
+    def owners(self, hands: Mapping[int, Sequence[int]]) -> list[int]:
+        """The ranks that add up the gradients. The others have time to spare for the sending."""
+        plans = self._plans(hands)
+        return sorted(min(plans, key=lambda owners: (plans[owners], -len(owners))))
 
     def _steady(
         self, hands: dict[int, list[int]], able: Mapping[int, list[int]]
@@ -122,12 +120,22 @@ class StepDealer:
         return hands
 
     def _seconds(self, hands: Mapping[int, Sequence[int]]) -> float:
-        """Of a step, in the long run. A rank that finishes early sends while the others work."""
-        loads = sorted((len(it) * self.pace(r) for r, it in hands.items() if it), reverse=True)
-        if len(loads) == 1:
-            return max(loads[0], self.transfer)
-        busiest_pair = (loads[0] + loads[1]) / 2 + self.transfer
-        return max(loads[0], busiest_pair, (len(loads) - 1) * self.transfer)
+        return min(self._plans(hands).values())
+
+    def _plans(self, hands: Mapping[int, Sequence[int]]) -> dict[tuple[int, ...], float]:
+        """The seconds of a step in the long run, for each choice of the busiest ranks as owners."""
+        loads = {rank: len(hands.get(rank, ())) * self.pace(rank) for rank in self._ranks}
+        order = sorted(loads, key=lambda rank: (-loads[rank], not hands.get(rank)))
+        busy, plans = sum(map(bool, hands.values())), {}
+        for count in range(1, max(busy, 1) + 1):
+            swap = self.transfer * (count - 1) / count  # Of the slices, and again of their sums.
+            ready = loads[order[0]] + swap
+            if spare := order[count:]:  # They get the sums late, and then compute and send.
+                late = self.transfer * max(len(spare) / count, 1)
+                sending = self.transfer * max((busy - count) / count, busy > count)
+                ready = max(ready, late + loads[spare[0]] + sending)
+            plans[tuple(order[:count])] = ready + swap
+        return plans
 
 
 def _one_each(ranks: Sequence[int], able: Mapping[int, list[int]]) -> dict[int, list[int]]:

@@ -1,10 +1,11 @@
 """Some batches, dealt in rounds until each has been computed on one rank."""
 
+import contextlib
 import io
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,17 +21,25 @@ from nbdist.group.models import training_state
 
 @dataclass
 class _Report:
-    """A rank's round. The payload beside it has the gradients, or an evaluation's results."""
+    """A rank's round. The payload beside it has the batches' results, and BatchNorm's moves."""
 
     figures: list[BatchFigures]
     done: list[int]
-    work: RoundWork = field(default_factory=lambda: RoundWork(0, 0, 0, 0))
-    too_large: int | None = None  # The batch that ran out of memory.
-    problem: str = ""
+    work: RoundWork
+    too_large: int | None  # The batch that ran out of memory.
+    problem: str
+    device: str
+    trained: int = 0  # Values.
     used: list[int] = field(default_factory=list)
     scale: float = 1  # Of its losses.
-    device: str = ""
-    results: bytes = b""
+
+
+class _Hand(NamedTuple):
+    """Batches that one rank has computed in one round."""
+
+    indices: list[int]
+    rank: int
+    statistics: dict[int, list[torch.Tensor]]  # By the last of each run of consecutive batches.
 
 
 @dataclass
@@ -50,104 +59,117 @@ class DealtBatches:
     results: dict[int, Any] = field(default_factory=dict)
     is_finished: bool = False
     _too_large: int | None = None
+    _done: list[_Hand] = field(default_factory=list)
+    _failed: set[tuple[int, int]] = field(default_factory=set)  # A rank, and a batch too large.
 
     def compute(self, work: Callable[[int], Any]) -> list[Any]:
-        """`work` for each index. One that runs out of memory is done again on another rank."""
-        indices = iter(self)
-        try:
+        """`work` for each index."""
+        with contextlib.closing(iter(self)) as indices:
             for index in indices:
-                try:
+                with self.attempt(index):
                     self.results[index] = work(index)
-                except torch.OutOfMemoryError:
-                    self._too_large = index
-        finally:
-            indices.close()
         return [self.results.pop(index) for index in range(len(self.batches))]
 
-    def __iter__(self) -> Any:
+    @contextlib.contextmanager
+    def attempt(self, index: int) -> Iterator[None]:
+        """A batch that runs out of memory in here is done again on another rank."""
         try:
-            yield from self._rounds()
-            if self.gradients:
-                self._timed(self.gradients.finish)
-            self.is_finished = True
+            yield
+        except torch.OutOfMemoryError:
+            self._too_large = index
+
+    def __iter__(self) -> Generator[int, None, None]:
+        self._figures = self._timed(lambda: [figures_of(batch) for batch in self.batches])
+        self._statistics = RunningStatistics(self.model or torch.nn.Module())
+        try:
+            while not self.is_finished:
+                yield from self._round()
+            ends = {index: it for hand in self._done for index, it in hand.statistics.items()}
+            self._statistics.chain([ends[index] for index in sorted(ends)])
         finally:
             if self.gradients and not self.is_finished:
                 self.gradients.discard()
 
-    def _rounds(self) -> Iterator[int]:
-        ranks, dealer = self.ranks, self.dealer
-        figures = self._timed(lambda: [figures_of(batch) for batch in self.batches])
-        sizes = {index: it.size for index, it in enumerate(figures)}  # Of those still to do.
-        failed: set[tuple[int, int]] = set()
-        while sizes:
-            ranks.release_stop()
-            self._check_room(sizes, failed)
-            if not self.gradients and dealer.is_quicker_alone(ranks.members):
-                yield from self._each(list(sizes))
-                if self._too_large is not None:
-                    self._check_room(sizes, {(rank, self._too_large) for rank in ranks.members})
-                return
-            hands = dealer.deal(sizes, ranks.members, failed)
-            statistics = RunningStatistics(self.model or torch.nn.Module())
-            buffers, began = self._other_buffers(statistics), time.perf_counter()
-            yield from self._each(hands[ranks.rank])
-            if self.device.type != "cpu":
-                torch.get_device_module(self.device).synchronize(
-                    *[self.device] * (self.device.type == "cuda")
-                )
-            seconds = time.perf_counter() - began
-            report = _Report(figures, hands[ranks.rank], problem=self._problem(buffers, statistics))
-            last = dealer.can_wait(ranks.rank, hands)
-            reports = self._timed(self._exchange, report, seconds, statistics, last)
-            for rank, theirs in reports.items():
-                if theirs.too_large is not None:
-                    failed.add((rank, theirs.too_large))
-                    dealer.did_not_fit(rank, figures[theirs.too_large].size)
-                for index in theirs.done:
-                    del sizes[index]
+    def _left(self) -> dict[int, int]:
+        """The size of each batch that is still to do. A rank's gradients leave with it."""
+        if self.gradients:
+            self._done = [it for it in self._done if it.rank in self.ranks.members]
+        done = {index for hand in self._done for index in hand.indices}
+        return {index: it.size for index, it in enumerate(self._figures) if index not in done}
+
+    def _round(self) -> Iterator[int]:
+        ranks, dealer, sizes = self.ranks, self.dealer, self._left()
+        self._check_room(sizes, self._failed)
+        if not self.gradients and dealer.is_quicker_alone(ranks.members):
+            yield from self._each(list(sizes))
+            if self._too_large is not None:
+                self._check_room(sizes, {(rank, self._too_large) for rank in ranks.members})
+            self.is_finished = True
+            return
+        hands = dealer.deal(sizes, ranks.members, self._failed)
+        buffers, began = self._other_buffers(), time.perf_counter()
+        yield from self._each(hands[ranks.rank])
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).synchronize(
+                *[self.device] * (self.device.type == "cuda")
+            )
+        seconds = time.perf_counter() - began
+        # The gradients stay where they are until a round that should be the last.
+        owners = dealer.owners(hands) if sum(map(len, hands.values())) == len(sizes) else []
+        self._timed(self._exchange, hands[ranks.rank], seconds, self._problem(buffers), owners)
 
     def _each(self, indices: Sequence[int]) -> Iterator[int]:
-        self._too_large = None
+        self._too_large, self._ends = None, {}
         for index in indices:
+            self.results.pop(index, None)  # Of an earlier attempt.
             # By its number, so that dropout does not depend on who takes it.
             with seeded(f"{self.seed} {index}", self.device):
                 yield index
+            if self._too_large is not None or index + 1 not in indices:
+                self._ends[index] = self._statistics.restart()
             if self._too_large is not None:
                 return
 
-    def _exchange(
-        self, own: _Report, seconds: float, statistics: RunningStatistics, last: list[int]
-    ) -> dict[int, _Report]:
+    def _exchange(self, done: list[int], seconds: float, problem: str, owners: list[int]) -> None:
         ranks, gradients = self.ranks, self.gradients
-        if self._too_large is not None or own.problem:  # Half a backward pass cannot be undone.
-            own.done, own.too_large = [], self._too_large
+        if self._too_large is not None or problem:  # Half a backward pass cannot be undone.
+            done = []
             if gradients:
                 gradients.discard()
-        results = {index: self.results.get(index) for index in own.done}
-        own.device, payload = str(self.device), _dump([results, statistics.read()])
+        payload = _dump([{it: self.results.get(it) for it in done}, self._ends])
+        size = gradients.nbytes if gradients else len(payload)
+        work = RoundWork(len(done), seconds, size, ranks.seconds_per_byte)
+        own = _Report(self._figures, done, work, self._too_large, problem, str(self.device))
         if gradients:
-            own.results = payload
-            own.used, payload = gradients.take()
+            own.trained, own.used = gradients.count, gradients.used()
             own.scale = gradients.scaler.get_scale() if gradients.scaler else 1
-            ranks.hold_stop()
-        own.work = RoundWork(len(own.done), seconds, len(payload), ranks.seconds_per_byte)
-        meanwhile = gradients.keep_leftover if gradients else lambda: None
-        received = ranks.gather(self.topic, own, payload, last, meanwhile)
-        reports = {rank: it.value for rank, it in received.items()}
+            if owners and own.used and not problem:
+                gradients.scatter(owners)
+        received = ranks.gather(self.topic, own, [payload])
+        arrived, reports = ranks.take_sums(), {rank: it.value for rank, it in received.items()}
         self._check(reports)
-        ends = []
-        for report, payload in sorted(received.values(), key=lambda it: it.value.done):
-            if report.done:
-                results, end = _load(report.results or payload, report.device, self.device)
-                self.results |= results
-                ends.append([it.cpu() for it in end])
-                if gradients:
-                    gradients.add(report.used, payload)
-        statistics.chain(ends)
-        work = {rank: it.work for rank, it in reports.items()}
-        self.dealer.learn(work)
-        self.tally.count(work)
-        return reports
+        for rank, (report, (theirs,)) in received.items():
+            self._note(rank, report, theirs)
+        self.dealer.learn({rank: it.work for rank, it in reports.items()})
+        self.tally.count({rank: it.work for rank, it in reports.items()})
+        if self._left():
+            return
+        senders = [rank for rank, it in reports.items() if it.used]
+        used = {at for it in reports.values() for at in it.used}
+        self.is_finished = not gradients or gradients.finish(
+            self.topic, owners, arrived, senders, used
+        )
+
+    def _note(self, rank: int, report: _Report, payload: bytes) -> None:
+        if report.too_large is not None:
+            self._failed.add((rank, report.too_large))
+            self.dealer.did_not_fit(rank, self._figures[report.too_large].size)
+            if self.gradients:
+                self._done = [it for it in self._done if it.rank != rank]
+        elif report.done:
+            results, statistics = _load(payload, report.device, self.device)
+            self.results |= results
+            self._done.append(_Hand(report.done, rank, statistics))
 
     def _timed(self, function: Callable[..., Any], *arguments: Any) -> Any:
         began = time.perf_counter()
@@ -155,14 +177,14 @@ class DealtBatches:
         self.tally.exchanging += time.perf_counter() - began
         return result
 
-    def _other_buffers(self, statistics: RunningStatistics) -> dict[str, int]:
+    def _other_buffers(self) -> dict[str, int]:
         if not (self.model and self.checks_buffers):
             return {}
-        buffers, chained = training_state.buffers(self.model), set(statistics.buffers)
+        buffers, chained = training_state.buffers(self.model), set(self._statistics.buffers)
         return training_state.checksums({n: it for n, it in buffers.items() if it not in chained})
 
-    def _problem(self, buffers: dict[str, int], statistics: RunningStatistics) -> str:
-        if changed := sorted(self._other_buffers(statistics).items() - buffers.items()):
+    def _problem(self, buffers: dict[str, int]) -> str:
+        if changed := sorted(self._other_buffers().items() - buffers.items()):
             return (
                 f"each batch changes the buffer `{changed[0][0]}`, which the next one reads. Train "
                 "on one rank, or use `nbdist.together` without accumulate, which merges weights"
@@ -182,6 +204,11 @@ class DealtBatches:
                     f"have other batches for {self.topic}, which was not taken.\nLoad the same "
                     "data on every rank, seed what is random, sort what comes from a set or a "
                     "folder's listing, and draw no random numbers on one rank alone."
+                )
+            if one.trained != other.trained:
+                raise CollectiveMismatch(
+                    f"{self.ranks.name(first)} and {self.ranks.name(rank)} train other weights, so "
+                    f"{self.topic} was not taken.\nFreeze and unfreeze the same ones on every rank."
                 )
         scales = {it.scale: rank for rank, it in reports.items() if it.used}
         if len(scales) > 1:

@@ -22,7 +22,8 @@ def begin_equal(
     own = checks.fingerprint_of(None, 0, replica, tensors)
     earlier = replica.earlier
     # The rank that has trained this model furthest, alone or with others, gives its weights.
-    claim = earlier.count, bool(changed_since(earlier.after_last, tensors)), earlier.dealt_steps
+    is_changed = bool(changed_since(earlier.after_last, tensors))
+    claim = earlier.count, is_changed, earlier.dealt_steps, len(own.changed)
     everyones = ranks.values("the start of training", (own, dict(settings), claim))
     fingerprints = {rank: fingerprint for rank, (fingerprint, *_) in everyones.items()}
     (first, (_, ours, _)), *others = everyones.items()
@@ -65,10 +66,10 @@ def copy_parts(
         differing = [n for n in kept if any(it.get(n) != kept[n] for _, it in everyones.values())]
         if not differing:
             return kept
-        dumps = {name: parts[name].dump() for name in differing if source == ranks.rank}
+        dumps = [parts[name].dump() for name in differing if source == ranks.rank]
         ranks.hold_stop()  # It must not leave half of each model.
-        copies = ranks.values("a copy of weights", dumps).get(source)
-        for name, data in (copies or {}).items():
+        copies = ranks.gather("a copy of weights", payload=dumps).get(source)
+        for name, data in zip(differing, copies.payload if copies else (), strict=False):
             if own[name] != kept[name]:
                 parts[name].load(data)
         ranks.release_stop()

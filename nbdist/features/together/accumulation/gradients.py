@@ -1,11 +1,14 @@
 """Adding up what the ranks' batches leave in a model: gradients, and BatchNorm's statistics.
 
-The sums are made in host memory, in the order of the ranks. So they need no room on a card, and
-come out the same on every machine.
+The ranks with the most work each own a slice of the gradients. All send them their part of that
+slice, and each owner then sends its sum to all. So every rank gets the same numbers, and holds one
+copy of them in host memory, however many ranks there are. Its own gradients stay as they are until
+it has every sum, so the ranks can try again when one leaves.
 """
 
+import bisect
 import functools
-import warnings
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import cast
 
@@ -13,106 +16,127 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from nbdist.features.together.accumulation.lockstep import Lockstep
+from nbdist.features.together.accumulation.messages import FOUR_BITS
+from nbdist.features.together.accumulation.pieces import PieceSums, divide, values_of
 from nbdist.group import four_bits
-from nbdist.group.transport.staging import memory_of
+from nbdist.group.transport.staging import dtype_name, memory_of
 
 
 class GradientSum:
-    """`take` and `add` in each round of a step, between `begin` and `finish`."""
+    """A step is `begin`, its batches, `scatter`, a gather of the caller's, and `finish`."""
 
-    def __init__(self, compress: bool) -> None:
-        self._compress = compress
+    def __init__(self, ranks: Lockstep, compress: bool) -> None:
+        self._ranks, self._compress = ranks, compress
         self._leftover: Tensor | None = None  # What rounding lost. It joins the next gradient.
-        self._sent = b""
-        self._rounded: Tensor | None = None  # What `_sent` unpacks to.
         self.scaler: torch.amp.GradScaler | None = None  # The one that scaled this step's losses.
         self.weights: Sequence[Tensor] = ()
         self._earlier: list[Tensor | None] = []
-        self._total: Tensor | None = None
-        self._used: set[int] = set()
 
     def begin(self, weights: Sequence[Tensor]) -> None:
         if list(map(id, weights)) != list(map(id, self.weights)):
             self.weights, self._leftover = weights, None
-            self._dtype = functools.reduce(torch.promote_types, (it.dtype for it in weights))
-            self._sizes = [weight.numel() for weight in weights]
-        self._earlier = [weight.grad for weight in weights]
-        self._total, self._used, self.scaler = None, set(), None
+            self._starts = [0, *itertools.accumulate(weight.numel() for weight in weights)]
+            widest = functools.reduce(torch.promote_types, (it.dtype for it in weights))
+            self._dtype = torch.float32 if self._compress else widest
+            self._kind = FOUR_BITS if self._compress else dtype_name(widest)
+            self.count = self._starts[-1]
+            self.nbytes = self.count // 2 if self._compress else self.count * widest.itemsize
+        self._earlier, self.scaler = [weight.grad for weight in weights], None
         self.discard()
 
     def discard(self) -> None:
         for weight in self.weights:
             weight.grad = None
 
-    def take(self) -> tuple[list[int], bytes]:
-        """Which weights this rank's batches reached, and their gradients."""
-        used = [at for at, weight in enumerate(self.weights) if weight.grad is not None]
-        if not used:
-            return [], b""
-        dtype = torch.float32 if self._compress else self._dtype
-        flat = torch.zeros(sum(self._sizes), dtype=dtype, device="cpu")
-        for weight, part in self._parts(flat, set(used)):
-            assert weight.grad is not None
-            part.copy_(weight.grad)
-        self.discard()
-        if not self._compress:
-            return used, cast(bytes, memory_of(flat))
-        self._leftover = flat if self._leftover is None else flat.add_(self._leftover)
-        self._sent = cast(bytes, memory_of(four_bits.pack(self._leftover)))
-        return used, self._sent
+    def used(self) -> list[int]:
+        """The weights that this rank's batches have reached."""
+        return [at for at, weight in enumerate(self.weights) if weight.grad is not None]
 
-    def keep_leftover(self) -> None:
-        """While what was taken is on its way."""
-        if self._sent and self._leftover is not None:
-            self._rounded = self._values(self._sent)
-            self._leftover -= self._rounded
+    def scatter(self, owners: Sequence[int]) -> None:
+        """Send each of the other owners its slice of this rank's gradients."""
+        slices = divide(self.count, owners)
+        slices.pop(self._ranks.rank, None)
+        for spans in itertools.zip_longest(*slices.values()):
+            for owner, span in zip(slices, spans, strict=True):
+                if span:
+                    data = self._encode(span, self._read(span))
+                    self._ranks.send_addend(owner, span, self._kind, data)
 
-    def add(self, used: Collection[int], payload: bytes) -> None:
-        if not used:
-            return
-        if payload is self._sent and self._rounded is not None:
-            flat, self._sent, self._rounded = self._rounded, b"", None
-        else:
-            flat = self._values(payload)
-        if self._total is None:
-            wide = torch.promote_types(flat.dtype, torch.float32)
-            self._total = flat.to(wide, copy=not self._compress)
-        else:
-            self._total += flat
-        self._used.update(used)
+    def finish(
+        self,
+        topic: str,
+        owners: Sequence[int],
+        arrived: PieceSums,
+        senders: Collection[int],
+        used: Collection[int],
+    ) -> bool:
+        """False if a rank left before its part had arrived. Otherwise Stop is now held back."""
+        ranks, slices, payload = self._ranks, divide(self.count, owners), []
+        own = slices.get(ranks.rank, [])
+        is_whole = all(arrived.counts[rank] == len(own) for rank in senders if rank != ranks.rank)
+        for span in own:
+            total = self._read(span)
+            if (theirs := arrived.sums.pop((span, self._kind), None)) is not None:
+                total += theirs
+            payload.append(self._encode(span, total))
+        ranks.hold_stop()
+        waiting = set(ranks.members).difference(owners) if own else ()
+        sums = ranks.gather(f"the sum of {topic}", is_whole, payload, last=waiting)
+        if not all(owner in sums and sums[owner].value for owner in owners):
+            ranks.release_stop()
+            return False
+        pieces = (zip(slices[owner], sums[owner].payload, strict=True) for owner in owners)
+        self._write(itertools.chain(*pieces), used)
+        return True
 
-    def _values(self, payload: bytes) -> Tensor:
-        with warnings.catch_warnings(action="ignore"):  # Of read-only bytes, which are only read.
-            flat = torch.frombuffer(payload, dtype=torch.uint8 if self._compress else self._dtype)
-        return four_bits.unpack(flat, sum(self._sizes)) if self._compress else flat
+    def _parts(self, span: range, flat: Tensor) -> Iterator[tuple[Tensor, slice, Tensor]]:
+        """Each weight that the piece covers, which of its values, and those in `flat`."""
+        starts = self._starts
+        for at in range(bisect.bisect(starts, span.start) - 1, bisect.bisect(starts, span[-1])):
+            start, stop = max(starts[at], span.start), min(starts[at + 1], span.stop)
+            within = slice(start - starts[at], stop - starts[at])
+            yield self.weights[at], within, flat[start - span.start : stop - span.start]
 
-    def finish(self) -> None:
-        """A weight that no batch reached keeps `grad = None`, so the optimizer passes it over."""
-        for weight, earlier in zip(self.weights, self._earlier, strict=True):
-            weight.grad = earlier
-        total, self._total, self._earlier = self._total, None, []
-        if total is None:
-            return
-        if self._compress and not total.sum().isfinite():  # A GradScaler will skip this step.
-            self._leftover = None
-        for weight, part in self._parts(total, self._used):
+    def _read(self, span: range) -> Tensor:
+        flat = torch.zeros(len(span), dtype=self._dtype, device="cpu")
+        for weight, within, part in self._parts(span, flat):
             if weight.grad is not None:
-                weight.grad += part.to(weight.device, weight.dtype)
-            elif weight.is_contiguous():
-                weight.grad = part.to(weight.device, weight.dtype)
-            else:  # A fused optimizer needs the weight's own strides.
-                weight.grad = torch.empty_like(weight).copy_(part)
+                part.copy_(weight.grad.detach().reshape(-1)[within])
+        return flat
 
-    def _parts(self, flat: Tensor, used: Collection[int]) -> Iterator[tuple[Tensor, Tensor]]:
-        for at, (weight, part) in enumerate(
-            zip(self.weights, flat.split(self._sizes), strict=True)
-        ):
-            if at in used:
-                yield weight, part.view(weight.shape)
+    def _encode(self, span: range, values: Tensor) -> bytes:
+        if not self._compress:
+            return cast(bytes, memory_of(values))
+        if self._leftover is None:
+            self._leftover = torch.zeros(self.count, dtype=torch.bfloat16, device="cpu")
+        leftover = self._leftover[span.start : span.stop]
+        packed = four_bits.pack(values.add_(leftover))
+        leftover.copy_(values.sub_(four_bits.unpack(packed, len(span))))
+        return cast(bytes, memory_of(packed))
+
+    def _write(self, pieces: Iterator[tuple[range, bytes]], used: Collection[int]) -> None:
+        """A weight that no batch reached keeps `grad = None`, so the optimizer passes it over."""
+        for weight in (self.weights[at] for at in used):
+            if weight.grad is None or not weight.grad.is_contiguous():
+                weight.grad = weight.new_empty(weight.shape)
+        for span, data in pieces:
+            flat = values_of(data, len(span), self._kind)
+            if self._compress and not flat.sum().isfinite():  # A GradScaler will skip this step.
+                self._leftover = None
+            for weight, within, part in self._parts(span, flat):
+                if weight.grad is not None:
+                    weight.grad.detach().view(-1)[within].copy_(part)
+        earlier, self._earlier = self._earlier, []
+        for weight, before in zip(self.weights, earlier, strict=True):
+            if before is not None:
+                weight.grad = before if weight.grad is None else before.add_(weight.grad)
+            elif weight.grad is not None and not weight.is_contiguous():
+                weight.grad = torch.empty_like(weight).copy_(weight.grad)  # For a fused optimizer.
 
 
 class RunningStatistics:
-    """For one round. Each rank moves them from the same start, and the moves are then chained."""
+    """For one step. Each run of batches moves them from one start, and the moves are then chained."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._layers = [it for it in model.modules() if isinstance(it, _BatchNorm)]
@@ -123,9 +147,9 @@ class RunningStatistics:
             for buffer in (it.num_batches_tracked, it.running_mean, it.running_var)
             if buffer is not None
         ]
-        self._start = self.read()
+        self._start = self._read()
 
-    def read(self) -> list[Tensor]:
+    def _read(self) -> list[Tensor]:
         """For each layer its count, means and variances, on the host."""
         if not self.buffers:
             return []
@@ -133,12 +157,18 @@ class RunningStatistics:
         flat = torch.cat([it.detach().reshape(-1).float().to(device) for it in self.buffers])
         return list(flat.cpu().split([1 + 2 * it.num_features for it in self._layers]))
 
+    def restart(self) -> list[Tensor]:
+        """Returns where they had got to."""
+        end = self._read()
+        self.chain([])
+        return end
+
     def chain(self, ends: Sequence[list[Tensor]]) -> None:
-        """As if the ranks that reached these `ends` had run one after another."""
+        """As if the runs that reached these `ends` had followed one another."""
         for at, (layer, start) in enumerate(zip(self._layers, self._start, strict=True)):
             first = count = int(start[0])
             merged = start
-            for end in (it[at] for it in ends):
+            for end in (it[at].cpu() for it in ends):
                 added = int(end[0]) - first
                 if layer.momentum is not None:
                     merged = end + (1 - layer.momentum) ** added * (merged - start)

@@ -3,13 +3,15 @@
 import contextlib
 import pickle
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec import msgpack
 
-from nbdist.errors import CollectiveError, CollectiveMismatch, NbdistError
+from nbdist.errors import CollectiveError, CollectiveMismatch
 from nbdist.features.together.accumulation import messages as m
+from nbdist.features.together.accumulation.pieces import PieceSums
 from nbdist.features.together.accumulation.rounds import Rounds
 from nbdist.group.channels import Channel, Channels
 from nbdist.group.held_interrupts import held_interrupts
@@ -26,12 +28,12 @@ _open: "Lockstep | None" = None
 
 class Received(NamedTuple):
     value: Any
-    payload: bytes
+    payload: Sequence[bytes]
 
 
 class _Held(NamedTuple):
     header: m.Contribution
-    payload: bytes
+    payload: Sequence[bytes]
 
 
 @contextlib.contextmanager
@@ -41,15 +43,7 @@ def lockstep(channels: Channels) -> Iterator["Lockstep"]:
     if _open:
         yield _open
         return
-    with held_interrupts, channels.lock:
-        channel = channels.open("the shared training")
-        if channel is None:
-            raise NbdistError(
-                "The ranks share training only on a cell's own thread. To keep the notebook free, "
-                "use `%%distributed --background`."
-            )
-        ranks = Lockstep(channel)
-        channels.deliver_early()
+    ranks = channels.open("the shared training", Lockstep)
     failure = "raised an error"
     try:
         _open = ranks
@@ -61,7 +55,7 @@ def lockstep(channels: Channels) -> Iterator["Lockstep"]:
             _open = None
             if failure:
                 ranks.leave()
-            channels.close(channel, failure)
+            channels.close(ranks.channel, failure)
 
 
 class Lockstep:
@@ -71,7 +65,9 @@ class Lockstep:
         self.channel, self.rank = channel, channel.rank
         self.seconds_per_byte = 0.0  # As the last large payload arrived.
         self._rounds: Rounds[_Held] = Rounds(channel.rank, channel.ranks)
-        self._arriving: dict[int, tuple[m.Contribution, float]] = {}
+        self._arriving: dict[int, tuple[m.Contribution, list[bytes], float]] = {}
+        self._addends: dict[int, m.Addend] = {}  # By rank: what its next message is.
+        self._sums: dict[int, PieceSums] = defaultdict(PieceSums)  # By round.
         self._leavers: set[int] = set()
         self._put_off: list[tuple[Collection[int], _Held]] = []
         self._holds_stop = False
@@ -98,11 +94,13 @@ class Lockstep:
         self,
         topic: str,
         value: Any = None,
-        payload: bytes = b"",
+        payload: Sequence[bytes] = (),
         last: Collection[int] = (),
-        meanwhile: Callable[[], None] = lambda: None,
     ) -> dict[int, Received]:
-        """By rank, in order. The ranks in `last` get this one's only once it has all of theirs."""
+        """By rank, in order. The ranks in `last` get this one's only once it has all of theirs.
+
+        No piece of the payload may be empty, or change afterwards.
+        """
         rounds = self._rounds
         header = m.Contribution(rounds.number, self.rank, topic, pickle.dumps(value), len(payload))
         own = _Held(header, payload)
@@ -110,11 +108,11 @@ class Lockstep:
             rounds.add(header.round, self.rank, own)
             self._send([rank for rank in self.channel.others if rank not in last], own)
             self._put_off.append((last, own))
-        meanwhile()
-        with held_interrupts, self.channel.lock:
             self._wait(is_last=topic == _END)
             self._send_put_off()
             held = rounds.finish()
+            if len(held) > 2 and any(it.payload for it in held.values()):
+                self.channel.send(self.channel.others, msgpack.encode(m.Finished(header.round)))
         first, *others = held
         for rank in others:
             if (theirs := held[rank].header.topic) != (ours := held[first].header.topic):
@@ -124,6 +122,22 @@ class Lockstep:
                     "when to stop or evaluate from what is equal on all, such as the step's number."
                 )
         return {r: Received(pickle.loads(it.header.value), it.payload) for r, it in held.items()}
+
+    def send_addend(self, rank: int, span: range, kind: str, data: bytes) -> None:
+        """Before a `gather`, after which that rank has it. Waits until the link has room."""
+        channel = self.channel
+        with held_interrupts, channel.lock:
+            while channel.is_backed_up(rank) and not held_interrupts.pending():
+                channel.raise_if_failed()
+                channel.pause()
+            addend = m.Addend(self._rounds.number, span.start, span.stop, kind)
+            for message in (msgpack.encode(addend), data):
+                channel.send({rank} - channel.gone, message)
+
+    def take_sums(self) -> PieceSums:
+        """Of what the others sent to this rank before the last `gather`."""
+        with held_interrupts, self.channel.lock:
+            return self._sums.pop(self._rounds.number - 1, PieceSums())
 
     def hold_stop(self) -> None:
         """Others may step with the gradients that this rank sends next, and then so must it."""
@@ -165,7 +179,8 @@ class Lockstep:
 
     def _send(self, ranks: Collection[int], held: _Held) -> None:
         self.channel.send(ranks, msgpack.encode(held.header))
-        self.channel.send(ranks, held.payload)
+        for piece in held.payload:
+            self.channel.send(ranks, piece)
 
     def _send_put_off(self) -> None:
         while self._put_off:
@@ -173,20 +188,32 @@ class Lockstep:
             self._send([rank for rank in self.channel.others if rank in ranks], held)
 
     def _on_message(self, rank: int, data: bytes) -> None:
-        if arriving := self._arriving.pop(rank, None):
-            header, since = arriving
-            if len(data) >= _TIMED_BYTES:
-                self.seconds_per_byte = (time.perf_counter() - since) / len(data)
-            self._rounds.add(header.round, header.origin, _Held(header, data))
-        elif isinstance(message := _decode(data), m.Flushed):
+        if addend := self._addends.pop(rank, None):
+            self._sums[addend.round].add(rank, addend, data)
+        elif rank in self._arriving:
+            self._on_piece(rank, data)
+        elif isinstance(message := _decode(data), m.Addend):
+            self._addends[rank] = message
+        elif isinstance(message, m.Finished):
+            self._rounds.note_finished(rank, message.round)
+        elif isinstance(message, m.Flushed):
             self._rounds.flushed[rank] = message.gone
         elif isinstance(message, m.Leaving):
             self._leavers.add(rank)
-        elif message.size:
-            self._arriving[rank] = message, time.perf_counter()
+        elif message.pieces:
+            self._arriving[rank] = message, [], time.perf_counter()
         else:
-            self._rounds.add(message.round, message.origin, _Held(message, b""))
+            self._rounds.add(message.round, message.origin, _Held(message, ()))
         self.channel.wake()
+
+    def _on_piece(self, rank: int, piece: bytes) -> None:
+        header, payload, since = self._arriving[rank]
+        payload.append(piece)
+        if len(payload) == header.pieces:
+            del self._arriving[rank]
+            if (size := sum(map(len, payload))) >= _TIMED_BYTES:
+                self.seconds_per_byte = (time.perf_counter() - since) / size
+            self._rounds.add(header.round, header.origin, _Held(header, payload))
 
     def _on_gone(self) -> None:
         channel = self.channel

@@ -3,6 +3,7 @@
 import contextlib
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -18,25 +19,48 @@ if TYPE_CHECKING:
     from nbdist.rank.rank_host import RankHost
 
 _ACCUMULATION = "accumulate"
+_is_in_batch = False  # From yielding a dealt batch, until the loop asks for the next.
+
+
+def advise(result: Any) -> None:
+    """After each cell, since an error in the loop's body never reaches `Step`."""
+    global _is_in_batch
+    if _is_in_batch and result and isinstance(result.error_in_exec, torch.OutOfMemoryError):
+        print(
+            "A batch did not fit this card. To have another rank redo such batches, put the body "
+            "of `for batch in step:` under `with step.attempt():`."
+        )
+    _is_in_batch = False
 
 
 class Step:
     """The batches of one optimizer step. Iterating yields this rank's, and `len` counts all."""
 
-    def __init__(self, batches: list[Any], dealt: DealtBatches | None = None) -> None:
-        self._batches, self._dealt = batches, dealt
-        self._added: dict[int, Any] = dealt.results if dealt else {}  # By batch.
+    def __init__(self, batches: list[Any], deal: Callable[[], DealtBatches] | None = None) -> None:
+        self._batches, self._deal = batches, deal
+        self._dealt: DealtBatches | None = None
+        self._added: dict[int, Any] = {}  # By batch.
         self._index = 0
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._dealt and self._dealt.is_finished:
+        global _is_in_batch
+        if self._dealt:
             raise NbdistError("A step's batches can be walked only once.")
+        if self._deal:  # Only now, since the loop may first clear the gradients or thaw a weight.
+            self._dealt = self._deal()
+            self._added = self._dealt.results
         for index in self._dealt or range(len(self._batches)):
             self._index = index
+            _is_in_batch = bool(self._dealt)
             yield self._batches[index]
+            _is_in_batch = False
+
+    def attempt(self) -> contextlib.AbstractContextManager[None]:
+        """Around all the work on a batch. If it does not fit this card, another rank redoes it."""
+        return self._dealt.attempt(self._index) if self._dealt else contextlib.nullcontext()
 
     def add(self, value: float | torch.Tensor) -> None:
         """Count a number of the current batch, such as its loss, towards `total`."""
@@ -104,6 +128,11 @@ def _steps(
     optimizer = replica.optimizer
     dealt: DealtBatches | None = None
 
+    def deal(batches: list[Any], number: int) -> DealtBatches:
+        nonlocal dealt
+        dealt = training.step(batches, f"{seed} {number}")
+        return dealt
+
     def check_finished(*_: object) -> None:
         if dealt and not dealt.is_finished:
             raise NbdistError(
@@ -115,8 +144,7 @@ def _steps(
         optimizer.register_step_pre_hook(check_finished),
         optimizer.register_step_post_hook(lambda *_: training.ranks.release_stop()),
     ):
-        for batches in chunks:
-            dealt = training.step(batches, f"{seed} {training.steps}")
-            yield Step(batches, dealt)
+        for number, batches in enumerate(chunks):
+            yield Step(batches, partial(deal, batches, number))
             training.ranks.release_stop()
             check_finished()

@@ -2,7 +2,8 @@
 
 A rank may die when its contribution has reached only some of the others. So each passes on what it
 holds from a rank that has gone, and then says that it has. A round ends without that rank only
-when all others have said so. No rank is over one round ahead, so one old round is kept.
+when all others have said so. No rank is over one round ahead, so one old round is kept,
+until all have finished it.
 """
 
 from collections import defaultdict
@@ -17,6 +18,7 @@ class Rounds(Generic[T]):
         self.members = sorted(ranks)  # Those whose contributions made up the last one.
         self.flushed: dict[int, frozenset[int]] = {}  # By rank: whom it last counted as gone.
         self._rank = rank
+        self._finished: dict[int, int] = {}  # By rank: the last round that it is known to have.
         self._gone: frozenset[int] = frozenset()
         self._held: dict[int, dict[int, T]] = defaultdict(dict)
 
@@ -43,7 +45,13 @@ class Rounds(Generic[T]):
         held = dict(sorted(self._held[self.number].items()))
         self.members = list(held)
         self._held.pop(self.number - 1, None)
-        if len(held) < 3:  # There is nobody to pass anything on to.
-            del self._held[self.number]
         self.number += 1
+        self.note_finished(self._rank, self.number - 1)
         return held
+
+    def note_finished(self, rank: int, number: int) -> None:
+        self._finished[rank] = number
+        last = self.number - 1
+        all_have_it = all(self._finished.get(it, -1) >= last for it in self.members)
+        if all_have_it or len(self.members) < 3:  # Or there is nobody to pass anything on to.
+            self._held.pop(last, None)

@@ -73,7 +73,7 @@ class SharedTraining:
     def __init__(self, ranks: Lockstep, compress: bool, setting: str) -> None:
         self.ranks = ranks
         self.steps, self.summary = 0, ""
-        self.gradients = GradientSum(compress)
+        self.gradients = GradientSum(ranks, compress)
         self._compress, self._setting = compress, setting
         self._step_dealer, self._evaluation_dealer = StepDealer(), StepDealer()
         self._step_tally, self._evaluation_tally = Tally(), Tally()
@@ -150,7 +150,8 @@ class SharedTraining:
         )
         timings = self.ranks.values("the end of its loop", own)
         trained = {name: it for name, it in self._replica.weights.items() if it in self._trained}
-        copy_parts(self.ranks, training_state.tensor_parts(trained | self._replica.buffers()))
+        parts = training_state.tensor_parts(trained | self._replica.buffers())
+        self._replica.earlier.after_last = copy_parts(self.ranks, parts)
         if not self._step_tally.batches:
             return
         transfer = self._step_dealer.transfer

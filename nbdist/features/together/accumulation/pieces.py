@@ -1,0 +1,43 @@
+"""Gradients travel in pieces, which are added up as they arrive. Only host memory is touched."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from nbdist.features.together.accumulation.messages import FOUR_BITS, Addend
+from nbdist.group import four_bits
+
+_PIECE = 1 << 18  # Values.
+
+
+def divide(count: int, owners: Sequence[int]) -> dict[int, list[range]]:
+    """An equal slice of so many values for each owner, in pieces."""
+    edges = [count * at // len(owners) for at in range(len(owners) + 1)]
+    return {
+        owner: [range(at, min(at + _PIECE, stop)) for at in range(start, stop, _PIECE)]
+        for owner, (start, stop) in zip(owners, itertools.pairwise(edges), strict=True)
+    }
+
+
+def values_of(data: bytes, count: int, kind: str) -> Tensor:
+    dtype = torch.uint8 if kind == FOUR_BITS else getattr(torch, kind)
+    flat = torch.frombuffer(bytearray(data), dtype=dtype)
+    return four_bits.unpack(flat, count) if kind == FOUR_BITS else flat
+
+
+class PieceSums:
+    def __init__(self) -> None:
+        self.counts: Counter[int] = Counter()  # Of the pieces from each rank.
+        self.sums: dict[tuple[range, str], Tensor] = {}  # Ranks that disagree must not collide.
+
+    def add(self, rank: int, addend: Addend, data: bytes) -> None:
+        span = range(addend.start, addend.stop)
+        values = values_of(data, len(span), addend.kind)
+        if (total := self.sums.get((span, addend.kind))) is None:
+            self.sums[span, addend.kind] = values
+        else:
+            total += values
+        self.counts[rank] += 1
