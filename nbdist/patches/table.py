@@ -84,6 +84,7 @@ _TABLE = {
     ],
     "refuse ranks that scale the loss differently": [
         Target(f"{_DDP}.forward"),
+        Target(f"{_DDP}._match_all_reduce_for_bwd_pass", "self"),
         Target("torch.amp.grad_scaler:GradScaler.scale", "self, outputs"),
         Target("accelerate.accelerator:Accelerator.prepare_model", text=r"self\.scaler\b"),
     ],
