@@ -16,6 +16,13 @@ from tests.support.together import (
 )
 
 slow = pytest.mark.slow
+STREAM = """
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, count, shuffle=torch.randperm):
+        self.count, self.shuffle = count, shuffle
+    def __iter__(self):
+        return (data[at % 240] for at in self.shuffle(self.count))
+"""
 
 
 @pytest.fixture
@@ -41,6 +48,30 @@ def test_a_pass_takes_each_batch_once_and_ends_with_equal_models(cluster, reques
     assert_each_item_once(notebook, passes=2)
     assert_equal_and_trained(notebook)
     assert on_each(notebook, "scheduler.last_epoch") == [120, 120]
+    assert notebook.on_ranks("len(nbdist.together(loader, model, optimizer))").text.endswith(" 60")
+
+
+def test_a_stream_that_shuffles_gives_each_item_once_and_more_to_the_faster_rank(pair):
+    cell = pair.on_ranks(
+        f"{STREAM}loader = DataLoader(Stream(240), 4)\n"
+        f"for epoch in range(2):\n  {LOOP}    time.sleep(0.05 * rank)"
+    )
+
+    assert cell.text.count("[ranks 0-1] 60 batches in") == 2, cell.text
+    assert_each_item_once(pair, passes=2)
+    assert_equal_and_trained(pair)
+    fast, slower = on_each(pair, "len(seen)")
+    assert fast > slower > 0
+
+
+def test_an_endless_stream_ends_at_break_and_streams_of_two_lengths_are_named(pair):
+    endless = "loader = DataLoader(Stream(10**12, range), 4)"
+    cell = pair.on_ranks(f"{STREAM}{endless}\n{LOOP}    if len(seen) == 100: break")
+    assert re.search(r"\] \d+ batches in .* ended early", cell.text), cell.text
+
+    unequal = "loader = DataLoader(Stream(80 + 4 * rank, range), 4)"
+    assert "ends after 20 batches" in pair.fail(f"%%distributed\n{unequal}\n{LOOP}")
+    assert len(set(on_each(pair, "fingerprint()"))) == 1
 
 
 def test_a_stuck_rank_loses_its_batches_to_the_free_one(pair):
@@ -113,7 +144,7 @@ def test_loader_workers_collation_accumulation_autocast_and_a_scaler(pair):
     ("mistake", "words"),
     [
         ("model = nn.parallel.DistributedDataParallel(model)", "model = model.module"),
-        ("loader = DataLoader(torch.utils.data.ChainDataset([]))", "an iterable dataset"),
+        (f"{STREAM}loader = DataLoader(Stream(240 - rank), 4)", "begin with other batches"),
         ("loader = DataLoader(data, sampler=torch.utils.data.DistributedSampler(data))", "hide"),
         ("optimizer.add_param_group({'params': nn.Parameter(torch.ones(1))})", "trains others"),
         ("loader = DataLoader(data, 4 + rank)", r"60 batches, where rank 1 .* 48 batches"),

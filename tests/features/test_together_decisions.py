@@ -47,10 +47,12 @@ class Wires:
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_each_batch_is_taken_once_whoever_dies(seed):
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_each_batch_is_taken_once_whoever_dies(seed, is_stream):
     for chance in map(random.Random, range(seed * 60, seed * 60 + 60)):
         ranks, count = sorted(chance.sample(range(6), chance.randint(2, 4))), chance.randint(0, 40)
-        wires, dealers = Wires(ranks), {rank: BatchDealer(rank, ranks, count) for rank in ranks}
+        known = None if is_stream else count
+        wires, dealers = Wires(ranks), {rank: BatchDealer(rank, ranks, known) for rank in ranks}
         speeds = {rank: chance.choice([1, 1, 3, 10]) for rank in ranks}
         taken, busy, now = {rank: [] for rank in ranks}, set(), 0.0
         while not all(dealers[rank].is_over for rank in wires.alive):
@@ -73,6 +75,9 @@ def test_each_batch_is_taken_once_whoever_dies(seed):
             elif (batch := dealers[rank].begin(now)) is not None:
                 busy.add(rank)
                 taken[rank].append(batch)
+            elif is_stream:
+                read = len(dealers[rank].done) + 6
+                wires.tell(rank, dealers[rank].extend(min(read, count), read > count))
 
         assert {batch for batches in taken.values() for batch in batches} == set(range(count))
         by_survivors = Counter(batch for rank in wires.alive for batch in taken[rank])

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, Subset
 
 from nbdist.errors import CollectiveMismatch, NbdistError
 from nbdist.features.together.messages import Fingerprint
@@ -27,7 +27,7 @@ from nbdist.ranks import name_with_hosts
 
 def check_arguments(loader: Any, model: Any, optimizer: Any, scheduler: Any, exact: bool) -> None:
     if problem := (
-        ("" if exact else _indices_problem(loader))
+        ("" if exact else _loader_problem(loader))
         or _sampler_problem(loader)
         or _model_problem(model)
         or _other_problem(model, optimizer, scheduler)
@@ -35,16 +35,11 @@ def check_arguments(loader: Any, model: Any, optimizer: Any, scheduler: Any, exa
         raise NbdistError(f"nbdist.together {problem}")
 
 
-def _indices_problem(loader: Any) -> str:
+def _loader_problem(loader: Any) -> str:
     if not isinstance(loader, DataLoader):
         return (
             f"takes a DataLoader first, not a {type(loader).__name__}. "
             "Put tqdm or enumerate around `together(...)`, not around the loader."
-        )
-    if isinstance(loader.dataset, IterableDataset):
-        return (
-            "deals batches by their indices, which an iterable dataset lacks. "
-            "Pass `accumulate=`, or use a dataset with __getitem__ and __len__."
         )
     return ""
 

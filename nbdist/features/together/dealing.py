@@ -5,11 +5,11 @@
   other's hand is refilled before it is empty, and nobody waits for an answer.
 - When a rank has gone, the others each send a census. From the same censuses they work out the
   same new holders for its unfinished batches.
+- A stream's batches are added as they are read, by whichever rank is first.
 """
 
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
-from itertools import cycle, islice
 from statistics import fmean
 
 from nbdist.features.together.messages import BatchUpdate, Move
@@ -19,29 +19,43 @@ _UNEVEN = 0.6  # Passing batches on sooner would only chase the noise in the pac
 
 
 class BatchDealer:
-    def __init__(self, rank: int, ranks: Sequence[int], count: int) -> None:
-        self.count = count
+    def __init__(self, rank: int, ranks: Sequence[int], count: int | None) -> None:
+        self.count = 0  # Of the batches that are known so far.
+        self.length = count  # None until a stream's end is known.
         self.done: set[int] = set()
         self.taken = 0  # By this rank.
         self.scheduled = dict.fromkeys(ranks, 0)
-        self.hand = deque(range(ranks.index(rank), count, len(ranks)))
+        self.hand = deque[int]()
         self._rank, self._ranks = rank, ranks
         self._moved: dict[int, tuple[int, int]] = {}
-        self._held = Counter(islice(cycle(ranks), count))  # Unfinished batches, by holder.
+        self._held = Counter[int]()  # Unfinished batches, by holder.
         self._paces: dict[int, float] = {}
         self._own_paces: deque[float] = deque(maxlen=_PACES_KEPT)
         self._current: tuple[int, float] | None = None  # A batch, and when it was begun.
         self._gone: list[int] = []
         self._censuses: dict[int, BatchUpdate] = {}
+        # Once all censuses are in: the hops and holder of each batch that moved, and those done.
+        self._settled: tuple[dict[int, tuple[int, int]], set[int]] | None = None
+        self._has_ended = False  # This rank's own stream.
+        self._add(count or 0)
 
     @property
     def is_over(self) -> bool:
-        return len(self.done) == self.count
+        return len(self.done) == self.count == self.length
 
     def help_for_the_fastest(self) -> float:
         """The other ranks' summed speed, as a share of its own. 1 until two paces are known."""
         speeds = [1 / pace for rank in self._present() if (pace := self._paces.get(rank))]
         return sum(speeds) / max(speeds) - 1 if len(speeds) > 1 else 1
+
+    def extend(self, count: int, has_ended: bool) -> list[BatchUpdate]:
+        """This rank has read so many batches of a stream."""
+        is_news = count > self.count or has_ended != self._has_ended
+        self._add(count)
+        if has_ended:
+            self._has_ended = True
+            self._note_length(count)
+        return [self._note([], [])] if is_news else []
 
     def begin(self, now: float) -> int | None:
         """The next batch, which is no longer passed on. None if this rank's hand is empty."""
@@ -63,12 +77,14 @@ class BatchDealer:
 
     def receive(self, rank: int, update: BatchUpdate, now: float) -> list[BatchUpdate]:
         self._paces[rank], self.scheduled[rank] = update.pace, update.scheduled
+        self._add(update.count)
+        self._note_length(update.length)
         for batch in update.done:
             self._mark_done(batch)
         self._learn(update.moves)
         if update.census is not None:
             self._censuses[rank] = update
-            self._deal_orphans()
+            self._settle()
         return self.tick(now)
 
     def tick(self, now: float) -> list[BatchUpdate]:
@@ -80,17 +96,29 @@ class BatchDealer:
         """Call with all that have gone so far, and pass on nothing more from them."""
         if sorted(gone) == self._gone:
             return []
-        self._gone = sorted(gone)
+        self._gone, self._settled = sorted(gone), None
         moves = [(batch, *place) for batch, place in self._moved.items()]
         census = self._censuses[self._rank] = self._note(sorted(self.done), moves, self._gone)
-        self._deal_orphans()
+        self._settle()
         return [census]
 
     def _note(
         self, done: list[int], moves: list[Move], census: list[int] | None = None
     ) -> BatchUpdate:
         pace = self._paces.get(self._rank, 0)
-        return BatchUpdate(pace, self.scheduled[self._rank], done, moves, census)
+        scheduled = self.scheduled[self._rank]
+        return BatchUpdate(pace, scheduled, done, moves, census, self.count, self.length)
+
+    def _note_length(self, length: int | None) -> None:
+        if length is not None:
+            self.length = length if self.length is None else min(length, self.length)
+
+    def _add(self, count: int) -> None:
+        new, self.count = range(self.count, count), max(self.count, count)
+        holders = {batch: self._first_place(batch)[1] for batch in new}
+        self._held.update(holders.values())
+        self.hand.extend(batch for batch, holder in holders.items() if holder == self._rank)
+        self._deal_orphans(new)
 
     def _present(self) -> list[int]:
         return [rank for rank in self._ranks if rank not in self._gone]
@@ -133,19 +161,20 @@ class BatchDealer:
         self._learn(moves)
         return moves
 
-    def _deal_orphans(self) -> None:
-        present = self._present()
-        censuses = [self._censuses.get(rank) for rank in present]
+    def _settle(self) -> None:
+        censuses = [self._censuses.get(rank) for rank in self._present()]
         alike = [census for census in censuses if census and census.census == self._gone]
-        if len(alike) < len(present):
+        if len(alike) == len(censuses):
+            moves = sorted(move for census in alike for move in census.moves)
+            places = {batch: (hops, holder) for batch, hops, holder in moves}
+            self._settled = places, {batch for census in alike for batch in census.done}
+            self._deal_orphans(range(self.count))
+
+    def _deal_orphans(self, batches: range) -> None:
+        if not self._settled:
             return
-        places = {batch: self._first_place(batch) for batch in range(self.count)}
-        for batch, hops, holder in (move for census in alike for move in census.moves):
-            places[batch] = max(places[batch], (hops, holder))
-        done = {batch for census in alike for batch in census.done}
-        orphans = [
-            (batch, hops + 1)
-            for batch, (hops, holder) in places.items()
-            if holder in self._gone and batch not in done
-        ]
-        self._learn([(*orphan, holder) for orphan, holder in zip(orphans, cycle(present))])
+        (places, done), present = self._settled, self._present()
+        for batch in batches:
+            hops, holder = places.get(batch) or self._first_place(batch)
+            if holder in self._gone and batch not in done:
+                self._learn([(batch, hops + 1, present[batch // len(self._ranks) % len(present)])])

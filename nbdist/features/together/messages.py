@@ -30,6 +30,8 @@ class BatchUpdate(Struct, frozen=True, tag="together.update"):
     done: list[int]
     moves: list[Move]
     census: list[int] | None = None  # With these ranks gone, the lists hold all that it knows.
+    count: int = 0  # The batches that it knows of.
+    length: int | None = None  # Of the pass, unless a stream has yet to end.
 
 
 class Delta(Struct, frozen=True, tag="together.delta"):

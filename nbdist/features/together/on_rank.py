@@ -7,11 +7,12 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
+from operator import length_hint
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from nbdist.errors import CollectiveError, NbdistError, describe
 from nbdist.features.together import notices
@@ -27,6 +28,7 @@ from nbdist.features.together.peers import Peers
 from nbdist.features.together.progress import ProgressBar, take_over_tqdm
 from nbdist.features.together.randomness import own_draws
 from nbdist.features.together.replica import ModelReplica
+from nbdist.features.together.stream import Stream
 from nbdist.features.together.unmerged import UnmergedWatch, variables_of
 from nbdist.group.channels import Channel
 from nbdist.group.held_interrupts import held_interrupts
@@ -138,19 +140,28 @@ class _SharedLoader:
     def _one_pass(self, tqdm: Any, variables: dict[str, Any]) -> Generator[Any, None, None]:
         began, world = time.perf_counter(), self._host.world
         assert world
-        replica, order = ModelReplica(*self._trained), list_batches(self._loader)
-        peers = world.channels.open("nbdist.together", partial(Peers, batches=len(order)))
+        replica, loader = ModelReplica(*self._trained), self._loader
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        stream = Stream(loader, world.channels) if is_stream else None
+        order = [] if stream else list_batches(loader)
+        count = None if stream else len(order)
+        peers = world.channels.open("nbdist.together", partial(Peers, batches=count))
+        bar = ProgressBar((length_hint(loader) or None) if stream else count, leads, tqdm)
         failure, trouble, cause = "raised an error", "", None
         with contextlib.ExitStack() as ending:
             try:
-                open_pass(peers, self._loader, order, replica)
+                open_pass(peers, None if stream else loader, order, replica)
                 ending.callback(replica.end_pass)
                 work = Pass(peers, replica, UnmergedWatch(replica, variables), began)
                 variables.clear()
-                batch_loader = BatchLoader.of(self._loader, order, peers.coming)
+                batch_loader = (
+                    stream.dealt_by(peers)
+                    if stream
+                    else BatchLoader.of(loader, order, peers.coming)
+                )
                 try:
                     with own_draws(peers.rank, replica.earlier.count):
-                        yield from work.batches(batch_loader, ProgressBar(len(order), leads, tqdm))
+                        yield from work.batches(batch_loader, bar)
                 except CollectiveError:
                     raise
                 except (GeneratorExit, Exception) as error:  # The loop's own, or the loader's.

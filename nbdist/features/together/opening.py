@@ -19,9 +19,9 @@ from nbdist.ranks import name_with_hosts
 
 
 def open_pass(
-    peers: Peers, loader: DataLoader[Any], order: list[Any], replica: ModelReplica
+    peers: Peers, loader: DataLoader[Any] | None, order: list[Any], replica: ModelReplica
 ) -> None:
-    """Afterwards all ranks have the same weights, and the same `order` of batches."""
+    """Afterwards all ranks have the same weights and `order`. A stream has no `loader`."""
     hosts, tensors = peers.channel.hosts, replica.tensor_parts()
     fingerprints = _swap_fingerprints(
         peers, checks.fingerprint_of(loader, len(order), replica, tensors)

@@ -32,7 +32,7 @@ class Agreed(NamedTuple):
 
 
 class Peers:
-    def __init__(self, channel: Channel, batches: int) -> None:
+    def __init__(self, channel: Channel, batches: int | None) -> None:
         self.channel, self.rank = channel, channel.rank
         self.dealer = BatchDealer(channel.rank, channel.ranks, batches)
         self.gone_before = tuple(channel.gone)

@@ -28,7 +28,7 @@ def take_over_tqdm(caller: FrameType) -> Any:
 
 
 class ProgressBar:
-    def __init__(self, total: int, leads: Callable[[], bool], tqdm: Any) -> None:
+    def __init__(self, total: int | None, leads: Callable[[], bool], tqdm: Any) -> None:
         self._total, self._leads, self._tqdm = total, leads, tqdm
         self._began = time.perf_counter()
         self._due = self._began + (_QUIET_SECONDS if tqdm is None else 0)
@@ -48,8 +48,10 @@ class ProgressBar:
 
     def _line(self, done: int) -> str:
         title = getattr(self._tqdm, "desc", "").rstrip(": ") or "nbdist.together"
-        parts = [progress_line(title, done, self._total, "{:,} batches".format)]
-        if 0 < done < self._total:
+        parts = [f"{title}: {done:,} batches"]
+        if self._total is not None:
+            parts = [progress_line(title, done, self._total, "{:,} batches".format)]
+        if self._total and 0 < done < self._total:
             left = (time.perf_counter() - self._began) * (self._total - done) / done
             parts.append(f"{format_duration(max(round(left), 1))} left")
         if postfix := getattr(self._tqdm, "postfix", None):

@@ -8,19 +8,24 @@ from nbdist.wording import format_duration
 
 
 def summarize(
-    all_stats: Mapping[int, PassStats], count: int, left: Collection[int], hosts: Mapping[int, str]
+    all_stats: Mapping[int, PassStats],
+    count: int | None,
+    left: Collection[int],
+    hosts: Mapping[int, str],
 ) -> str:
     seconds = [stats.seconds for stats in all_stats.values()]
     waiting = sum(stats.waited for stats in all_stats.values()) / max(sum(seconds), 1e-9)
     shares = ", ".join(f"rank {rank} took {it.batches:,}" for rank, it in sorted(all_stats.items()))
     breakers = [rank for rank, stats in all_stats.items() if stats.broke_off]
     taken = sum(stats.batches for stats in all_stats.values())
-    amount = f"{taken:,} of {count:,}" if breakers and taken < count else f"{count:,}"
+    is_cut_short = breakers and (count is None or taken < count)
+    amount = f"{taken:,} of {count:,}" if is_cut_short and count else f"{count or taken:,}"
+    plural = "es" * ((count or taken) != 1)
     line = (
-        f"{amount} batch{'es' * (count != 1)} in {format_duration(max(seconds))}: {shares}. "
+        f"{amount} batch{plural} in {format_duration(max(seconds))}: {shares}. "
         f"Waiting: {waiting:.0%}."
     )
-    if breakers and taken < count:
+    if is_cut_short:
         line += f" The loop ended early on {name_ranks(breakers)}."
     if left:
         line += f" Went on without {name_with_hosts(left, hosts)}, which left during the pass."
