@@ -149,14 +149,15 @@ class Classifier(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
 
-def fit(folder, epochs, resume=None):
+def fit(folder, epochs, resume=None, each=lambda trainer: None, **settings):
     torch.manual_seed(0)
     inputs = torch.randn(90, 4)
     data, module = TensorDataset(inputs, inputs[:, :3].argmax(1)), Classifier()
     trainer = lightning.Trainer(
         max_epochs=epochs, accumulate_grad_batches=5, gradient_clip_val=0.5, log_every_n_steps=1,
-        logger=CSVLogger(folder), enable_model_summary=False,
+        logger=CSVLogger(folder), enable_model_summary=False, **settings,
         callbacks=[EarlyStopping("val"), ModelCheckpoint(folder, "best", monitor="val")])
+    module.net.register_forward_hook(lambda *_: each(trainer))
     loaders = DataLoader(data, 4, shuffle=not resume), DataLoader(data, 5)
     trainer.fit(module, *loaders, ckpt_path=resume)
     if resume:

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from tests.support.accumulation import LIGHTNING, OWN_LOOP, TRAINER
+from tests.support.accumulation import OWN_LOOP, TRAINER
 from tests.support.together import on_each
 from tests.support.waiting import START_SECONDS, wait_for
 

@@ -1,8 +1,5 @@
-"""What a LightningModule's step changes is repeated on all ranks, or named."""
+"""What a LightningModule's step gives to a metric is repeated on all ranks."""
 
-from types import SimpleNamespace
-
-import numpy
 import pytest
 import torch
 
@@ -11,31 +8,17 @@ from nbdist.features.together.accumulation import lightning_effects
 pytestmark = pytest.mark.slow  # torchmetrics takes seconds to import.
 
 
-def test_counters_of_every_kind_are_named(monkeypatch):
-    said, module = [], torch.nn.Module()
-    monkeypatch.setattr(lightning_effects, "say", said.append)
-    module.confusion, module.meter = numpy.zeros((2, 2)), SimpleNamespace(total=0)
-    module.untouched = SimpleNamespace(total=0)
-    module.register_buffer("count", torch.zeros(()))
-
-    with lightning_effects.recording(module):
-        module.confusion[0, 1] += 1
-        module.meter.total += 1
-        module.count += 1
-
-    assert [it.split("`")[1] for it in said] == ["self.confusion", "self.count", "self.meter"]
-
-
 def test_a_metric_that_each_step_resets_does_not_pile_up():
     from torchmetrics import SumMetric
 
     module, sums = torch.nn.Module(), []
     module.total = SumMetric()
+    attributes = lightning_effects.watch(module)
     for value in (1.0, 2.0):
-        with lightning_effects.recording(module) as effects:
+        with lightning_effects.recording(module, attributes) as effects:
             module.total.update(value)
             sums.append(float(module.total.compute()))
             module.total.reset()
-        effects.replay(module)
+        effects.replay(module, attributes)
 
     assert sums == [1, 2]

@@ -2,8 +2,11 @@
 
 import re
 
+import nbformat
+import psutil
 import pytest
 
+from notebooks.refresh import FOLDER
 from tests.support import simulated_cuda
 from tests.support.accumulation import LIGHTNING, TRAINER
 from tests.support.notebook import Notebook
@@ -41,7 +44,7 @@ def compare(notebook, code):
     each_alone(notebook, f"folder = 'alone'\n{code}\nalone = found")
     cell = run(notebook, f"folder = 'shared'\n{code}\nsame(found, alone)")
     assert len(re.findall(r"\d+ steps in .* times rank \d alone", cell.text)) == 1, cell.text
-    assert "repeats" not in cell.text
+    assert not re.search("repeats|Batches", cell.text), cell.text
     return cell
 
 
@@ -105,6 +108,30 @@ class Enough(TrainerCallback):
 trainer = make(folder, callbacks=[Enough()]); trainer.train(); found = result(trainer)
 """
     assert "3 steps in" in compare(pcs, code).text
+
+
+def test_a_subclass_logs_the_counts_of_all_ranks_batches(pcs):
+    code = """
+class Counting(Trainer):
+    tokens = 0
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        loss = super().compute_loss(model, inputs, *args, **kwargs)
+        self.tokens += (inputs["labels"] >= 0).sum().item()
+        self.widths.append(inputs["labels"].shape[1])
+        self.log({"width": inputs["labels"].shape[1]})
+        return loss
+
+    def log(self, logs, *args):
+        if "loss" in logs:
+            logs |= {"tokens": self.tokens, "widest": max(self.widths)}
+            self.widths.clear()
+        super().log(logs, *args)
+
+trainer = make(folder, num_train_epochs=1); trainer.__class__, trainer.widths = Counting, []
+trainer.train(); found = result(trainer)
+assert trainer.tokens == sum(len(it["labels"]) for it in ragged(27))
+"""
+    compare(pcs, code)
 
 
 def test_stop_leaves_the_ranks_at_one_step(pcs):
@@ -190,10 +217,56 @@ trainer.train(); found = result(trainer)
 def test_lightning_gives_one_pcs_logs_metrics_and_weights_and_resumes(pcs):
     run(pcs, LIGHTNING)
     text = compare(pcs, "found = fit(folder + '-pl', 2)").text
-    assert "A step changes" not in text and "[rank 1]" not in text, text
+    assert "[rank 1]" not in text, text
     ours, theirs = files(pcs, "shared-pl/**/*.*")
     assert not theirs and {"best.ckpt", "metrics.csv"} <= {it.rpartition("/")[2] for it in ours}
     compare(pcs, "found = fit(folder + '-pl', 3, folder + '-pl/best.ckpt')")
+
+
+FREEZE = """
+import signal, unittest.mock
+def freeze(trainer):
+    if rank == 0 and trainer.global_step == 6 and not frozen:
+        frozen.append(os.kill(os.getpid(), signal.SIGSTOP))
+frozen = []
+with unittest.mock.patch("nbdist.group.channels.SILENT_TICKS", 4):
+    same(fit("left-pl", 2, each=freeze), alone)
+"""
+
+
+def test_lightning_goes_on_and_saves_on_the_next_rank_when_the_first_falls_silent(pcs):
+    run(pcs, LIGHTNING)
+    each_alone(pcs, "alone = fit('whole-pl', 2)")
+    (pid,) = on_each(pcs, "os.getpid()", [0])
+
+    cell = pcs.begin(f"%%distributed --together\n{FREEZE}")
+    try:
+        cell.wait_for_text("Went on without rank 0")
+    finally:
+        psutil.Process(pid).resume()
+
+    assert cell.wait().error is None, cell.traceback
+    _, theirs = files(pcs, "left-pl/**/*.*")
+    assert {"best.ckpt", "metrics.csv"} <= {it.rpartition("/")[2] for it in theirs}
+
+
+TINY_DISTILGPT2 = """
+tokenizer.save_pretrained("distilbert/distilgpt2")
+torch.manual_seed(0)
+config = transformers.GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=1)
+transformers.GPT2LMHeadModel(config).save_pretrained("distilbert/distilgpt2")
+"""
+
+
+def test_the_fine_tuning_notebooks_cells_on_a_tiny_model_in_a_folder_of_that_name(pcs):
+    run(pcs, TOKENIZER + TINY_DISTILGPT2)
+    cells = nbformat.read(FOLDER / "FineTuning.ipynb", as_version=4).cells
+    sources = [it.source for it in cells if it.source.startswith("%%distributed")]
+
+    text = "\n".join(pcs.run(source, IMPORT_SECONDS).text for source in sources)
+
+    alone, together = re.findall(r"Loss (\S+) in", text)[:2]
+    assert float(alone) == pytest.approx(float(together), abs=2e-4) and "12 steps in" in text
 
 
 @pytest.mark.gpu
@@ -206,3 +279,9 @@ def test_each_rank_of_one_pc_uses_its_own_card_with_fp16(tmp_path):
         run(
             notebook, "assert trainer.accelerator.scaler; same(result(trainer), alone)", "--ranks 0"
         )
+        code = "found = fit('pl', 1, precision='16-mixed', each=check_card)"
+        check = "def check_card(trainer): assert trainer.lightning_module.device == device"
+        run(notebook, f"{LIGHTNING}\n{check}")
+        run(notebook, f"{code}; alone = found", "--together --ranks 0")
+        assert "5 steps in" in run(notebook, code).text
+        run(notebook, "torch.testing.assert_close(found, alone, rtol=1e-2, atol=1e-3)", "--ranks 0")

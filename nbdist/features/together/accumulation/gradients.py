@@ -136,7 +136,7 @@ class GradientSum:
 
 
 class RunningStatistics:
-    """For one step. Each run of batches moves them from one start, and the moves are then chained."""
+    """For one step. Each run of batches moves them from one start, and the moves are chained."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._layers = [it for it in model.modules() if isinstance(it, _BatchNorm)]

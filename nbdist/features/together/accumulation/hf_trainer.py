@@ -6,17 +6,18 @@ handed each batch's loss in turn. Evaluation reads ahead, and does the same.
 
 import contextlib
 import copy
-import functools
 import logging
 import os
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from nbdist.errors import NbdistError
+from nbdist.features.together.accumulation.attributes import AttributeWatch, Change, shadowed
 from nbdist.features.together.accumulation.checkpoints import on_every_rank
 from nbdist.features.together.accumulation.training import (
     EVALUATED_AT_ONCE,
@@ -39,6 +40,8 @@ _ACCUMULATION = "gradient_accumulation_steps"
 _SETTINGS = ("train_batch_size", "learning_rate", "max_grad_norm", "weight_decay", "seed")
 _DISPLAYS = ("ProgressCallback", "PrinterCallback")
 _DECIDING = ("on_step_end", "on_epoch_end", "on_evaluate", "on_save")
+_COMPUTING = ("training_step", "prediction_step", "compute_loss", "compute_loss_func")
+_REPLAYED = ("log", "track_loss_components")  # The second is sentence-transformers'.
 _LIBRARIES = ("transformers", "trl", "sentence_transformers")
 
 
@@ -59,7 +62,7 @@ def install(host: "RankHost", leads: Callable[[], bool]) -> None:
                     training = stack.enter_context(shared_training(host, _ACCUMULATION))
                     adapters[id(trainer)] = _TrainerAdapter(trainer, training, leads, stack)
                     stack.callback(adapters.pop, id(trainer))
-                bound = functools.partial(original, trainer)
+                bound = partial(original, trainer)
                 return method(adapters[id(trainer)], bound, *args, **kwargs)
 
         return wrapper
@@ -113,6 +116,15 @@ class _TrainerAdapter:
         self._deals = not is_spread(trainer.model)
         self._batches: list[Any] = []
         self._results: deque[Any] = deque()
+        # TRL's batches copy its running count of tokens into its metrics, as `_replayed` does.
+        self._counts_tokens = "_total_train_tokens" in vars(trainer) and any(
+            it.__module__.startswith("trl.") for it in type(trainer).__mro__
+        )
+        skipped = [*_REPLAYED, *["num_tokens"] * self._counts_tokens]
+        self._attributes = AttributeWatch(trainer, _COMPUTING, skipped)
+        if self._counts_tokens:
+            for name in ("self._metrics", "self._total_train_tokens"):
+                self._attributes.uses[name] = {"added"}
         self._patches = stack.enter_context(Patches())
         self._patches.around(trainer, "log", self._log)
         self._patches.around(trainer.callback_handler, "call_event", self._call_event)
@@ -142,7 +154,7 @@ class _TrainerAdapter:
             step = self._training.step(batches, f"{trainer.args.seed} {trainer.state.global_step}")
             work = self._recorded(lambda index: original(model, batches[index], *args))
             self._results.extend(step.compute(work))
-        return self._replayed(*self._results.popleft())
+        return self._replayed("train", *self._results.popleft())
 
     def evaluation_loop(self, loop: Function, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._deals:
@@ -160,7 +172,7 @@ class _TrainerAdapter:
             if not results:
                 evaluation = self._training.evaluation(loader.batches, trainer.args.device)
                 results.extend(evaluation.compute(self._recorded(predict)))
-            return self._replayed(*results.popleft())
+            return self._replayed("eval", *results.popleft())
 
         with Patches() as patches:
             patches.around(trainer, "prediction_step", prediction_step)
@@ -169,42 +181,29 @@ class _TrainerAdapter:
             return loop(loader, *args, **kwargs)
 
     def _recorded(self, work: Callable[[int], Any]) -> Callable[[int], Any]:
-        """Also returns what the batch adds to the logs of TRL, or of sentence-transformers."""
-        trainer = self._trainer
+        """Also returns what the batch logs, and what it changes in the trainer."""
 
         def record(index: int) -> Any:
-            components: list[Any] = []
-            blank = {
-                "_metrics": {"train": defaultdict(list), "eval": defaultdict(list)},
-                "_total_train_tokens": 0,
-                "track_loss_components": components.append,
-            }
-            state = vars(trainer)
-            kept = {name: state[name] for name in blank if name in state}
-            state.update({name: it for name, it in blank.items() if hasattr(trainer, name)})
-            try:
-                result = work(index)
-                tokens = state.get("_total_train_tokens", 0)
-                return result, state.get("_metrics", {}), tokens, components
-            finally:
-                for name in blank:
-                    state.pop(name, None)
-                state.update(kept)
+            calls: list[tuple[str, Any, Any]] = []
+
+            def note(name: str, /, *args: Any, **kwargs: Any) -> None:
+                calls.append((name, args, kwargs))
+
+            with contextlib.ExitStack() as stack:
+                for name in (it for it in _REPLAYED if hasattr(self._trainer, it)):
+                    stack.enter_context(shadowed(self._trainer, name, partial(note, name)))
+                changes = stack.enter_context(self._attributes.recording())
+                return work(index), changes, calls
 
         return record
 
-    def _replayed(self, result: Any, metrics: Any, tokens: int, components: list[Any]) -> Any:
+    def _replayed(self, mode: str, result: Any, changes: list[Change], calls: list[Any]) -> Any:
         trainer = self._trainer
-        if tokens:
-            trainer._total_train_tokens += tokens
-        for mode, lists in metrics.items():
-            for name, values in lists.items():
-                if name == "num_tokens":
-                    trainer._metrics[mode][name] = [trainer._total_train_tokens]
-                else:
-                    trainer._metrics[mode][name].extend(values)
-        for losses in components:
-            trainer.track_loss_components(losses)
+        self._attributes.replay(changes)
+        if self._counts_tokens:
+            trainer._metrics[mode]["num_tokens"] = [trainer._total_train_tokens]
+        for name, args, kwargs in calls:
+            getattr(trainer, name)(*args, **kwargs)
         return result
 
     def _log(self, original: Function, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:

@@ -17,7 +17,7 @@ import torch
 from nbdist.errors import NbdistError
 from nbdist.features.together.accumulation.checkpoints import on_every_rank
 from nbdist.features.together.accumulation.dealt_batches import DealtBatches
-from nbdist.features.together.accumulation.lightning_effects import recording
+from nbdist.features.together.accumulation.lightning_effects import recording, watch
 from nbdist.features.together.accumulation.training import (
     EVALUATED_AT_ONCE,
     SharedTraining,
@@ -118,6 +118,7 @@ class _LightningAdapter:
         module = trainer.lightning_module
         if is_spread(module):
             return original()
+        self._attributes = watch(module)
         for name in ("validation_step", "test_step"):
             patches.around(trainer.strategy, name, self._evaluation_step)
         if trainer.state.fn == "fit":
@@ -168,7 +169,7 @@ class _LightningAdapter:
         _, (loss, extra), effects = self._steps.popleft()
 
         def replay() -> Any:
-            effects.replay(self._trainer.lightning_module)
+            effects.replay(self._trainer.lightning_module, self._attributes)
             return self._automatic.ClosureResult(loss, extra=extra)
 
         return self._automatic.Closure(replay)
@@ -228,12 +229,12 @@ class _LightningAdapter:
             dealt = self._training.evaluation(self._compared(batches), module.device)
             self._evaluations.extend(self._compute(dealt, work))
         output, effects = self._evaluations.popleft()
-        effects.replay(module)
+        effects.replay(module, self._attributes)
         return output
 
     def _compute(self, dealt: DealtBatches, work: Callable[[int], Any]) -> list[Any]:
         def recorded(offset: int) -> Any:
-            with recording(self._trainer.lightning_module) as effects:
+            with recording(self._trainer.lightning_module, self._attributes) as effects:
                 return work(offset), effects
 
         results = dealt.compute(recorded)

@@ -1,0 +1,118 @@
+"""What a batch changes in its trainer reaches all ranks as on one PC, or is named."""
+
+import linecache
+import pickle
+from collections import Counter, defaultdict, deque
+from types import SimpleNamespace
+
+import numpy
+import pytest
+import torch
+
+from nbdist.features.together.accumulation import attributes
+
+CELL = """
+class Owner(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.x = {start}
+        self.register_buffer("count", torch.zeros(()))
+
+    def step(self, n):
+        self.inner(n)
+
+    def inner(self, n):
+        global total
+        {code}
+
+    def log(self):
+        print(self.x); self.x = {start}
+
+total, seen = 0, []
+"""
+
+
+def new_rank(start, code):
+    """The owner, and the variables of a notebook's cell."""
+    source = CELL.format(start=start, code=code.replace("\n", "\n        "))
+    linecache.cache["<cell>"] = len(source), None, source.splitlines(True), "<cell>"
+    variables = {"__name__": "__main__", "torch": torch, "numpy": numpy, "deque": deque}
+    variables |= {"defaultdict": defaultdict, "Counter": Counter, "Meter": SimpleNamespace}
+    exec(compile(source, "<cell>", "exec"), variables)
+    return variables["Owner"](), variables
+
+
+def state(owner, variables):
+    return repr([owner.x, vars(owner).get("y"), owner.count, variables["total"], variables["seen"]])
+
+
+def dealt(start, code):
+    """Two steps of four batches on two ranks. Returns each one's state."""
+    ranks = [new_rank(start, code) for _ in range(2)]
+    watches = [attributes.AttributeWatch(owner, ["step"], ()) for owner, _ in ranks]
+    for step in ((3, 1, 4, 1), (5, 9, 2, 6)):
+        recorded = []
+        for at, batch in enumerate(step):
+            with watches[at // 2].recording() as changes:
+                ranks[at // 2][0].step(batch)
+            recorded.append(pickle.dumps(changes))
+        for watch in watches:
+            for changes in recorded:
+                watch.replay(pickle.loads(changes))
+    return [state(*it) for it in ranks]
+
+
+@pytest.fixture
+def said(monkeypatch):
+    monkeypatch.setattr(attributes, "say", (lines := set()).add)
+    return lines
+
+
+@pytest.mark.parametrize(
+    ("start", "code"),
+    [
+        ("0", "self.x += n"),
+        ("0.0", "self.x = self.x - torch.tensor(n)"),
+        ("torch.zeros(2)", "self.x[n % 2] += n; self.count += 1"),
+        ("numpy.zeros((2, 2))", "self.x[n % 2, 1] += 1"),
+        ("None", "self.x = {'last': n}"),
+        ("1", "self.x = n"),
+        ("6", "self.x = n"),
+        ("{}", "self.x[n % 2] = n"),
+        ("[]", "self.x.append(n); seen.extend([n, n]); total += n"),
+        ("Counter()", "self.x[n % 3] += 1"),
+        ("{}", "self.x[n % 3] = self.x.get(n % 3, 0) + n"),
+        ("{}", "self.x.setdefault(n % 2, []).append(n)"),
+        ("{'a': defaultdict(list)}", "self.x['a'][n % 2].append(n)"),
+        ("{}", "if n not in self.x:\n    self.x[n] = 0\nself.x[n] += 1"),
+        ("0", "if not hasattr(self, 'y'):\n    self.y = 0\nself.y += n"),
+        ("Meter(total=0, items=[])", "self.x.total += n; self.x.items.append(n)"),
+        ("0.5", "return self.x * n"),
+    ],
+)
+def test_sums_lists_and_last_values_are_one_pcs(said, start, code):
+    owner, variables = new_rank(start, code)
+    for batch in (3, 1, 4, 1, 5, 9, 2, 6):
+        owner.step(batch)
+    assert dealt(start, code) == 2 * [state(owner, variables)] and not said
+
+
+@pytest.mark.parametrize(
+    ("start", "code", "words"),
+    [
+        ("0", "self.x = max(self.x, n)", "only its own"),
+        ("1.0", "self.x *= 0.9", "only its own"),
+        ("0", "self.x += n\nif n == 4:\n    self.x = 0", "only its own"),
+        ("[0, 0]", "self.x[n % 2] += n", "only its own"),
+        ("deque(maxlen=2)", "self.x.append(n)", "only its own"),
+        ("Meter(total=0)", "vars(self.x).update(total=n)", "only its own"),
+        ("torch.zeros(())", "self.x.lerp_(torch.tensor(1.0), 0.1)", "only its own"),
+        ("None", "if self.x is None:\n    self.x = n\nreturn n / self.x", "only its own"),
+        ("0", "self.x += 1\nreturn min(1, self.x / 100)", "both change and read"),
+        ("[]", "self.x.append(n)\nreturn sum(self.x)", "both change and read"),
+    ],
+)
+def test_any_other_change_is_named(said, start, code, words):
+    dealt(start, code)
+    (line,) = said
+    assert "`self.x`" in line and words in line
