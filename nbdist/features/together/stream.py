@@ -1,5 +1,6 @@
 """A loader without indices, for merging weights. Every rank reads it all, a little ahead."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ class Stream:
                 "a stream's seed", int(torch.randint(1 << 31, (), device="cpu"))
             )
             with seeded(self._seed):
-                self._batches = iter(loader)
+                self._batches: Iterator[Any] = iter(loader)
             self._read()
             figures = ranks.values("a stream's first batch", figures_of(self._held.get(0)))
             (first, one), *others = figures.items()

@@ -105,7 +105,8 @@ class AttributeWatch:
     def _changes(
         self, path: tuple[Any, ...], holder: dict[Any, Any], key: Any, was: _Seen
     ) -> Iterator[Change]:
-        value, uses = holder.get(key), self.uses.get(path[0], set())
+        value: Any = holder.get(key)
+        uses = self.uses.get(path[0], set())
         is_same = value is was.value
         if is_same and was.members is not None:
             fields = _fields(value)
@@ -137,7 +138,7 @@ class AttributeWatch:
             yield Change(path, _copied(value) - was.earlier, True)
             _restore(holder, key, was)
             if is_same:
-                (value.detach() if isinstance(value, Tensor) else value)[...] = was.earlier
+                (was.value.detach() if isinstance(value, Tensor) else was.value)[...] = was.earlier
         else:
             say(
                 f"Batches change `{path[0]}`, and each rank's copy sees only its own. All ranks "
