@@ -1,6 +1,8 @@
 """What the ranks run for finetune.py: Trainer with LoRA on distilgpt2, held to a card's time."""
 
+import ast
 import functools
+import sys
 import sysconfig
 import threading
 import time
@@ -35,7 +37,7 @@ class HeldTrainer(transformers.Trainer):
         return super().compute_loss(*args, **kwargs)
 
 
-def train(lora: dict, steps: int, hold: float, accumulate: int = 8) -> dict:
+def train(lora: dict, steps: int, hold: float, accumulate: int = 8, **settings) -> dict:
     torch.manual_seed(0)
     no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     base = transformers.AutoModelForCausalLM.from_pretrained(NAME, **no_dropout)
@@ -51,6 +53,7 @@ def train(lora: dict, steps: int, hold: float, accumulate: int = 8) -> dict:
         save_strategy="no",
         dataloader_pin_memory=False,
         ddp_find_unused_parameters=False,
+        **settings,
     )
     trainer = HeldTrainer(model, arguments, train_dataset=rows())
     trainer.hold = hold
@@ -79,3 +82,8 @@ def train(lora: dict, steps: int, hold: float, accumulate: int = 8) -> dict:
         "bytes": sum(it.nbytes for it in weights),
         "peak": peak,
     }
+
+
+if __name__ == "__main__":  # Under torchrun.
+    for run in ast.literal_eval(sys.argv[1]):
+        print("A step takes", train(*run, use_cpu=True, ddp_backend="gloo")["step"])
