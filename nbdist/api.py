@@ -3,7 +3,7 @@
 It puts the core and the features together. Pictures are imported on first use, for a quick start.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +11,7 @@ from typing import Any, Self
 from nbdist.cluster.abandoned import end_abandoned
 from nbdist.cluster.background import interrupt, wait
 from nbdist.cluster.cluster_host import ClusterHost
+from nbdist.cluster.ports import this_notebook
 from nbdist.cluster.runs import Run, Solo
 from nbdist.cluster.session import Install, Session
 from nbdist.cluster.settings import Settings
@@ -76,8 +77,8 @@ class Cluster:
             for feature in (advice, checkpoints, metrics, relay):
                 feature.install(host)
             self._files = files.install(host)
-            self._maps = maps.install(host)
             self._packages = packages.install(host)
+            self._maps = maps.install(host, this_notebook().path)
             self._replay = Replay(host, lambda run: metrics.recall(host, run))
             self._sharing = share.install(host, self._files.reload)
             install_more(host)
@@ -136,16 +137,36 @@ class Cluster:
         return _result(self._host.run(job_that_runs(Path(path), arguments)))
 
     def map(
-        self, function: str | Callable[[Any], Any], items: Iterable[Any], ranks: RankSpec = None
-    ) -> list[Any]:
+        self,
+        function: str | Callable[[Any], Any],
+        items: Iterable[Any],
+        ranks: RankSpec = None,
+        *,
+        name: str = "results",
+        rest: bool = False,
+        keep_going: bool = False,
+        batch: int | None = None,
+        background: bool = False,
+        _line: str = "",
+    ) -> Any:
         """Call `function`, or the ranks' own of that name, on each item, on whichever is free.
 
-        The results are in order. An error, or Stop, has the finished ones as `.results`.
+        Returns the results in order. An error, or Stop, has the finished ones as `.results`, and
+        `rest` then runs the others. With `background`, `wait` puts them in `results[name]`.
         """
-        return self._maps.map(function, items, ranks)
+        options = maps.Options(name, rest, keep_going, batch, background, _line)
+        return self._maps.map(function, items, ranks, options)
+
+    @property
+    def results(self) -> MutableMapping[str, Any]:
+        """The latest map's results, for each `name`."""
+        return self._maps.shelf.variables
 
     def wait(self) -> Result:
         """Follow the cells that run, or ran, in the background. Returns the last one's output."""
+        if self._maps.report_unattended() and not self._host.runs.awaiting_wait():
+            self._host.say_drops()
+            return Result("", {})
         run = wait(self._host)
         return _result(run) if run else Result("", {})
 
@@ -177,6 +198,7 @@ class Cluster:
 
     def remove(self, ranks: RankSpec) -> None:
         """End these ranks. The others keep their variables, and are numbered again in order."""
+        self._maps.secure_results()
         self._session.remove(ranks)
 
     def resync(self, *names: str, source: int | None = None) -> None:
@@ -238,6 +260,7 @@ class Cluster:
         if abandoned is not None:
             self._host.screen.say(end_abandoned(self._host, abandoned))
             return
+        self._maps.secure_results()
         self._sharing.forget()
         self._session.shutdown()
 
@@ -250,6 +273,9 @@ class NotebookCluster(Cluster):
     ) -> None:
         self._start(settings, screen, timeout, install)
         self.session, self.host, self.replay = self._session, self._host, self._replay
+
+    def put_results_in(self, variables: MutableMapping[str, Any]) -> None:
+        self._maps.shelf.variables = variables
 
 
 def _result(run: Run) -> Result:

@@ -132,7 +132,9 @@ def went_on_without(execution: Execution, hosts: Mapping[int, Host], advice: Adv
     lines = [describe_death([r], death, hosts) for r, death in sorted(execution.deaths.items())]
     if execution.running:
         lines.append(describe_gone(execution.running, hosts))
-    return "\n".join([*lines, advice.for_left_behind(execution.ends, lost)])
+    if not execution.cell.note:  # Otherwise its feature says what to do.
+        lines.append(advice.for_left_behind(execution.ends, lost))
+    return "\n".join(lines)
 
 
 def interruption(

@@ -17,7 +17,7 @@ _SPACED_RANKS = re.compile(
     rf"{_QUOTED}|(?<!\S)(--ranks|--gpus|--gpu-ids|-g)(?:\s+|=)({_RANK_LIST})(?!\S)"
 )
 _ENCLOSED = rf"\{{[^}}]*\}}|{_QUOTED}"
-_LEADING_FLAG = re.compile(rf"\s*(--[a-z]+)(?:\s+|=|$)({_RANK_LIST}|{_ENCLOSED}|\S*)")
+_LEADING_FLAG = re.compile(rf"\s*(--[a-z]+(?:-[a-z]+)*)(?:\s+|=|$)({_RANK_LIST}|{_ENCLOSED}|\S*)")
 
 
 Flag = Callable[[Parser], object]

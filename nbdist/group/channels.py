@@ -40,6 +40,7 @@ class Channel:
         self.lock = coordinator.lock
         self.run, self.number = run, number
         self.gone: frozenset[int] = frozenset()
+        self.is_patient = False  # Silent ranks may come back, and are left behind only at its end.
         self.fault: Fault | None = None
         self.on_message: Callable[[int, bytes], None] = lambda rank, data: None
         self.on_gone: Callable[[], None] = lambda: None
@@ -77,6 +78,11 @@ class Channel:
     def raise_if_failed(self) -> None:
         if self.fault:
             self.wait(self.others)
+
+    def read(self) -> None:
+        """Take the messages that have arrived."""
+        self._coordinator.mesh.drain()
+        self._notice_deaths()
 
     def pause(self) -> None:
         """Read messages for a moment. Unlike `wait`, it also works after Stop."""
@@ -158,6 +164,8 @@ class Channels:
                 self._coordinator.send(
                     rank, ChannelPage(channel.run.cell.id, channel.number, fault=fault)
                 )
+        if channel.is_patient:
+            self._leave_behind(channel.run, self._silent(channel))
         if self._channel is channel:
             self._channel = None
 
@@ -187,14 +195,17 @@ class Channels:
             if channel := self._channel:
                 self._notice_deaths()
                 self._silence.update(channel.others)
-                silent = [rank for rank in channel.others if self._silence[rank] > SILENT_TICKS]
-                self._leave_behind(channel.run, silent)
+                if not channel.is_patient:
+                    self._leave_behind(channel.run, self._silent(channel))
                 for rank in channel.others:
                     if self._silence[rank] > 2:
                         self._coordinator.send(
                             rank, Heartbeat(channel.run.cell.id, wants_answer=True)
                         )
                 channel.on_tick()
+
+    def _silent(self, channel: Channel) -> list[int]:
+        return [rank for rank in channel.others if self._silence[rank] > SILENT_TICKS]
 
     def _notice_deaths(self) -> None:
         if channel := self._channel:

@@ -27,6 +27,11 @@ def updates_folder() -> Path:
     return _folder("updates", platformdirs.user_data_path("nbdist", appauthor=False) / "updates")
 
 
+def maps_folder() -> Path:
+    """For the items and results of unfinished maps. Created on first use, like the others."""
+    return _folder("maps", platformdirs.user_data_path("nbdist", appauthor=False) / "maps")
+
+
 def _folder(name: str, usual: Path) -> Path:
     home = os.environ.get("NBDIST_HOME")
     folder = Path(home).expanduser().absolute() / name if home else usual

@@ -30,6 +30,7 @@ class Notebook(NotebookHost):
         if self.cluster is None:
             earlier = self._api
             self._api = NotebookCluster(settings, self.screen, timeout, self.adopt)
+            self._api.put_results_in(self.shell.user_ns)
             if earlier:
                 self._api.replay.inherit(earlier.replay)
         else:

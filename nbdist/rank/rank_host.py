@@ -8,6 +8,7 @@ import torch
 from nbdist.group.world import World
 from nbdist.patches import Patches
 from nbdist.protocol.reports import Cell
+from nbdist.rank import cuda_context
 from nbdist.rank.agent_link import AgentLink
 from nbdist.rank.cell_environment import place_of
 from nbdist.rank.cells import CellRunner
@@ -35,6 +36,7 @@ class RankHost:
         self.namespace: dict[str, Any] = kernel.shell.user_ns
         self.folder = Path.cwd()
         self.patches = Patches()
+        self.has_broken_cuda = cuda_context.is_broken
         self.output_hooks, self.models = kernel.shell.output_hooks, seating.models
         self.on_new_world = seating.on_new_world.append  # Called before it meets the other ranks.
         self.around_cell = main.around_cell.append  # A context manager, which may fail the cell.

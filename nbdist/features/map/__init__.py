@@ -1,1 +1,1 @@
-"""`%dist_map`."""
+"""`%dist_map`. The ranks share out the items among themselves, and write results to their disks."""

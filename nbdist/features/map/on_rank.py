@@ -1,79 +1,191 @@
-"""A rank's part in a map: it asks for items until there are none."""
+"""A rank's part in a map: it takes tasks until none is left, and writes the results to its disk."""
 
+import contextlib
+import gc
+import os
 import time
-from collections.abc import Callable
-from operator import attrgetter
-from typing import Any
+import traceback
+from collections.abc import Callable, Iterator, Set
+from typing import Any, BinaryIO
 
-from nbdist.errors import NbdistError
+import torch
+
+from nbdist.disk.copying import explained
+from nbdist.errors import NbdistError, describe
+from nbdist.features.map import folders, records
 from nbdist.features.map import messages as m
-from nbdist.features.map.dealing import HAND_SECONDS
-from nbdist.features.map.items import pack_item, unpack_item
-from nbdist.net.dispatcher import result_of
+from nbdist.features.map.dealing import HAND_SECONDS, Dealer
+from nbdist.features.map.peers import SharedDealer, dealing_with_peers
+from nbdist.features.map.records import Header, StoredRecord
+from nbdist.group.callsite import cell_number_of, name_file
 from nbdist.packing.payload import Arriving, Packed
-from nbdist.protocol.chunks import CHUNK_BYTES
+from nbdist.protocol.text import escaped
 from nbdist.rank.rank_host import RankHost
-from nbdist.transfer.copying import copy
+from nbdist.transfer.copying import copy, new_transfer
+from nbdist.wording import counted
+
+_SYNC_SECONDS = 5  # A power cut costs at most so much finished work.
+_FAILURE_CHARS = 300
 
 
 def install(host: RankHost) -> None:
+    halted: set[int] = set()
     host.serve(m.HasName, lambda it: it.name in host.namespace)
-    host.serve_job(m.MapItems, lambda job: _MapWorker(host, job).work())
+    host.serve(m.Halt, lambda it: halted.add(it.cell))
+    host.serve_job(m.MapItems, lambda job: _run(host, job, halted))
+
+
+def _run(host: RankHost, job: m.MapItems, halted: Set[int]) -> None:
+    cell, world, rank = host.cell, host.world, host.place.rank
+    assert cell and world
+    dealer = Dealer(rank, cell.ranks, job.tasks, _card_size(host.device))
+    folder = folders.folder_of(job.sweep)
+    with contextlib.ExitStack() as stack:
+        peers = stack.enter_context(dealing_with_peers(world.channels, dealer))
+        with explained("open the map's files in", folder):
+            tasks = stack.enter_context(open(folder / folders.tasks_name(job.round), "rb"))
+            log = stack.enter_context(open(folder / folders.results_name(job.round, rank), "xb"))
+        _MapWorker(host, job, peers, records.TaskFile(tasks), log, lambda: cell.id in halted).work()
 
 
 class _MapWorker:
-    def __init__(self, host: RankHost, job: m.MapItems) -> None:
-        self._host, self._job = host, job
-        self._turn = m.Turn(job.map, [], 0.0)  # What is finished, and not yet handed in.
+    def __init__(
+        self,
+        host: RankHost,
+        job: m.MapItems,
+        peers: SharedDealer,
+        tasks: records.TaskFile,
+        log: BinaryIO,
+        is_halted: Callable[[], bool],
+    ) -> None:
+        self._host, self._job, self._peers = host, job, peers
+        self._tasks, self._log, self._is_halted = tasks, log, is_halted
+        self._synced = time.monotonic()
+        log.write(records.FIRST_LINE)
 
     def work(self) -> None:
         try:
             function = self._function()
-            while hand := self._take_turn():
+            while not self._is_halted() and (hand := self._peers.next_hand()):
                 self._work_through(hand, function)
         except BaseException:
-            self._turn.is_last = True
-            self._host.send(self._turn)
+            with self._peers.dealer() as dealer:
+                dealer.is_halted |= not self._job.keep_going
             raise
 
     def _function(self) -> Callable[[Any], Any]:
-        if self._job.function:
-            return self._receive(self._job.function)
-        name, _, attributes = self._job.name.partition(".")
-        found = self._host.namespace[name]
-        function = attrgetter(attributes)(found) if attributes else found
+        if self._job.brings_function:
+            ((_, record),) = self._read([m.FUNCTION])
+            function = record.unpack()
+        else:
+            function = eval(self._job.name, self._host.namespace)  # Only names and dots.
         if not callable(function):
             raise NbdistError(
                 f"{self._job.name} is a {type(function).__name__} there: name a function."
             )
         return function
 
-    def _take_turn(self) -> list[m.PackedItem]:
-        answer = self._host.call(self._turn)
-        self._turn = m.Turn(self._job.map, [], 0.0)
-        return result_of(answer)
+    def _work_through(self, hand: list[int], function: Callable[[Any], Any]) -> None:
+        started, count = time.perf_counter(), 0
+        for task, record in self._read(hand):
+            with self._peers.dealer() as dealer:
+                if not dealer.holds(task):
+                    continue
+            count += self._attempt(task, record, function)
+            if self._is_halted() or time.perf_counter() - started > 2 * HAND_SECONDS:
+                break  # They were not so small after all, so others may have the rest.
+        if count:
+            with self._peers.dealer() as dealer:
+                dealer.note_pace(count, time.perf_counter() - started)
 
-    def _work_through(self, hand: list[m.PackedItem], function: Callable[[Any], Any]) -> None:
-        turn, started, size = self._turn, time.perf_counter(), 0
-        for entry in hand:
-            turn.failed = entry.item
-            packed = Packed({"result": function(self._receive(entry))})
-            turn.results.append(self._send(entry.item, packed))
-            turn.failed, turn.seconds = None, time.perf_counter() - started
-            size += packed.layout.size
-            if size > CHUNK_BYTES or turn.seconds > 2 * HAND_SECONDS:
-                return  # They were not so small after all, so others may have the rest.
+    def _read(self, hand: list[int]) -> Iterator[tuple[int, StoredRecord]]:
+        """Those that went ahead, or else as many as the notebook sends at once."""
+        if ahead := [task for task in hand if task in self._tasks.offsets]:
+            yield from ((task, self._tasks.read(task)) for task in ahead)
+            return
+        notebook, fetched = self._host.to_notebook, []
+        with new_transfer(notebook) as transfer:
+            for sent in notebook.ask(m.GetTasks(self._job.sweep, self._job.round, hand, transfer)):
+                value = Arriving(sent.layout)
+                value.write(0, memoryview(sent.data))
+                if not sent.data:
+                    copy(transfer, notebook, value, sent.layout.size)
+                fetched.append(StoredRecord(Header("task", sent.items), value))
+        yield from zip(hand, fetched, strict=False)
 
-    def _receive(self, entry: m.PackedItem) -> Any:
-        if entry.data:
-            return unpack_item(entry, None)
-        large = Arriving(entry.layout)
-        copy(entry.transfer, self._host.to_notebook, large, entry.layout.size)
-        return unpack_item(entry, large)
+    def _attempt(self, task: int, record: StoredRecord, function: Callable[[Any], Any]) -> bool:
+        """Whether it gave a result."""
+        items = record.header.items
+        self._write(Header("began", items))
+        try:
+            result = function(record.unpack())
+            if self._job.is_batched:
+                result = _rows_of(result, len(items), self._job.name)
+            packed = Packed({"result": result})
+        except (Exception, SystemExit) as error:
+            is_full = _is_out_of_memory(error)
+            with self._peers.dealer() as dealer:
+                if not (is_passed_on := is_full and dealer.pass_on(task)):
+                    dealer.settle(task)
+            self._write(Header("passed on" if is_passed_on else "failed", items, None, _how(error)))
+            # With a broken context, this rank would fail every other item in a moment.
+            if not is_passed_on and (not self._job.keep_going or self._host.has_broken_cuda()):
+                raise
+        else:
+            self._write(Header("results" if self._job.is_batched else "result", items), packed)
+            with self._peers.dealer() as dealer:
+                dealer.settle(task)
+            return True
+        if is_full:
+            gc.collect()  # Circles of references keep what the task held on the card.
+        return False
 
-    def _send(self, item: int, packed: Packed) -> m.PackedItem:
-        entry = pack_item(item, packed)
-        if not entry.data:
-            self._host.to_notebook.ask(m.ExpectResult(self._job.map, entry))
-            copy(entry.transfer, packed, self._host.to_notebook, packed.layout.size)
-        return entry
+    def _write(self, header: Header, packed: Packed | None = None) -> None:
+        with explained("write the map's results to", self._log.name):
+            records.write(self._log, header, packed)
+            self._log.flush()
+            if packed and time.monotonic() - self._synced > _SYNC_SECONDS:
+                os.fsync(self._log.fileno())
+                self._synced = time.monotonic()
+
+
+def _rows_of(result: Any, count: int, name: str) -> Any:
+    """An array or a tensor stays whole, which is far quicker to pack than its rows."""
+    shape = getattr(result, "shape", None)
+    is_unordered = isinstance(result, str | bytes | Set) or hasattr(result, "keys")
+    if is_unordered or shape == () or not hasattr(result, "__iter__"):
+        found = f"a value of type {type(result).__name__}"
+    elif len(rows := result if shape else list(result)) != count:
+        found = counted(len(rows), "result")
+    else:
+        return rows
+    raise NbdistError(
+        f"{name} returned {found} for a batch of {counted(count, 'item')}. With --batch, it must "
+        "return a list, an array or a tensor with one result for each item."
+    )
+
+
+def _how(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    in_cells = [frame for frame in frames[1:] if cell_number_of(frame.filename) is not None]
+    place = "".join(f" ({name_file(it.filename)}, line {it.lineno})" for it in in_cells[-1:])
+    try:
+        text = describe(error).strip().partition("\n")[0]
+    except Exception:
+        text = type(error).__name__
+    return escaped(text[:_FAILURE_CHARS] + place)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    """MPS, cuBLAS and the driver raise a plain RuntimeError."""
+    signs = "MPS backend out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
+    is_plain = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return is_plain or isinstance(error, torch.OutOfMemoryError)
+
+
+def _card_size(device: torch.device) -> int:
+    """Less what other programs use."""
+    with contextlib.suppress(RuntimeError):  # A broken context need not stop work on the CPU.
+        if device.type == "cuda":
+            return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return torch.mps.recommended_max_memory() if device.type == "mps" else 0

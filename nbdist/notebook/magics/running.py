@@ -1,15 +1,15 @@
 """The magics that run code on the ranks."""
 
+import argparse
 import ast
 import contextlib
-import keyword
 import re
 from functools import cache
 from typing import Any
 
 from IPython.core.magic import line_cell_magic, line_magic, magics_class, no_var_expand
 
-from nbdist.errors import NbdistError, Stopped
+from nbdist.errors import NbdistError
 from nbdist.features.map.on_cluster import UnknownFunction
 from nbdist.frontend.arguments import (
     flag,
@@ -24,6 +24,7 @@ from nbdist.notebook.state import NotebookMagics
 from nbdist.options import Parser, seconds
 
 _SWITCHES = ("--together", "--solo", "--show", "--background")
+_MAP_SWITCHES = ("--rest", "--keep-going", "--background")
 
 
 @cache  # Building it would be a noticeable part of a small cell's time.
@@ -87,32 +88,39 @@ class RunningMagics(NotebookMagics):
 
         --ranks RANKS  all (the default), 0, 0,2-3 or [0, 1]
         --as NAME      what to call the list; by default, results
+        --rest         run only the items that the last map into that list did not finish
+        --keep-going   an item that fails does not stop the others
+        --batch N      the function takes a list of up to N items, and returns as many results
+        --background   return at once; %dist_wait sets the list, also after a restart
 
         Example::
 
-            %dist_map trial learning_rates --as scores
             %dist_map trial [0.1, 0.01, 0.001]
+            %dist_map trial learning_rates --as scores --keep-going --background
+            %dist_map embed texts --as vectors --batch 64
         """
-        shell, cluster = self.notebook.shell, self.notebook.api
         name, items, options = _parts_of_map(line)
-        known = flag("--ranks"), flag("--as", dest="target", metavar="NAME", default="results")
-        flags = parse_line("%dist_map", shell.var_expand(options), *known)
-        if not flags.target.isidentifier() or keyword.iskeyword(flags.target):
-            raise NbdistError(f"{flags.target!r} cannot be a variable's name: try `--as scores`.")
+        flags = parse_line(
+            "%dist_map",
+            self.notebook.shell.var_expand(options),
+            flag("--ranks"),
+            flag("--as", dest="name", metavar="NAME", default="results"),
+            flag("--batch", type=int),
+            *map(switch, _MAP_SWITCHES),
+        )
+        cluster, given = (
+            self.notebook.api,
+            vars(flags) | {"_line": _line_of_map(name, items, flags)},
+        )
         listed = self._evaluate(items, "set it in a plain cell first")
         try:
-            try:
-                results = cluster.map(name, listed, flags.ranks)
-            except UnknownFunction:
-                function = self._evaluate(name, "define it in a %%distributed cell, or a plain one")
-                if not callable(function):
-                    raise NbdistError(f"{name} is not a function: name one first.") from None
-                results = cluster.map(function, listed, flags.ranks)
-        except (NbdistError, Stopped) as error:
-            if kept := getattr(error, "results", None):
-                shell.user_ns[flags.target] = kept
-            raise
-        shell.user_ns[flags.target] = results
+            cluster.map(name, listed, **given)
+            return
+        except UnknownFunction:
+            function = self._evaluate(name, "define it in a %%distributed cell, or a plain one")
+        if not callable(function):
+            raise NbdistError(f"{name} is not a function: name one first.")
+        cluster.map(function, listed, **given)
 
     def _evaluate(self, expression: str, remedy: str) -> Any:
         try:
@@ -165,7 +173,7 @@ class RunningMagics(NotebookMagics):
 
 def _parts_of_map(line: str) -> tuple[str, str, str]:
     """The function's name, the expression for the items, and the flags before and after them."""
-    leading, rest = split_statement(line, switches=())
+    leading, rest = split_statement(line, switches=_MAP_SWITCHES)
     name, _, rest = rest.partition(" ")
     # The first flag that follows a whole expression, since a string may hold one too.
     for end in re.finditer(r"\s--[a-z]|$", rest):
@@ -173,3 +181,12 @@ def _parts_of_map(line: str) -> tuple[str, str, str]:
             ast.parse(items := rest[: end.start()].strip(), mode="eval")
             return name, items, f"{leading} {rest[end.start() :]}"
     raise NbdistError("Give a function's name and its items, as in `%dist_map trial [0.1, 0.01]`.")
+
+
+def _line_of_map(name: str, items: str, flags: argparse.Namespace) -> str:
+    """The line again, without a comment, so that --as and --rest can follow."""
+    words = [name, ast.get_source_segment(items, ast.parse(items, mode="eval").body) or items]
+    words += [f"--ranks {flags.ranks}"] if flags.ranks else []
+    words += [f"--batch {flags.batch}"] if flags.batch else []
+    words += ["--keep-going"] * flags.keep_going + ["--background"] * flags.background
+    return " ".join(["%dist_map", *words])
