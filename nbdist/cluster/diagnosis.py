@@ -54,11 +54,13 @@ def why_not_idle(ranks: Sequence[int], membership: Membership, ahead: Collection
     busy = membership.ranks_in("busy", among=ranks)
     if busy := [rank for rank in busy if seats[rank].cells[-1].id not in ahead]:
         cell, *queued = seats[busy[0]].cells
+        may_queue = queued and not ahead
         rest = f", with {counted(len(queued), 'more cell')} queued" if queued else ""
         return (
             f"{_who(busy, hosts)}: still busy with cell {cell.number}{rest}. "
             "%dist_wait follows it, %dist_interrupt stops it, and "
             f"`%dist_restart --ranks {format_ranks(busy)}` is the last resort."
+            f"{' With --background, a cell joins the queue.' if may_queue else ''}"
         )
     if gone := membership.ranks_in("gone", among=ranks):
         return describe_gone(gone, hosts)

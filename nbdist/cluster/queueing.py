@@ -12,13 +12,16 @@ MAX_QUEUED = 50
 _TITLE_CHARS = 60
 
 
-def ahead_of(ranks: Sequence[int], unfinished: Sequence[Execution]) -> list[Execution]:
-    """The last cell on each of these ranks. Each of those waits for the ones before it."""
+def check_room(unfinished: Sequence[Execution]) -> None:
     if sum(bool(it.waiting) for it in unfinished) >= MAX_QUEUED:
         raise NbdistError(
             f"The queue is full, with {MAX_QUEUED} cells, so this one was not added. For many "
             "trials, use %dist_map."
         )
+
+
+def ahead_of(ranks: Sequence[int], unfinished: Sequence[Execution]) -> list[Execution]:
+    """The last cell on each of these ranks. Each of those waits for the ones before it."""
     last = {rank: it for it in unfinished if not it.trouble for rank in it.cell.ranks}
     return [it for it in unfinished if any(last.get(rank) is it for rank in ranks)]
 

@@ -145,7 +145,7 @@ class Runs:
         """At once, or behind the unfinished cells on its ranks."""
 
         def begin() -> None:
-            ahead = self._ahead_of(run.cell.ranks)
+            ahead = self.ahead_of(run.cell.ranks)
             after = tuple(it.cell.id for it in ahead)
             cell = replace(run.cell, background=True, after=after, title=title)
             run.execution.cell, run.execution.waiting = cell, frozenset(after and cell.ranks)
@@ -157,10 +157,12 @@ class Runs:
         self._server.do(begin)
 
     def why_cannot_queue(self, ranks: Sequence[int]) -> str:
-        ahead = [it.cell.id for it in self._ahead_of(ranks)]
+        queueing.check_room([run.execution for run in self.queue()])
+        ahead = [it.cell.id for it in self.ahead_of(ranks)]
         return why_not_idle(ranks, self._server.membership, ahead)
 
-    def _ahead_of(self, ranks: Sequence[int]) -> list[Execution]:
+    def ahead_of(self, ranks: Sequence[int]) -> list[Execution]:
+        """Those that a background cell on these ranks would wait for."""
         return queueing.ahead_of(ranks, [it.execution for it in self.queue() if not it.stopping])
 
     def stop(self, run: Run) -> None:

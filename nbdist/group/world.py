@@ -24,11 +24,12 @@ from nbdist.group.models.registry import Models
 from nbdist.group.models.torch_kinds import torch_models
 from nbdist.group.movers.gloo import gloo_problem
 from nbdist.group.movers.gloo_setup import form_gloo, plain_gloo_factory
+from nbdist.group.notices import Notices
 from nbdist.group.point_to_point import PointToPoint
 from nbdist.group.process_group import GuardedGroup
 from nbdist.group.recorder import Recorder
 from nbdist.group.rules.calls import Call, CellRun, Stage
-from nbdist.group.rules.messages import MESH_PROTOCOL, AskEnd, Bye, Message, TellEnd
+from nbdist.group.rules.messages import MESH_PROTOCOL, Bye
 from nbdist.machine import clock
 from nbdist.patches import Patches
 from nbdist.protocol.reports import (
@@ -70,11 +71,7 @@ class World:
         self.mesh, self._matcher = self._coordinator.mesh, self._coordinator.matcher
         self._point_to_point = PointToPoint(self._coordinator)
         self.channels = Channels(self._coordinator)
-        # For the queue of background cells. These two are called with the lock, on any thread.
-        self.on_queue_message: Callable[[int, AskEnd | TellEnd], None] = lambda rank, message: None
-        self.on_gone: Callable[[int], None] = lambda rank: None
-        self._matcher.on_peer_died = lambda rank: self.on_gone(rank)
-        self._deliver_others, self._coordinator.deliver = self._coordinator.deliver, self._receive
+        self.notices = Notices(self._coordinator)
         self._installation: Installation | None = None
         self._peers = {rank: self.peer}
         self._present = {rank}
@@ -244,18 +241,9 @@ class World:
         with not_alone():
             yield self._cell_groups.get(name, self._default)
 
-    def send_about_queue(self, rank: int, message: AskEnd | TellEnd) -> None:
-        with held_interrupts, self.mesh:
-            if rank == self._rank:
-                self.on_queue_message(rank, message)
-            elif not self._closed:
-                self._coordinator.send(rank, message)
-
-    def _receive(self, rank: int, message: Message) -> None:
-        if type(message) is AskEnd or type(message) is TellEnd:
-            self.on_queue_message(rank, message)
-        else:
-            self._deliver_others(rank, message)
+    def on_gone(self, listener: Callable[[int], None]) -> None:
+        """It is given each rank that dies or is replaced, on any thread, with the lock."""
+        self._matcher.on_peer_died = listener
 
     def skip_cell(self, cell: Cell) -> None:
         """Release the ranks that have begun a cell which this one has dropped from its queue."""

@@ -203,6 +203,22 @@ class GetStack(Request[str], tag="rank.get_stack"):
     """Answered with the main thread's stack, as text."""
 
 
+# A rank to another.
+
+
+class AskEnd(Message, tag="cell.ask_end"):
+    """The sender has a cell queued behind that one."""
+
+    cell: int
+
+
+class TellEnd(Message, tag="cell.tell_end"):
+    """That cell has ended on the sender: well, unless there is `trouble`."""
+
+    cell: int
+    trouble: str
+
+
 # A rank to the notebook.
 
 

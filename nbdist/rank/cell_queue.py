@@ -10,8 +10,7 @@ The ranks settle that among themselves, so that the queue goes on while the note
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from nbdist.group.rules.messages import AskEnd, TellEnd
-from nbdist.protocol.messages import Execute
+from nbdist.protocol.messages import AskEnd, Execute, TellEnd
 
 _REMEMBERED_ENDS = 256  # More than a queue holds.
 

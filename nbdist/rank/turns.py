@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-from nbdist.group.rules.messages import AskEnd, TellEnd
 from nbdist.group.world import World
 from nbdist.protocol import messages as m
 from nbdist.protocol.reports import Cell
@@ -44,16 +43,17 @@ class Turns:
 
     def _watch(self, world: World) -> None:
         """From the thread that seats this rank."""
-        world.on_queue_message = partial(self._post, self._queue.receive)
-        world.on_gone = partial(self._post, self._queue.on_gone)
+        for form in m.AskEnd, m.TellEnd:
+            world.notices.on(form, partial(self._post, self._queue.receive))
+        world.on_gone(partial(self._post, self._queue.on_gone))
         self._post(self._move_to, world)
 
     def _move_to(self, world: World) -> None:
         self._queue.drop_all("the cluster's ranks changed")
         self._world = world
 
-    def _send(self, rank: int, message: AskEnd | TellEnd) -> None:
-        self._world.send_about_queue(rank, message)
+    def _send(self, rank: int, message: m.AskEnd | m.TellEnd) -> None:
+        self._world.notices.send([rank], message)
 
     def _ask_agent(self, execute: m.Execute) -> None:
         self._due[execute.cell.id], self._latest = execute, execute.cell.id

@@ -1,6 +1,6 @@
 """Messages between ranks as tensors, on any process group: torch's own as well as nbdist's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -20,15 +20,17 @@ class GroupCarrier:
     # Sends block, so only one request is in flight, and large chunks make up for that.
     CHUNK_BYTES = 8 * 2**20
 
-    def __init__(self, group: dist.ProcessGroup | None, device: torch.device, tag: int) -> None:
-        self._group, self._device, self._tag = group, device, tag
-        self._members = dist.get_process_group_ranks(group or dist.group.WORLD)
+    def __init__(
+        self, group: dist.ProcessGroup, members: Sequence[int], device: torch.device, tag: int
+    ) -> None:
+        """It calls the group's own methods, so torch need not know of the group."""
+        self._group, self._members, self._device, self._tag = group, members, device, tag
 
     def gather(self, value: T) -> dict[int, T]:
         def swap(data: bytes, size: int) -> list[bytearray]:
             tensor = self._tensor(data.ljust(size, b"\0"))
             parts = [torch.empty_like(tensor) for _ in self._members]
-            dist.all_gather(parts, tensor, self._group)
+            self._group.allgather([parts], [tensor]).wait()
             return [_bytes_of(part) for part in parts]
 
         data = encode_escaping(value)
@@ -66,7 +68,7 @@ class GroupCarrier:
     def _send(self, rank: int, value: object) -> None:
         data = encode_escaping(value)
         for part in (len(data).to_bytes(8, "big"), data):
-            dist.send(self._tensor(part), rank, self._group, self._tag)
+            self._group.send([self._tensor(part)], self._members.index(rank), self._tag).wait()
 
     def _receive(self, rank: int, form: Any) -> Any:
         size = int.from_bytes(self._take(rank, 8), "big")
@@ -74,7 +76,7 @@ class GroupCarrier:
 
     def _take(self, rank: int, size: int) -> bytearray:
         tensor = torch.empty(size, dtype=torch.uint8, device=self._device)
-        dist.recv(tensor, rank, self._group, self._tag)
+        self._group.recv([tensor], self._members.index(rank), self._tag).wait()
         return _bytes_of(tensor)
 
     def _tensor(self, data: bytes) -> torch.Tensor:

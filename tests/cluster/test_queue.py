@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from tests.support.shares import Shared
 from tests.support.waiting import wait_for
 from tests.support.workers import SUM, init_line, joined
 
@@ -135,6 +136,36 @@ def test_a_model_left_in_mid_step_is_repaired_before_anything_else_runs(pcs, tmp
 
     assert "left a model in the middle of a step" in pcs.run("%dist_wait").text
     assert pcs.on_ranks(f"{step}; model.module.weight.grad.item()").text == "[ranks 0-1] 1.5"
+
+
+def test_a_queued_cell_finds_the_shared_files_of_the_cell_ahead(pcs, tmp_path):
+    queue(pcs, "gate('shared'); dist.barrier()")  # It began with no share, and keeps to that.
+    name = Shared(pcs).name
+    try:
+        queue(pcs, f"gate('go'); open('{name}/model', 'w').write('trained'); None", "--ranks 0")
+        queue(pcs, f"print(open('{name}/model').read()); mark('read')", "--solo")
+        alone = pcs.on_ranks("pass", "--background --ranks 1").text
+        with asleep(pcs):
+            for gate in "shared", "go":
+                (tmp_path / gate).touch()
+            await_marks(tmp_path, "read0", "read1")
+
+        assert shown(pcs.run("%dist_wait")) == ["[ranks 0-1] trained"]
+        assert "may begin without the shared files that the cell ahead writes on rank 0" in alone
+    finally:
+        pcs.run("%dist_share --stop")
+
+
+@pytest.mark.slow
+def test_a_flood_while_the_laptop_sleeps_costs_no_cell_its_last_lines(pcs, tmp_path):
+    queue(pcs, "gate('go')\nfor _ in range(2000): print('x' * 10_000)\nprint('end')", "--ranks 0")
+    queue(pcs, "print('next')", "--ranks 0")
+    queue(pcs, "mark('last')", "--ranks 0")
+    with asleep(pcs):
+        (tmp_path / "go").touch()
+        await_marks(tmp_path, "last0")
+
+    assert shown(pcs.run("%dist_wait"))[-2:] == ["[rank 0] end", "[rank 0] next"]
 
 
 @pytest.mark.slow

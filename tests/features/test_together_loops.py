@@ -272,6 +272,20 @@ def test_one_rank_of_the_cell_leads(pair):
         pair.on_ranks("led = nbdist.leads()")
 
 
+def test_every_item_of_a_map_leads_its_own_trial(pair):
+    pair.on_ranks(
+        "def trial(_):  # Each rank holds its item until the other has one.\n"
+        "    open(f'trial {rank}', 'w').close()\n"
+        "    while not os.path.exists(f'trial {1 - rank}'): time.sleep(0.01)\n"
+        "    return rank, nbdist.leads()\n"
+        "import os, time"
+    )
+
+    cell = pair.run("%dist_map trial range(20) --as led\nprint(sorted(set(led)))")
+
+    assert cell.lines[-1] == "[(0, True), (1, True)]"
+
+
 def test_a_long_pass_shows_one_bar_until_its_closing_line(pair):
     cell = pair.begin(
         "%%distributed\nimport pathlib\nflag = pathlib.Path('bar seen')\n"

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from nbdist.cluster.execution import Execution
-from nbdist.cluster.queueing import MAX_QUEUED, ahead_of, behind
+from nbdist.cluster.queueing import MAX_QUEUED, ahead_of, behind, check_room
 from nbdist.errors import NbdistError
 from nbdist.protocol.messages import Execute
 from nbdist.protocol.reports import Cell
@@ -98,5 +98,6 @@ def test_a_cell_runs_just_when_all_before_it_have_ended_well_and_none_waits_for_
 
 
 def test_a_full_queue_refuses_another_cell():
+    check_room(queued([[0]] * MAX_QUEUED))
     with pytest.raises(NbdistError, match="queue is full"):
-        ahead_of([0], queued([[0]] * (1 + MAX_QUEUED)))
+        check_room(queued([[0]] * (1 + MAX_QUEUED)))

@@ -134,8 +134,7 @@ class Deleter:
             return time.time_ns()
         place = self._folder / held.path
         for facts in (os.stat(f"{place}{it}") for it in ("", *companions_of(place))):
-            lag = _TIME_LAG if facts.st_mtime_ns % 10**9 else _COARSE_TIME_LAG
-            times.append(max(facts.st_mtime_ns, facts.st_ctime_ns) + lag)
+            times.append(max(facts.st_mtime_ns, facts.st_ctime_ns) + time_lag(facts.st_mtime_ns))
         return max(times)
 
     def remove_left_over_folders(self) -> None:
@@ -147,6 +146,11 @@ class Deleter:
                     with dated(self._copy, gone := Version(held.version.path, held.version.clock)):
                         shutil.rmtree(place)
                     self._ledger.put(LedgerEntry(gone, held.path, None))
+
+
+def time_lag(modified: int) -> int:
+    """How much later than that time a file may have been written."""
+    return _TIME_LAG if modified % 10**9 else _COARSE_TIME_LAG
 
 
 @contextlib.contextmanager

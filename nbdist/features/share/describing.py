@@ -61,13 +61,13 @@ class Describer:
         self, path: str, blank: Version, seen: Stamp, pulse: Pulse
     ) -> tuple[Stamp, Version]:
         place = self._folder / path
-        if 0 <= (age := time.time_ns() - _modified(seen)) < _TICK:
+        if 0 <= (age := time.time_ns() - last_modified(seen)) < _TICK:
             time.sleep((_TICK - age) / _SECOND)
         if self._open_files.is_mapped(place):
             self._events.add("mapped", path)
         stamp = self._steady_stamp(path)
         size = self._snapshot_of(path).stat().st_size if has_journal(stamp) else stamp[0]
-        modified = _modified(stamp)
+        modified = last_modified(stamp)
         coarse = modified % _SECOND == 0 and abs(time.time_ns() - modified) < 3 * _SECOND
         with self.content(path, stamp) as file:
             digest = hash_stream(file, size, pulse)
@@ -108,6 +108,6 @@ class Describer:
         return version
 
 
-def _modified(stamp: Stamp) -> int:
+def last_modified(stamp: Stamp) -> int:
     """A database's may be its journal's."""
     return max((stamp[1], *stamp[4::2]))

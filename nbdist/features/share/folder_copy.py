@@ -32,6 +32,7 @@ class Copy:
     def __init__(self, site: m.Site) -> None:
         self.site, self.ledger, folder = site, Ledger(Path(site.ledger)), Path(site.folder)
         self.folder = without_length_limit(folder)
+        self.shown = site.shown
         self.events, self.open_files = FileEvents(site.ledger), OpenFiles()
         ours = [it.resolve() for it in (config_folder(), log_folder())]  # Keys are among them.
         inner = [it.relative_to(folder) for it in ours if it.is_relative_to(folder)]
@@ -43,9 +44,6 @@ class Copy:
         self._unsettled: dict[str, int] = {}  # Sizes of the files being written at the last scan.
         self.held_back: dict[str, bytes | None] = {}  # By path: a digest that found it open.
         self._drive = self._find_drive()
-
-    def shown(self, path: str) -> str:
-        return path if self.site.name == "." else f"{self.site.name}/{path}"
 
     @contextlib.contextmanager
     def turn(self, pulse: Pulse) -> Iterator[None]:

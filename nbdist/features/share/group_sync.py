@@ -7,7 +7,7 @@ goes wrong on one disk, so that an error reaches them together.
 import itertools
 import sys
 import threading
-import time
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -46,24 +46,19 @@ class _RankState(Struct, array_like=True):
 class GroupSync:
     def __init__(
         self,
-        group: dist.ProcessGroup | None,
+        group: dist.ProcessGroup,
+        members: Sequence[int],
         device: torch.device,
         replicas: list[tuple[Replica, Heard]],
         who: str,
     ) -> None:
-        self._replicas, self._who, self._me = replicas, who, dist.get_rank()
+        self._replicas, self._who, self._me = replicas, who, members[group.rank()]
         # A checkpoint that is saved by a thread may sync during a barrier's sync.
         tag = _TAG + (threading.current_thread() is threading.main_thread())
-        self._carrier = GroupCarrier(group, device, tag)
+        self._carrier = GroupCarrier(group, members, device, tag)
         self._problem, self._has_news = "", False
 
-    def run(self, with_all_ranks: bool) -> None:
-        began = time.time_ns()
-        self._sync()
-        for replica, _ in self._replicas if with_all_ranks else []:
-            replica.copy.events.clear("moved", began)
-
-    def _sync(self) -> None:
+    def run(self) -> None:
         try:
             for replica, _ in self._replicas:
                 replica(m.Scan("", amid_writes=False))  # The agent tells what is left out.

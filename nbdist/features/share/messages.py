@@ -14,6 +14,9 @@ class Site(Struct, frozen=True):
     ledger: str
     without: tuple[str, ...]  # Folders inside it that are shares of their own.
 
+    def shown(self, path: str) -> str:
+        return path if self.name == "." else f"{self.name}/{path}"
+
 
 class State(Struct):
     copy: str
@@ -126,6 +129,15 @@ class Shares(Message, tag="share.shares"):
     machines: list[int]  # By rank: the same number for those that work in one folder.
     on_laptop: bool
     cell: str  # The same for all ranks of the cell, and for no other cell.
+    after: int = 0  # The id of the last cell that was sent before it, and that may yet have to run.
+
+
+class Renamed(Message, tag="share.renamed", frozen=True):
+    """From a rank to those of other machines, just before it renames a file or a folder."""
+
+    share: str
+    source: str  # A folder's ends in a slash.
+    target: str  # Empty if it is outside the share.
 
 
 SourceRequest = ListChanges | ReadClock | MatchBeginnings | OfferSpans

@@ -19,6 +19,7 @@ from nbdist.features.share.keeping import Modules, Round, Share
 from nbdist.features.share.remembering import RememberedShares
 from nbdist.net.dispatcher import result_of
 from nbdist.net.loop import fulfil
+from nbdist.ranks import name_ranks
 from nbdist.transfer.progress import ProgressPanel
 from nbdist.wording import counted
 
@@ -222,7 +223,19 @@ class Sharing:
             self._report(rounds, needed=members)
             self._reload_modules(ranks)
             self._expect_writes(members)
+            self._warn_of_other_machines(ranks)
         self._brief(ranks)
+
+    def _warn_of_other_machines(self, ranks: Sequence[int]) -> None:
+        """A queued cell begins with a sync, but only among its own ranks."""
+        ahead = {rank for it in self._host.runs.ahead_of(ranks) for rank in it.cell.ranks}
+        folders = [{rank for it in members for rank in it.ranks} for members in self._folders()]
+        if others := [rank for it in folders if it.isdisjoint(ranks) for rank in it & ahead]:
+            self._host.screen.say(
+                f"This cell may begin without the shared files that the cell ahead writes on "
+                f"{name_ranks(others)}. If it needs them, run it there too, or end that cell "
+                "with dist.barrier()."
+            )
 
     def _after_cell(self, ranks: Sequence[int]) -> None:
         if self._shares:
@@ -297,11 +310,12 @@ class Sharing:
                 for rank in member.ranks:
                     machines[rank] = members[0].ranks[0]
         cell = secrets.token_hex(6)
+        after = max((run.cell.id for run in self._host.runs.queue()), default=0)
         for members in self._folders():
             sites = [it for share in self._shares.values() if (it := share.site_of(members[0]))]
             there = [rank for rank in ranks if membership.member_of(rank) in members]
             on_laptop = works_in(members[0], self._host.folder)
-            self._host.messenger.send(there, m.Shares(sites, machines, on_laptop, cell))
+            self._host.messenger.send(there, m.Shares(sites, machines, on_laptop, cell, after))
         seats = set(map(self._host.membership.seat_of, ranks))
         with self._lock:
             if self._shares:

@@ -5,7 +5,9 @@ import functools
 import os
 import socket
 import sys
-from collections.abc import Callable
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,12 +18,15 @@ from nbdist.features.share.auditing import Auditor
 from nbdist.features.share.folder_copy import Copy
 from nbdist.features.share.group_sync import GroupSync, Heard
 from nbdist.features.share.replica import Replica
+from nbdist.protocol.reports import Cell
 from nbdist.rank.rank_host import RankHost
 
 
 def install(host: RankHost) -> None:
     shares = _Shares(host)
-    host.on(m.Shares, lambda it, _: shares.adopt(it))
+    host.on(m.Shares, lambda it, _: shares.expect(it))
+    host.on_new_world(lambda world: world.notices.on(m.Renamed, shares.on_rename_elsewhere))
+    host.around_cell(shares.around_cell)
 
     def sync_after(name: str, group_at: int, callers: str = "") -> None:
         original: Callable[..., Any] = getattr(dist, name)
@@ -55,18 +60,56 @@ class _Shares:
         self._machines: list[int] = []
         self._on_laptop = False
         self._copies: dict[m.Site, tuple[Copy, Heard]] = {}
-        self._auditor, self._is_audited = Auditor(host.folder), False
+        self._auditor, self._is_audited = Auditor(host.folder, self._tell), False
+        self._expected: deque[tuple[m.Shares, int]] = deque()  # With when each came.
 
     @property
     def active(self) -> bool:
         return bool(self._copies)
 
-    def adopt(self, shares: m.Shares) -> None:
+    def expect(self, shares: m.Shares) -> None:
+        """It counts from its own cell on, which may be queued behind others."""
+        self._expected.append((shares, time.time_ns()))
+
+    @contextlib.contextmanager
+    def around_cell(self, cell: Cell) -> Iterator[None]:
+        shares, arrived = None, 0
+        while self._expected and self._expected[0][0].after < cell.id:
+            shares, arrived = self._expected.popleft()
+        if shares:
+            self._adopt(shares)
+            self._settle(after_sync=True)
+            if cell.after and self.active and (world := self._host.world):
+                # The notebook may be away, so the ranks bring what the cells ahead have written.
+                with world.cell_group() as group:
+                    self._sync(group, cell.ranks, torch.device("cpu"))
+            else:
+                self._auditor.note_in_step(arrived)
+            self._auditor.begin_cell(shares.cell)
+        try:
+            yield
+        finally:
+            self._settle()
+
+    def on_rename_elsewhere(self, _: int, rename: m.Renamed) -> None:
+        self._auditor.on_rename_elsewhere(rename)
+
+    def _tell(self, rename: m.Renamed) -> None:
+        if world := self._host.world:
+            own = self._machines[self._host.place.rank]
+            others = [rank for rank in world.hosts if self._machines[rank : rank + 1] != [own]]
+            world.notices.send(others, rename)
+
+    def _settle(self, after_sync: bool = False) -> None:
+        for note in self._auditor.settle(after_sync):
+            print(note, file=sys.stderr)
+
+    def _adopt(self, shares: m.Shares) -> None:
         known, self._machines, self._on_laptop = self._copies, shares.machines, shares.on_laptop
         self._copies = {site: known.get(site) or (Copy(site), {}) for site in shares.sites}
         for site in known.keys() - self._copies.keys():
             known[site][0].ledger.close()
-        self._auditor.begin_cell(shares.sites, shares.cell)
+        self._auditor.watch(shares.sites)
         if self.active and not self._is_audited:  # A hook cannot be taken off again.
             self._is_audited = True
             sys.addaudithook(self._auditor.hear)
@@ -91,15 +134,21 @@ class _Shares:
     def sync(self, group: dist.ProcessGroup | None) -> None:
         if dist.get_world_size(group) < 2:  # Or this rank is not in the group.
             return
-        ranks, me = dist.get_process_group_ranks(group or dist.group.WORLD), dist.get_rank()
+        group = group or dist.group.WORLD
+        assert group
+        device = self._host.device if dist.get_backend(group) == "nccl" else torch.device("cpu")
+        self._sync(group, dist.get_process_group_ranks(group), device)
+
+    def _sync(self, group: dist.ProcessGroup, ranks: Sequence[int], device: torch.device) -> None:
+        me, size, _ = self._host.place
         speakers = {self._machines[rank]: rank for rank in reversed(ranks)}
-        if len(speakers) > 1:
-            device = self._host.device if dist.get_backend(group) == "nccl" else torch.device("cpu")
-            copies = self._copies.values() if me in speakers.values() else ()
-            replicas = [
-                (Replica(copy, lambda: None, self._on_laptop), heard) for copy, heard in copies
-            ]
-            with self._auditor.paused():
-                GroupSync(group, device, replicas, f"rank {me} ({socket.gethostname()})").run(
-                    len(ranks) == dist.get_world_size()
-                )
+        if len(speakers) < 2:
+            return
+        began, copies = time.time_ns(), self._copies.values() if me in speakers.values() else ()
+        self._settle()
+        replicas = [(Replica(copy, lambda: None, self._on_laptop), heard) for copy, heard in copies]
+        with self._auditor.paused():
+            GroupSync(group, ranks, device, replicas, f"rank {me} ({socket.gethostname()})").run()
+        self._settle(after_sync=True)
+        if len(ranks) == size:
+            self._auditor.note_in_step(began)

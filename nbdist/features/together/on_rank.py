@@ -67,7 +67,8 @@ def leads() -> bool:
     """True on one rank of the cell: the one that should save and log.
 
     It is the lowest that has not left, so another takes over from a PC that is lost. Outside a
-    cluster it is true, and so it is under --solo, where each rank does a job of its own.
+    cluster it is true. So it is under --solo and in a map, where each rank is a cell of its own
+    and must save its own trial.
 
         if nbdist.leads():
             nbdist.save(model.state_dict(), "ckpt.pt")

@@ -173,17 +173,10 @@ class Heartbeat(_Message, tag="heartbeat"):
     wants_answer: bool = False
 
 
-class AskEnd(_Message, tag="ask_end"):
-    """The sender has a cell queued behind that one."""
+class Notice(_Message, tag="notice"):
+    """A message of `protocol/encoding.py`, for `notices.py`."""
 
-    cell: int
-
-
-class TellEnd(_Message, tag="tell_end"):
-    """That cell has ended on the sender: well, unless there is `trouble`."""
-
-    cell: int
-    trouble: str
+    packed: bytes
 
 
 class Bye(_Message, tag="bye"):
@@ -205,8 +198,7 @@ Message = (
     | Verdict
     | ChannelPage
     | Heartbeat
-    | AskEnd
-    | TellEnd
+    | Notice
     | PeerHello
     | Bye
 )

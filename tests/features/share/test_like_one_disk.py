@@ -55,6 +55,30 @@ def test_a_removal_takes_no_file_that_a_rename_has_moved_away(shared, meet):
     assert f"{shared.name}/d/x" in cell.text
 
 
+def test_a_rename_elsewhere_saves_a_file_from_its_own_writer(shared):
+    cell = shared.run(
+        "(here / 'd').mkdir()\n"
+        "if rank == 1: torch.save('first', here / 'd/x.pt'); (here / 'd/y').write_text('y')\n"
+        f"{IN_TURN}\nif rank == 0: os.rename(here / 'd', here / 'moved')\n{IN_TURN}\n"
+        "if rank == 1: torch.save('second', here / 'd/x.pt'); os.remove(here / 'd/y')"
+    )
+
+    files = shared.everywhere()
+    first, y = sorted(it for it in files if "conflict" in it)
+    assert b"first" in files[first] and files[y] == b"y" and b"second" in files["d/x.pt"]
+    assert f"kept as {shared.name}/{first}" in cell.text
+
+
+def test_a_rename_after_a_barrier_leaves_no_copy(shared):
+    cell = shared.run(
+        "(here / 'tmp').mkdir(); (here / 'tmp' / str(rank)).write_text('x'); dist.barrier()\n"
+        "if rank == 0: os.rename(here / 'tmp', here / 'done')"
+    )
+
+    assert cell.text == shared.run("dist.barrier()").text == ""
+    assert shared.everywhere().keys() == {"done/0", "done/1"}
+
+
 @pytest.mark.parametrize("ending", ["", "dist.barrier(); assert len(os.listdir(here)) == 2"])
 def test_of_files_that_ranks_write_whole_in_one_cell_the_last_stays(shared, ending):
     cell = shared.run(

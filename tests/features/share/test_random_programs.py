@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -40,8 +41,9 @@ class Cluster:
         self.disk, self.laptop = folder / "disk", Machine(folder / "laptop", laptop=True)
         self.pcs = [Machine(folder / f"pc{rank}") for rank in range(3)]
         self.notes, self.handles, self._cells = [], [], itertools.count()
-        self.on_disks = set()  # The marks that a copy held when a sync began.
-        self._auditors = {pc: Auditor(pc.folder) for pc in self.pcs}
+        self._auditors = {pc: Auditor(pc.folder, partial(self._tell, pc)) for pc in self.pcs}
+        for pc, auditor in self._auditors.items():
+            auditor.watch([pc.site])
         self.disk.mkdir()
         self.next_cell()
 
@@ -49,6 +51,10 @@ class Cluster:
         self.close_handles()
         for machine in self.laptop, *self.pcs:
             machine.desk.close()
+
+    def _tell(self, renamer, rename):
+        for pc in set(self.pcs) - {renamer}:
+            self._auditors[pc].on_rename_elsewhere(rename)
 
     def close_handles(self):
         while self.handles:
@@ -73,27 +79,27 @@ class Cluster:
         self.run(pc, lambda it: os.rename(it / old, it / new))
 
     def _spread(self, trips):
+        self.notes += [note for auditor in self._auditors.values() for note in auditor.settle()]
         renames = [it for pc in self.pcs for it in pc.desk(m.Scan("", False)).renames]
-        self.on_disks.update(*(marks(pc.files()) for pc in self.pcs))
         for _ in range(4):
             done = [target.fetch(source, renames=renames) for source, target in trips]
             self.notes += [note for it in done for note in it.notes]
             assert not any(it.problems for it in done)
             if not any(it.has_news for it in done):
-                return
+                break
+        for auditor in self._auditors.values():
+            auditor.note_in_step(time.time_ns())
 
     def barrier(self):
         self._spread(list(itertools.permutations(self.pcs, 2)))
-        for pc in self.pcs:
-            pc.desk.copy.events.clear("moved", time.time_ns())
 
     def next_cell(self):
         self._spread(
             [(it, self.laptop) for it in self.pcs] + [(self.laptop, it) for it in self.pcs]
         )
         cell = f"cell {next(self._cells)}"
-        for pc, auditor in self._auditors.items():
-            auditor.begin_cell([pc.site], cell)
+        for auditor in self._auditors.values():
+            auditor.begin_cell(cell)
 
     def outcome(self):
         self.close_handles()
@@ -167,15 +173,14 @@ def test_a_program_ends_as_on_one_disk_or_with_a_note_and_nothing_lost(cluster, 
 
     shared, one_disk = cluster.outcome(), tree(cluster.disk)
 
-    # What a program destroys on its own machine before any sync never reaches the share.
-    assert marks(one_disk) & cluster.on_disks <= marks(shared), cluster.notes
+    assert marks(one_disk) <= marks(shared), cluster.notes
     assert shared == one_disk or cluster.notes
 
 
 @pytest.mark.parametrize("meet", [Cluster.barrier, Cluster.next_cell])
 @pytest.mark.parametrize("renamed", ["d", "d/x"])
 @pytest.mark.parametrize("then", ["remove", "write"])
-@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (0, 2, 2)])
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (0, 2, 2), (0, 1, 0)])
 def test_a_file_that_a_rename_saves_on_one_disk_is_kept(cluster, order, then, renamed, meet):
     writer, renamer, last = (cluster.pcs[it] for it in order)
     write(cluster, writer, "d/x", b"old")
@@ -188,6 +193,31 @@ def test_a_file_that_a_rename_saves_on_one_disk_is_kept(cluster, order, then, re
 
     assert marks(cluster.outcome()) == marks(tree(cluster.disk))
     assert cluster.notes
+
+
+@pytest.mark.parametrize("then", ["remove", "write"])
+def test_a_handle_keeps_writing_to_a_file_that_a_rename_saves_on_one_disk(cluster, then):
+    writer, renamer, _ = cluster.pcs
+    cluster.handles.append(handles := cluster.run(writer, opening("d/x", "ab")))
+    cluster.next_cell()
+    cluster.rename(renamer, "d", "moved")
+    for mark in b"<1>", b"<2>":
+        for handle in handles:
+            handle.write(mark)
+        cluster.remove(writer, "d") if then == "remove" else write(cluster, writer, "d/x", b"<3>")
+
+    assert marks(cluster.outcome()) == marks(tree(cluster.disk))
+
+
+def test_a_draft_that_every_machine_renames_alike_leaves_no_copy(cluster):
+    for step in range(2):
+        for pc in cluster.pcs:
+            write(cluster, pc, "draft", b"%d" % step)
+        for pc in cluster.pcs:
+            (cluster.disk / "draft").touch()
+            cluster.rename(pc, "draft", "final")
+
+    assert cluster.outcome() == {"final": b"1"} and not cluster.notes
 
 
 @pytest.mark.parametrize("is_scanned", [False, True])
