@@ -2,7 +2,8 @@
 # Usage: wine-python.sh CACHE TORCH_FOLDER CHECKOUT [ARGUMENTS OF PYTHON]
 # Called by the launchers that build_windows.py writes.
 cache=$1
-export PYTHONPATH="Z:$3;Z:$2${PYTHONPATH:+;${PYTHONPATH//:\//;/}}"
+export WINDOWS_TORCH=Z:$2
+export PYTHONPATH="Z:$3;$WINDOWS_TORCH;Z:${0%/*}/wine_startup${PYTHONPATH:+;${PYTHONPATH//:\//;/}}"
 shift 3
 
 export WINEPREFIX=$cache/wine WINEDEBUG=${WINEDEBUG:--all} WINEPATH=Z:$cache/python/Library/bin
