@@ -44,6 +44,7 @@ class Case:
         self.shape = draw.choice(LARGE_SHAPES if seed % 2 else SMALL_SHAPES)
         self.own = random.Random(f"{seed} {self.me}")  # Strides and blocking may differ by rank.
         self.gaps = []
+        self.value = functools.cache(self._value)  # Nothing changes one: `place` copies it.
 
     @property
     def op(self):
@@ -51,7 +52,7 @@ class Case:
             return dist._make_nccl_premul_sum(0.5)
         return getattr(dist.ReduceOp, self.reduction)
 
-    def value(self, rank, index=0, shape=None):
+    def _value(self, rank, index=0, shape=None):
         """Small whole numbers, so that any order of adding them gives the same result."""
         generator = torch.Generator().manual_seed(self.seed * 10_000 + rank * 100 + index)
         whole = torch.randint(0, 4, self.shape if shape is None else shape, generator=generator)
@@ -94,8 +95,9 @@ class Case:
                 self.expect(one, other)
             return
         assert actual.shape == expected.shape and actual.dtype == expected.dtype
-        wide = torch.complex128 if actual.is_complex() else torch.float64
-        assert torch.allclose(actual.cpu().to(wide), expected.to(wide), rtol=1e-6, atol=0)
+        if not torch.equal(actual := actual.cpu(), expected):  # An average may be rounded.
+            wide = torch.complex128 if actual.is_complex() else torch.float64
+            assert torch.allclose(actual.to(wide), expected.to(wide), rtol=1e-6, atol=0)
 
 
 def broadcast(case):

@@ -22,6 +22,8 @@ from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 600  # Importing torch under Wine on a busy machine takes minutes.
+# As a real rank starts.
+START = "from nbdist.machine.processes import main_of; main_of('tests.group.rank')()"
 
 _numbers = itertools.count(1)
 
@@ -31,7 +33,7 @@ class RankProcess:
         filters = "ignore::FutureWarning," + os.environ.get("PYTHONWARNINGS", "")
         quiet = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": filters}
         self._process = subprocess.Popen(
-            [python, "-m", "tests.group.rank", device],
+            [python, "-c", START, device],
             cwd=ROOT,
             env=os.environ | quiet | (env or {}),
             stdin=subprocess.PIPE,

@@ -123,7 +123,3 @@ def main():
     threading.Thread(target=listen, daemon=True).start()
     while True:
         answer(*for_main.get())
-
-
-if __name__ == "__main__":
-    main()
