@@ -1,8 +1,8 @@
 """Clusters are slow to start, so tests share these. A test leaves them idle and whole."""
 
-import compileall
 import os
 import signal
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -18,8 +18,9 @@ _first_names = {}  # By shared notebook: what its ranks started with.
 def pytest_configure(config):
     # A shell's background job starts deaf to Ctrl-C, and so would every program that it starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    # Where Python may not write bytecode, each of hundreds of processes would compile it again.
-    compileall.compile_dir(config.rootpath / "nbdist", quiet=2)
+    # Or each of hundreds of processes would compile the same modules again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
     # Idle OpenMP threads spin, on cores that the other processes need.
     os.environ["OMP_NUM_THREADS"] = "1"
     # Kernels and workers import this checkout, with its tests' helpers, from any folder.
