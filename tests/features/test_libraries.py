@@ -22,6 +22,7 @@ APART = "training a separate model"
 ALIKE = ["pcs", pytest.param("cards", marks=pytest.mark.gpu)]
 
 TOOLS = """
+from tests.support.libraries import preload; preload("transformers.trainer", "peft", "lightning")
 import itertools, time
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -47,7 +48,7 @@ def hang_in_step(number):
 
 def prepared(notebook):
     notebook.run(SHARE)
-    notebook.on_ranks(TOOLS)
+    notebook.run(f"%%distributed\n{TOOLS}", IMPORT_SECONDS)
     return notebook
 
 

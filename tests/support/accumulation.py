@@ -59,6 +59,7 @@ def fingerprint():
 """
 
 TRAINER = """
+from tests.support.libraries import preload; preload("transformers.trainer", "peft")
 import os, glob, time, warnings, nbdist, peft, transformers
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -107,6 +108,7 @@ def same(one, other):
 """
 
 LIGHTNING = """
+from tests.support.libraries import preload; preload("lightning")
 import glob, lightning, torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger

@@ -2,12 +2,15 @@
 
 import textwrap
 
+_PRELOAD = "from tests.support.libraries import preload; preload('tests.support.spread')"
+
 
 class Cells:
     def __init__(self, notebook):
         self.notebook = notebook
 
     def __enter__(self):
+        self.notebook.on_ranks(_PRELOAD)
         self.notebook.on_ranks("_before = dict(globals())\nfrom tests.support.spread import *")
         return self
 

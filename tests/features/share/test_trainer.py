@@ -11,6 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 SECONDS = 500  # Importing transformers on a busy machine takes minutes.
 
 SETUP = """
+from tests.support.libraries import preload; preload("transformers.trainer", "peft")
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, set_seed
 
