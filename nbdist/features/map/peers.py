@@ -21,11 +21,8 @@ _decode = msgpack.Decoder(Claim | Answer).decode
 def dealing_with_peers(channels: Channels, dealer: Dealer) -> Iterator["SharedDealer"]:
     peers = None
     try:
-        with held_interrupts, channels.lock:
-            channel = channels.open("%dist_map")
-            assert channel, "A job runs on its cell's thread."
-            peers = SharedDealer(channel, dealer)
-            channels.deliver_early()
+        with held_interrupts:
+            peers = channels.open("%dist_map", lambda channel: SharedDealer(channel, dealer))
         yield peers
     finally:
         with held_interrupts, channels.lock:
