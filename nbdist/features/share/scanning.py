@@ -96,10 +96,11 @@ class Scanner:
                         stamp = stamp_of(os.stat(child))  # A listing lags behind an open file.
             except OSError:
                 continue
-            if stamp:
+            if known and stamp == known:
+                found[path] = known  # The same object is quicker to compare with the ledger's.
+            elif stamp:
                 found[path] = stamp
-                if stamp != known:
-                    self._watcher.watch(path)
+                self._watcher.watch(path)
 
     def _stamp_of_unusual(self, path: str, child: os.DirEntry[str]) -> Stamp | None:
         """Of a database, or of anything that is not a plain file."""
