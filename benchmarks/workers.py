@@ -1,4 +1,4 @@
-"""What a supervisor costs: a second notebook, an update, and idling. Needs root on Linux."""
+"""What a supervisor costs: a second notebook, an update, packages, and idling. Needs root."""
 
 import shutil
 import statistics
@@ -39,9 +39,19 @@ def measure(folder: Path) -> None:
                 notebook.run("%dist_shutdown")
             wait_for(lambda: not worker.agents, "the worker to be idle")
 
+        _measure_installing(first)
         end(first)
         _measure_starts(first, second, updated, end, folder / "pc0-home" / "updates")
         _measure_idling(worker, laptop, pc)
+
+
+def _measure_installing(notebook: Notebook) -> None:
+    """The first time is the slowest, as the agent then imports its part."""
+    line = "%dist_install peft transformers"
+    first, *later = (timed(lambda: notebook.run(line)) for _ in range(1 + ROUNDS))
+    assert notebook.run(line).text == "[rank 0] Nothing to install."
+    figures = {"first": first, "later": statistics.median(later)}
+    report("%dist_install with nothing to do", figures, "s", at_most(1, first, " s"))
 
 
 def _first_collective(notebook: Notebook) -> float:

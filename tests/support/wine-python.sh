@@ -27,4 +27,5 @@ flock --close "$cache/services.lock" \
 if [[ -f /dev/stdin ]]; then exec < <(exec cat); fi
 if [[ -f /dev/stdout ]]; then exec > >(exec cat); fi
 if [[ -f /dev/stderr ]]; then exec 2> >(exec cat >&2); fi
-exec wine "$cache/python/python.exe" "$@"
+# WINE_PYTHON may name the python.exe of a virtual environment.
+exec wine "${WINE_PYTHON:-$cache/python/python.exe}" "$@"
