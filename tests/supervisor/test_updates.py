@@ -102,7 +102,7 @@ def test_a_failed_update_is_explained_and_leaves_the_old_one_working(laptop):
     assert set(laptop.updates.iterdir()) == before
 
 
-def test_a_notebook_that_is_not_paired_cannot_update_a_worker(laptop, tmp_path):
+def test_a_notebook_that_is_not_paired_cannot_update_a_worker_or_install_there(laptop, tmp_path):
     before = set(laptop.updates.iterdir())
     laptop.run("%dist_shutdown")
     stranger = LaterRelease(tmp_path / "clone", "a stranger's")
@@ -116,6 +116,7 @@ def test_a_notebook_that_is_not_paired_cannot_update_a_worker(laptop, tmp_path):
 
         assert "not paired" in newly_started.output
         assert "0 of 1" in waiting.stop().text and "was sent" not in waiting.text
+        assert "no cluster" in notebook.fail("%dist_install its-need", "NbdistError")
     assert set(laptop.updates.iterdir()) == before
 
 

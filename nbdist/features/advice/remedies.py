@@ -87,7 +87,9 @@ def _for_module(module: str, host: Host, package: str) -> str:
         return f"{module} is part of Python, but not of the one on {host.name} ({host.system})."
     if top in ("torch", "nbdist") or not re.fullmatch(r"[A-Za-z]\w*", top, re.ASCII):
         return ""
-    return _to_install(package or _PACKAGE_OF.get(top) or top.replace("_", "-"))
+    if known := package or _PACKAGE_OF.get(top):
+        return _to_install(known)
+    return f"If {top} is a package, {_to_install(top.replace('_', '-'))}"
 
 
 def _to_install(package: str) -> str:

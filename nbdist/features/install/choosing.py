@@ -64,14 +64,15 @@ class VersionChoice:
     ) -> None:
         self._installed, self._notebook = installed, notebook
         self.requirements: list[Requirement] = []
-        self.options: list[str] = []
+        self._index: list[str] = []
         self.notes: list[str] = []
         self._limits: defaultdict[str, SpecifierSet] = defaultdict(SpecifierSet)
         self._own = {it: [installed[it]] for it in ("torch", "nbdist") if it in installed}
         for name in BUILT_FOR_TORCH:
             if builds := builds_for(installed.get("torch", ""), name, installed.get(name, "")):
                 self._own[name] = builds
-        for need in [*kept, *(it for it in limits if not is_machines_own(_name(it)))]:
+        self._kept = list(kept)
+        for need in [*self._kept, *(it for it in limits if not is_machines_own(_name(it)))]:
             self._limits[_name(need)] &= need.specifier
         self._preferred = {
             name: version
@@ -83,6 +84,8 @@ class VersionChoice:
         for need in typed:
             self._add(need)
         self._first_preferred = dict(self._preferred)
+        # Another version of a dependency is better than compiling the notebook's.
+        self._as_wheels = self._dependencies().intersection(notebook.compiled)
 
     def _add(self, need: Requirement) -> None:
         name = _name(need)
@@ -120,17 +123,28 @@ class VersionChoice:
             for name, it in self._own.items()
         }
 
+    def options(self) -> list[str]:
+        return [*self._index, *(f"--only-binary={name}" for name in sorted(self._as_wheels))]
+
+    def _dependencies(self) -> set[str]:
+        """Those at the notebook's versions that the user did not name."""
+        return self._preferred.keys() - map(_name, self.requirements)
+
     def relax(self, complaint: str) -> bool:
         """Give up what the installer's error names, if that may be. False if nothing changed."""
         blamed = _pinned_in(complaint)
-        if dependencies := (blamed & self._preferred.keys()) - set(map(_name, self.requirements)):
+        if dependencies := blamed & self._dependencies():
             for name in dependencies:
                 del self._preferred[name]
             return True
+        given_up = self._as_wheels - self._preferred.keys()
+        if no_wheels := given_up & set(map(canonicalize_name, re.findall(r"[\w.-]+", complaint))):
+            self._as_wheels -= no_wheels
+            return True
         if not (builds := [it for it in BUILT_FOR_TORCH if it in blamed and it in self._own]):
             return False
-        if (tag := self._own[builds[0]][0].partition("+")[2]) and not self.options:
-            self.options = [f"--extra-index-url={_PYTORCH_INDEX}/{tag}"]
+        if (tag := self._own[builds[0]][0].partition("+")[2]) and not self._index:
+            self._index = [f"--extra-index-url={_PYTORCH_INDEX}/{tag}"]
             return True
         if len(self._own[builds[0]]) > 1:
             del self._own[builds[0]][0]
@@ -145,6 +159,9 @@ class VersionChoice:
                 f"{name} {self._preferred[name]} is the notebook's version. To take another, "
                 f'name it, as in `%dist_install "{name}<{self._preferred[name]}"`.'
             )
+        if kept := [it for it in self._kept if _name(it) in blamed - {"torch"} and it.specifier]:
+            needs = ", ".join(f"{it.name}{it.specifier}" for it in kept)
+            lines.append(f"nbdist and torch need {needs} there.")
         if blamed & {"torch", *BUILT_FOR_TORCH} and "torch" in self._own:
             lines.append(
                 f"This machine's torch {self._own['torch'][0]} is never replaced: name versions "

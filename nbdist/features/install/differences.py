@@ -24,6 +24,20 @@ def differing(reports: Mapping[int, LibrariesInUse], unimportant: Collection[str
     return {name: found[name] for name in order if len(set(found[name].values())) > 1}
 
 
+def as_if_imported(
+    reports: Mapping[int, LibrariesInUse], installed: Mapping[int, Mapping[str, str]]
+) -> dict[int, LibrariesInUse]:
+    """The reports, if each rank had also imported what any other has."""
+    used = {name for report in reports.values() for name in report.versions}
+    named = {name for report in reports.values() for name in report.named}
+    filled = {}
+    for rank, report in reports.items():
+        there = dict.fromkeys(named, "none") | dict(installed[rank])
+        versions = {name: there[name] for name in used if name in there} | report.versions
+        filled[rank] = LibrariesInUse(versions, report.named, report.outdated)
+    return filled
+
+
 def name_versions(versions: Mapping[int, str]) -> str:
     return ", ".join(f"{it} on {name_ranks(ranks)}" for ranks, it in group_equal(versions))
 

@@ -63,14 +63,14 @@ class Installer:
             again = [f"--reinstall-package={name}" for name in unseen]
             found = map(_UV_PLAN.match, self._run(requirements, *arguments, *again))
             return [
-                Planned(canonicalize_name(it[1]), it[2] or "", it[3] or it[4] or "")
+                _planned(it[1], it[2] or "", it[3] or it[4] or "", requirements)
                 for it in found
                 if it
             ]
         self._run(requirements, *arguments, "--report", "plan.json")
         report = json.loads((self._scratch / "plan.json").read_bytes())
         return [
-            Planned(canonicalize_name(it["metadata"]["name"]), it["metadata"]["version"], _url(it))
+            _planned(it["metadata"]["name"], it["metadata"]["version"], _url(it), requirements)
             for it in report["install"]
         ]
 
@@ -128,6 +128,14 @@ class Installer:
                 lines.append(line := data.decode(errors="replace").rstrip())
                 if _PROGRESS.match(line):
                     self._show(line.strip().partition(" (from ")[0])
+
+
+def _planned(name: str, version: str, url: str, requirements: Sequence[str]) -> Planned:
+    """An installer's report hides the login in a URL, and fetching needs it again."""
+    for login, host in re.findall(r"://([^/@\s]+@)([^/\s]+/)", " ".join(requirements)):
+        if found := re.search(rf"://([^/@]+@)?{re.escape(host)}", url):
+            url = url.replace(found[0], f"://{login}{host}", 1)
+    return Planned(canonicalize_name(name), version, url)
 
 
 def _url(entry: dict[str, Any]) -> str:

@@ -5,6 +5,7 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -47,10 +48,12 @@ def install_packages(
         plan = _plan(request, choice, installer, installed)
         if plan:
             old = [copy for it in plan for copy in _copies_to_replace(it.name, installed)]
-            new = _fetch(installer, plan, [*request.wanted.options, *choice.options])
+            new = _fetch(installer, plan, [*request.wanted.options, *choice.options()])
             check()
             show("Putting the files in place")
-            swapping.swap(old, new, _SITE, JOURNAL)
+            # An agent that is told to end waits for an executor's thread, and not for this one.
+            with ThreadPoolExecutor(1, "nbdist-swap") as pool:
+                pool.submit(swapping.swap, old, new, _SITE, JOURNAL).result()
         now = installed_packages()
     before = {name: it.version for name, it in installed.items()}
     changes = {it.name: (before.get(it.name, ""), now[it.name].version) for it in plan}
@@ -132,7 +135,7 @@ def _plan(
     unseen = [it.name for it in packages_in(own_package.ROOT) if own_package.ROOT != _SITE]
     while True:
         try:
-            options = [*request.wanted.options, *choice.options]
+            options = [*request.wanted.options, *choice.options()]
             plan = installer.plan(wanted, choice.constraints(), options, unseen)
             break
         except InstallerFailed as failure:
@@ -142,7 +145,9 @@ def _plan(
     plan = [it for it in plan if it.url or it.version != versions.get(it.name)]
     for it in plan:
         if it.name in ("torch", "nbdist"):  # A URL gets round the constraint.
-            raise NbdistError(f"That needs {it}, and a machine's own {it.name} is never replaced.")
+            raise NbdistError(
+                f"That needs another {it.name}, and a machine's own is never replaced."
+            )
     return plan
 
 
@@ -178,7 +183,7 @@ def _broken_by(changes: Mapping[str, tuple[str, str]], now: Mapping[str, Package
     replaced = {name: new for name, (old, new) in changes.items() if old}
     return [
         f"{package.name} {package.version} needs {name}{need.specifier}, and may not work with "
-        f"{replaced[name]}: `%dist_install {package.name}` looks for versions that agree."
+        f"{replaced[name]}: name both on one line, to get versions that agree."
         for package in (now.values() if replaced else ())
         for need in package.needs()
         if (name := canonicalize_name(need.name)) in replaced

@@ -1,4 +1,4 @@
-"""From the notebook to an agent, except the last two, which concern a rank's libraries."""
+"""Installing is between the notebook and an agent. Libraries in use are a rank's."""
 
 from msgspec import Struct
 
@@ -18,6 +18,7 @@ class NotebookVersions(Struct, frozen=True):
     versions: dict[str, str]  # Of all its packages.
     followed: list[str]  # The wanted ones and their dependencies, which replace a machine's own.
     unpublished: list[str]  # It has these from a folder or a repository, and not from an index.
+    compiled: list[str] = []  # Building one of these from source would need a compiler.
 
 
 class Installed(Struct, frozen=True):
@@ -43,7 +44,12 @@ class LibrariesInUse(Message, tag="install.in_use"):
     outdated: dict[str, str]  # What is installed now, where it has another version loaded.
 
 
-class CheckLibraries(Request[list[str]], tag="install.check"):
-    """The rank sends `LibrariesInUse`, and answers with those that can use a new package."""
+class LibrariesChecked(Struct, frozen=True):
+    installed: dict[str, str]
+    unaware: list[str]  # Imported libraries that can use one of the new packages.
+
+
+class CheckLibraries(Request[LibrariesChecked], tag="install.check"):
+    """The rank sends `LibrariesInUse` first."""
 
     new: list[str]

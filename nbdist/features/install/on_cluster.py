@@ -126,24 +126,27 @@ class Packages:
         return pulse
 
     def _restarts(self, ranks: list[int], done: Mapping[int, m.Installed]) -> list[str]:
-        answers = {}
+        answers: dict[int, Future[m.LibrariesChecked]] = {}
         for rank in ranks:
             new = [name for name, (old, _) in done[rank].changes.items() if not old]
             answers |= self._messenger.call([rank], m.CheckLibraries(new))
-        unaware = {rank: it for rank, it in self._messenger.gather(answers).items() if it}
-        lines = [self._restart_advice(again=True)]
+        checked = self._messenger.gather(answers)
+        unaware = {rank: it.unaware for rank, it in checked.items() if it.unaware}
+        lines = [self._restart_advice(again=bool(done))]
         if unaware:
             names = sorted({name for names in unaware.values() for name in names})
             lines.append(
-                f"{first_few(names)} came into use on {name_ranks(unaware)} before these packages. "
-                f"If it does not find them, run `%dist_restart --ranks {format_ranks(unaware)}`."
+                f"If {first_few(names)}, imported earlier on {name_ranks(unaware)}, does not find "
+                f"a new package, run `%dist_restart --ranks {format_ranks(unaware)}`."
             )
         return list(filter(None, lines))
 
     def _list_differences(self) -> None:
         ranks = self._host.select(None, idle=False)
-        self._messenger.gather(self._messenger.call(ranks, m.CheckLibraries([])))
-        found, advice = self._differences(), self._restart_advice(again=True)
+        checked = self._messenger.gather(self._messenger.call(ranks, m.CheckLibraries([])))
+        installed = {rank: it.installed for rank, it in checked.items()}
+        found = _differing(differences.as_if_imported(self._by_rank(), installed))
+        advice = self._restart_advice(again=True)
         self._said.update(found)
         if not found:
             equal = "The libraries that the ranks have imported are at equal versions."
@@ -156,7 +159,7 @@ class Packages:
         ]
         footer = f"To make them equal: {differences.equalizing_line(found, ours)}\n{advice}"
         self._host.screen.panel().show(
-            table(("Package", "In use", "Notebook"), rows, footer.strip())
+            table(("Package", "Versions", "Notebook"), rows, footer.strip())
         )
 
     def _on_seated(self, admit: Admit) -> None:
@@ -174,10 +177,6 @@ class Packages:
         reports = {rank: self._reports.get((seat.member, seat.slot)) for rank, seat in seats}
         return {rank: report for rank, report in reports.items() if report}
 
-    def _differences(self) -> differences.Differences:
-        reports = self._by_rank()
-        return differences.differing(reports, ()) and differences.differing(reports, _own_needs())
-
     def _restart_advice(self, again: bool) -> str:
         seats, outdated = self._host.membership.seats, {}
         for rank, report in self._by_rank().items():
@@ -192,7 +191,7 @@ class Packages:
             return
         self._has_news = False
         if found := {
-            name: it for name, it in self._differences().items() if name not in self._said
+            name: it for name, it in _differing(self._by_rank()).items() if name not in self._said
         }:
             self._said.update(found)
             self._host.screen.say(differences.warning(found, _published(installed_packages())))
@@ -210,7 +209,10 @@ def _request(transfer: int, wanted: m.Wanted) -> m.InstallPackages:
     followed = with_dependencies(needs, packages, lambda name: not is_machines_own(name))
     versions = _published(packages)
     notebook = m.NotebookVersions(
-        versions, sorted({name for name, _ in followed}), sorted(packages.keys() - versions)
+        versions,
+        sorted({name for name, _ in followed}),
+        sorted(packages.keys() - versions),
+        [name for name, it in packages.items() if "-none-any" not in it.read("WHEEL")],
     )
     return m.InstallPackages(
         transfer, replace(wanted, requirements=list(map(str, needs))), notebook
@@ -225,6 +227,11 @@ def _published(packages: Mapping[str, Package]) -> dict[str, str]:
         if not json.loads(it.read("direct_url.json") or "{}").keys() & {"dir_info", "vcs_info"}
         or it.read("INSTALLER").strip() == "conda"  # Its packages name their build folder.
     }
+
+
+def _differing(reports: Mapping[int, m.LibrariesInUse]) -> differences.Differences:
+    # Usually nothing differs, and then the slow `_own_needs` is spared.
+    return differences.differing(reports, ()) and differences.differing(reports, _own_needs())
 
 
 @functools.cache

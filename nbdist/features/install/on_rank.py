@@ -9,7 +9,7 @@ from types import FunctionType, ModuleType
 
 from packaging.utils import canonicalize_name
 
-from nbdist.features.install.messages import CheckLibraries, LibrariesInUse
+from nbdist.features.install.messages import CheckLibraries, LibrariesChecked, LibrariesInUse
 from nbdist.features.install.places import JOURNAL
 from nbdist.machine.packages import Package, installed_packages, modules_of
 from nbdist.rank.rank_host import RankHost
@@ -28,7 +28,7 @@ class LoadedLibraries:
     def __init__(self, host: RankHost) -> None:
         self._host, self._lock = host, threading.Lock()
         self._installed = installed_packages()
-        self._folders = {str(it.folder) for it in self._installed.values()}
+        self._folders = list(filter(None, sys.path))
         self._stamps = list(self._folder_stamps())
         self._loaded: dict[str, Package] = {}
         self._note_loaded()
@@ -44,18 +44,17 @@ class LoadedLibraries:
         if before == self._watched:
             self.report()
 
-    def check(self, request: CheckLibraries) -> list[str]:
+    def check(self, request: CheckLibraries) -> LibrariesChecked:
         self.report(anyway=True)
+        installed, new = self._installed, set(request.new)
         # Libraries such as transformers look only once for the packages that they can use.
-        return [
+        unaware = [
             name
-            for name in (self._sent.named if request.new else ())
-            if name in self._installed and name not in (*self._at_start, *request.new)
-            if any(
-                canonicalize_name(it.name) in request.new
-                for it in self._installed[name].all_needs()
-            )
+            for name in (installed.keys() & self._sent.named) - self._at_start
+            if name not in self._sent.outdated
+            if new and new & {canonicalize_name(it.name) for it in installed[name].all_needs()}
         ]
+        return LibrariesChecked({name: it.version for name, it in installed.items()}, unaware)
 
     def report(self, anyway: bool = False) -> None:
         with self._lock:

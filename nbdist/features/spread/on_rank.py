@@ -59,7 +59,8 @@ def spread(
         import transformers
     except ModuleNotFoundError:
         raise NbdistError(
-            "nbdist.spread needs two packages here: pip install transformers accelerate"
+            "nbdist.spread needs two packages here: `%dist_install transformers accelerate`, "
+            "or pip outside a cluster."
         ) from None
     name = os.fspath(name_or_folder)
     kind = kind or transformers.AutoModelForCausalLM

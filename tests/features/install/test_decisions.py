@@ -75,11 +75,21 @@ def test_only_a_dependency_that_is_blamed_gives_way():
     assert "numpy is 2.1 here" in chosen.unlike_the_notebook({"numpy": "2.1", "peft": "0.17"})[0]
 
 
+def test_a_dependency_is_compiled_only_if_no_version_of_it_has_a_wheel():
+    notebook = NotebookVersions({"peft": "1", "fast": "2"}, ["peft", "fast"], [], ["peft", "fast"])
+    chosen = VersionChoice([Requirement("peft")], [], [], PC, notebook)
+
+    assert chosen.relax("fast==2 has no usable wheels")
+    assert chosen.options() == ["--only-binary=fast"]
+    assert chosen.relax("No matching distribution found for fast")
+    assert chosen.options() == []
+
+
 def test_pytorchs_index_is_asked_only_when_the_machines_own_lacks_the_build():
     chosen, complaint = choice("torchvision"), "no version of torchvision==0.28.0+cu126"
 
-    assert chosen.options == [] and chosen.relax(complaint)
-    assert chosen.options == ["--extra-index-url=https://download.pytorch.org/whl/cu126"]
+    assert chosen.options() == [] and chosen.relax(complaint)
+    assert chosen.options() == ["--extra-index-url=https://download.pytorch.org/whl/cu126"]
     assert not chosen.relax(complaint)
 
 
@@ -117,3 +127,12 @@ def test_builds_and_nbdists_own_libraries_are_no_differences_unless_a_cell_names
     found = differences.differing(reports, {"sympy", "numpy"})
 
     assert differences.equalizing_line(found, {"regex"}) == "%dist_install numpy==2.10 regex"
+
+
+def test_a_listing_includes_machines_that_have_not_imported_a_library_yet():
+    in_use = LibrariesInUse({"peft": "2", "colorama": "1"}, ["peft"], {})
+    reports = {0: in_use, 1: LibrariesInUse({}, [], {}), 2: LibrariesInUse({}, [], {})}
+
+    filled = differences.as_if_imported(reports, {0: {"peft": "3"}, 1: {"peft": "1"}, 2: {}})
+
+    assert differences.differing(filled, ()) == {"peft": {0: "2", 1: "1", 2: "none"}}

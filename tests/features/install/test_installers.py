@@ -51,7 +51,7 @@ class Machine(Environment):
         unpack(self.site, write_wheel(self.index, *release, **options))
 
     def begin(self, *typed, notebook=None, urls=(), before=""):
-        versions = NotebookVersions(notebook or {}, list(notebook or {}), [])
+        versions = NotebookVersions(notebook or {}, list(notebook or {}), [], compiled=["hub"])
         request = msgspec.json.encode(InstallPackages(0, Wanted(list(typed), urls), versions))
         command = [self.python, "-c", AGENT.format(before=before), request]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -59,6 +59,13 @@ class Machine(Environment):
 
     def install(self, *typed, **options):
         return self.begin(*typed, **options).communicate()[0]
+
+
+class Index(SimpleHTTPRequestHandler):
+    def send_head(self):
+        if "private" in self.path and "Authorization" not in self.headers:
+            return self.send_error(401)
+        return super().send_head()
 
 
 @pytest.fixture(params=["pip", "uv"])
@@ -73,12 +80,13 @@ with_uv_alone = pytest.mark.parametrize("pc", ["uv"], indirect=True)  # It is mu
 def test_versions_follow_the_notebook_where_they_can_and_torchvision_follows_torch(pc, tmp_path):
     pc.has("tokens 1", files={"tokens/__init__.py": "", "tokens/gone.py": ""})
     pc.has("older 1", "tokens<2")
-    for release in ("tokens 2", "tokens 3", "hub 1", "hub 2", "torch 2.14.0"):
+    for release in ("tokens 2", "tokens 3", "hub 1", "torch 2.14.0"):
         write_wheel(pc.index, release)
     for build in ("0.28.0", "0.28.0+cpu", "0.28.0+cu126", "0.28.0+cu130", "0.29.0+cu126"):
         write_wheel(pc.index, f"torchvision {build}", "torch")
     program = {"files": {"tuner.py": "def main(): print('tuned')"}, "script": "tune = tuner:main"}
-    write_wheel(pc.index, "tuner 1", "tokens", "hub<2", "torchvision", "torch>=2", **program)
+    write_wheel(pc.index, "tuner 1", "tokens", "hub", "torchvision", "torch>=2", **program)
+    (pc.index / "hub-2.tar.gz").write_text("The notebook's version would have to be compiled.")
     url = write_wheel(tmp_path, "direct 1").as_uri()
 
     told = pc.install("tuner", urls=[url], notebook={"tuner": "1", "tokens": "2", "hub": "2"})
@@ -118,10 +126,11 @@ def test_a_package_that_came_with_an_update_no_longer_hides_the_installed_one(pc
     assert subprocess.check_output(program, env=pc.env) == b"1\n", told
 
 
-def test_pytorchs_index_supplies_a_build_that_the_machines_own_lacks(pc, tmp_path):
+def test_pytorchs_index_supplies_a_build_and_a_url_keeps_its_login(pc, tmp_path):
+    private = write_wheel(tmp_path / "private", "direct 1").name
     write_wheel(tmp_path / "own/torchvision", "torchvision 0.28.0")
     write_wheel(tmp_path / "pytorch/cu126/torchvision", "torchvision 0.28.0+cu126")
-    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    handler = partial(Index, directory=tmp_path)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
@@ -131,10 +140,23 @@ def test_pytorchs_index_supplies_a_build_that_the_machines_own_lacks(pc, tmp_pat
             f"sys.modules[installing.VersionChoice.__module__]._PYTORCH_INDEX = '{url}/pytorch'"
         )
 
-        told = pc.install("torchvision", before=elsewhere)
+        login = url.replace("//", "//me:word@")
+
+        told = pc.install("torchvision", f"direct @ {login}/private/{private}", before=elsewhere)
         server.shutdown()
 
-    assert pc.versions().get("torchvision") == "0.28.0+cu126", told
+    assert [pc.versions().get(it) for it in ("torchvision", "direct")] == ["0.28.0+cu126", "1"], (
+        told
+    )
+
+
+@with_uv_alone
+def test_a_torch_without_a_tag_gets_a_torchvision_without_one(pc):
+    (pc.site / "torch-2.13.0+cu126.dist-info").rename(pc.site / "torch-2.13.0.dist-info")
+    for build in ("0.28.0", "0.28.0+cu126"):
+        write_wheel(pc.index, f"torchvision {build}")
+
+    assert "'torchvision': ('', '0.28.0')" in pc.install("torchvision==0.24.0")
 
 
 @with_uv_alone

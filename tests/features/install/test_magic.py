@@ -52,10 +52,11 @@ def test_different_versions_are_named_once_while_the_cell_still_runs(laptop):
 
 def test_alone_it_lists_the_differences(laptop):
     assert laptop.run("%dist_install").lines == [
-        "Package  In use                    Notebook",
-        "tokens   2 on rank 0, 1 on rank 1  2",
-        "tuner    2 on rank 0, 1 on rank 1  2",
-        "To make them equal: %dist_install tokens tuner",
+        "Package      Versions                     Notebook",
+        "picture-kit  1 on rank 0, none on rank 1  1",
+        "tokens       2 on rank 0, 1 on rank 1     2",
+        "tuner        2 on rank 0, 1 on rank 1     2",
+        "To make them equal: %dist_install picture-kit tokens tuner",
     ]
 
 
