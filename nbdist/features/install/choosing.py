@@ -18,6 +18,8 @@ _OF_TORCHS_BUILD = re.compile(
     r"|nvidia-(cu(blas|da|dnn|fft|file|rand|solver|sparse)|nccl|nvjitlink|nvshmem|nvtx).*"
 )
 _PUBLISHED_TORCH = re.compile(r"2\.(\d+)\.(\d+)(\+(?:cpu|xpu|cu\d+|rocm[\d.]+))?")
+# As in `a==1`, `a[extra]==1` or, merged with a machine's own constraint, `a<3,==1`.
+_PINNED = re.compile(r"([\w.-]+)(?:\[[^\]]*\]|\{[^}]*\})?(?:[<>!~]=?[^\s,]+, ?)*==")
 _PYTORCH_INDEX = "https://download.pytorch.org/whl"
 
 
@@ -189,4 +191,4 @@ def _is_frozen(need: Requirement) -> bool:
 
 
 def _pinned_in(complaint: str) -> set[str]:
-    return {canonicalize_name(it) for it in re.findall(r"([\w.-]+)(?:\S*[\]}])?==", complaint)}
+    return {canonicalize_name(it) for it in _PINNED.findall(complaint)}

@@ -135,6 +135,8 @@ def test_pytorchs_index_supplies_a_build_and_a_url_keeps_its_login(pc, tmp_path)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
         pc.env |= {"PIP_NO_INDEX": "0", "PIP_INDEX_URL": f"{url}/own", "PIP_NO_CACHE_DIR": "1"}
+        (pc.index / "own.txt").write_text("torchvision<1")  # pip's errors merge it with ours.
+        pc.env["PIP_CONSTRAINT"] = str(pc.index / "own.txt")
         (pc.index / "uv.toml").write_text(f"index-url = '{url}/own'\nno-cache = true")
         elsewhere = (
             f"sys.modules[installing.VersionChoice.__module__]._PYTORCH_INDEX = '{url}/pytorch'"
