@@ -1,4 +1,4 @@
-"""A notebook with a local rank and a PC, each in an environment of its own. In order."""
+"""A notebook with a local rank and a PC, each in an environment of its own."""
 
 import tarfile
 
@@ -24,19 +24,18 @@ def laptop(tmp_path_factory):
     pc = {"python": theirs.python, "env": only_index(index)}
     with (
         Notebook(folder / "laptop", python=str(ours.python), env=only_index(index)) as notebook,
-        joined(notebook, init_line(1, "-n 1 --device cpu"), folder, pc) as (worker, started),
+        joined(notebook, init_line(1, "-n 1 --device cpu"), folder, pc) as (_, started),
     ):
         assert started.error is None, started.traceback
         notebook.ours, notebook.theirs, notebook.index = ours, theirs, index
-        notebook.worker = worker
         yield notebook
 
 
-def test_a_missing_import_names_the_line_with_the_packages_own_name(laptop):
+def a_missing_import_names_the_line_with_the_packages_own_name(laptop):
     assert "`%dist_install picture-kit` installs it" in laptop.fail("%distributed import pk")
 
 
-def test_different_versions_are_named_once_while_the_cell_still_runs(laptop):
+def different_versions_are_named_once_while_the_cell_still_runs(laptop):
     until_told = f"while not os.path.exists({str(laptop.folder / 'go')!r}): time.sleep(0.01)"
     cell = laptop.begin(f"%%distributed\nimport os, time, tuner, tokens\nkept = 7\n{until_told}")
 
@@ -50,7 +49,7 @@ def test_different_versions_are_named_once_while_the_cell_still_runs(laptop):
     assert laptop.on_ranks(VERSIONS).lines == ["[rank 0] 2 2", "[rank 1] 1 1"]
 
 
-def test_alone_it_lists_the_differences(laptop):
+def alone_it_lists_the_differences(laptop):
     assert laptop.run("%dist_install").lines == [
         "Package      Versions                     Notebook",
         "picture-kit  1 on rank 0, none on rank 1  1",
@@ -60,7 +59,7 @@ def test_alone_it_lists_the_differences(laptop):
     ]
 
 
-def test_the_pc_gets_the_notebooks_versions_and_its_rank_keeps_its_variables(laptop):
+def the_pc_gets_the_notebooks_versions_and_its_rank_keeps_its_variables(laptop):
     (laptop.folder / "needs.txt").write_text(
         "# From the Mac\r\ntuner\r\ntorch==2.7.0\r\n", "utf-16"
     )
@@ -71,17 +70,41 @@ def test_the_pc_gets_the_notebooks_versions_and_its_rank_keeps_its_variables(lap
     assert "[rank 1] Installed picture-kit 1, tokens 2 (was 1), tuner 2 (was 1)." in shown
     assert "[rank 1] Left out torch==2.7.0" in shown
     assert "old tokens, tuner are still loaded on rank 1. `%dist_restart --ranks 1`" in shown
-    assert laptop.theirs.versions() == laptop.ours.versions()
+    assert laptop.theirs.versions() == {"picture_kit": "1", "tokens": "2", "tuner": "2"}
     assert laptop.on_ranks("import pk; print(kept)").text == "[ranks 0-1] 7"
 
 
-def test_with_nothing_to_do_no_installer_runs(laptop):
+def with_nothing_to_do_no_installer_runs(laptop):
     stamp = laptop.theirs.folder.stat().st_mtime_ns
 
     assert laptop.run("%dist_install tuner >= 2, tokens").lines[0] == (
         "[ranks 0-1] Nothing to install."
     )
     assert laptop.theirs.folder.stat().st_mtime_ns == stamp
+
+
+def a_restarted_rank_has_the_new_version(laptop):
+    laptop.run("%dist_restart --ranks 1")
+
+    assert laptop.on_ranks(VERSIONS).text == "[ranks 0-1] 2 2"
+    assert laptop.run("%dist_install").text.endswith("are at equal versions.")
+
+
+def a_change_by_another_notebook_is_told_once(laptop):
+    (laptop.theirs.site / "tuner-2.dist-info").rename(laptop.theirs.site / "tuner-3.dist-info")
+
+    assert "The old tuner is still loaded on rank 1" in laptop.on_ranks("pass").text
+    assert laptop.on_ranks("pass").text == ""
+
+
+def test_from_a_missing_import_to_equal_versions(laptop):
+    a_missing_import_names_the_line_with_the_packages_own_name(laptop)
+    different_versions_are_named_once_while_the_cell_still_runs(laptop)
+    alone_it_lists_the_differences(laptop)
+    the_pc_gets_the_notebooks_versions_and_its_rank_keeps_its_variables(laptop)
+    with_nothing_to_do_no_installer_runs(laptop)
+    a_restarted_rank_has_the_new_version(laptop)
+    a_change_by_another_notebook_is_told_once(laptop)
 
 
 @pytest.mark.parametrize(
@@ -94,14 +117,6 @@ def test_with_nothing_to_do_no_installer_runs(laptop):
 )
 def test_what_is_no_package_is_refused(laptop, line, told):
     assert told in laptop.fail(f"%dist_install {line}", "NbdistError")
-
-
-@pytest.mark.slow
-def test_a_restarted_rank_has_the_new_version(laptop):
-    laptop.run("%dist_restart --ranks 1")
-
-    assert laptop.on_ranks(VERSIONS).text == "[ranks 0-1] 2 2"
-    assert laptop.run("%dist_install").text.endswith("are at equal versions.")
 
 
 @pytest.mark.slow
@@ -129,14 +144,14 @@ def test_stop_ends_the_installer_and_changes_nothing(laptop):
 
 @pytest.mark.slow
 def test_local_ranks_install_into_the_notebook_and_a_failing_pc_is_named(laptop):
-    laptop.run("import tokens")
-    unpack(laptop.ours.site, write_wheel(laptop.folder, "only-here 1"))
-    write_wheel(laptop.index, "tokens 4")
+    unpack(laptop.ours.site, *(write_wheel(laptop.folder, it) for it in ("only-here 1", "plots 1")))
+    write_wheel(laptop.index, "plots 2")
+    laptop.run("import importlib; importlib.invalidate_caches(); import plots")
 
-    cell = laptop.begin("%dist_install tokens==4 only-here").wait()
+    cell = laptop.begin("%dist_install plots==2 only-here").wait()
 
-    assert "[rank 0] Installed tokens 4 (was 2)." in cell.text
-    assert "The notebook itself has the old tokens loaded" in cell.text
+    assert "[rank 0] Installed plots 2 (was 1)." in cell.text
+    assert "The notebook itself has the old plots loaded" in cell.text
     assert "rank 1 (" in cell.traceback and "Nothing was changed" in cell.traceback
     assert "only-here 1 is the notebook's version" in cell.traceback
-    assert laptop.theirs.versions()["tokens"] == "2"
+    assert "plots" not in laptop.theirs.versions()
