@@ -101,6 +101,16 @@ class Membership:
     def seat_of(self, rank: int) -> Seat:
         return self.seats[rank].member, self.seats[rank].slot
 
+    @property
+    def with_variables(self) -> frozenset[int]:
+        """Those in the group. Until it has formed, those that kept an earlier notebook's."""
+        return self.in_group or frozenset(
+            rank
+            for member in self.members.values()
+            for rank, slot in zip(member.ranks, member.slots, strict=True)
+            if member.present and member.hello.held and slot in member.hello.held.used
+        )
+
     def member_of(self, rank: int) -> Member:
         member = self.seats[rank].member
         assert member is not None, f"Rank {rank} has never had a machine."

@@ -51,13 +51,16 @@ def describe_drops(dropped: Iterable[Execution]) -> list[str]:
     for execution in dropped:
         by_reason.setdefault(execution.dropped, []).append(execution.cell)
     return [
-        f"Dropped {name_cells(cells)} from the queue, as {why}." for why, cells in by_reason.items()
+        _listing(f"Dropped {name_cells(cells)} from the queue, as {why}:", cells)
+        for why, cells in by_reason.items()
     ]
 
 
 def describe_queue(cells: Iterable[Cell]) -> list[str]:
-    lines = [
-        f"  cell {cell.number} on {name_ranks(cell.ranks)}: {cell.title}".rstrip(": ")
-        for cell in sorted(set(cells), key=lambda cell: cell.id)
-    ]
-    return ["Queued, in order:", *lines] if lines else []
+    ordered = sorted(set(cells), key=lambda cell: cell.id)
+    return [_listing("Queued, in order:", ordered)] if ordered else []
+
+
+def _listing(heading: str, cells: Iterable[Cell]) -> str:
+    lines = (f"  cell {it.number} on {name_ranks(it.ranks)}: {it.title}" for it in cells)
+    return "\n".join([heading, *(line.rstrip(": ") for line in lines)])

@@ -1,4 +1,4 @@
-"""The cells that are running or lately ran, and the ranks' reports about them."""
+"""The cells that are running or lately ran, and the queue of background cells."""
 
 import time
 from collections import deque
@@ -114,11 +114,6 @@ class Runs:
         server.listen(RankEnded, self._on_loss)
         server.listen(Notify, lambda it: self.notices.append(it.text))
         server.listen(Resized, self._on_resize)
-        server.dispatcher.on(m.Text, self._on_text)
-        server.dispatcher.on(m.Display, self._on_display)
-        server.dispatcher.on(m.Clear, self._on_clear)
-        server.dispatcher.on(m.Prompt, self._on_prompt)
-        server.dispatcher.on(m.Activity, self._on_activity)
         server.dispatcher.on(m.Begin, self._on_begin)
         server.dispatcher.on(m.CellEnd, self._on_end)
         server.dispatcher.on(m.Unshown, self._on_unshown)
@@ -216,6 +211,9 @@ class Runs:
     def kept(self) -> list[Run]:
         """The oldest first."""
         return sorted(self._runs.copy().values(), key=lambda run: run.cell.id)
+
+    def find(self, cell: int) -> Run | None:
+        return self._runs.get(cell)
 
     def run_on(self, rank: int) -> Run | None:
         """The one that the rank is running."""
@@ -332,40 +330,6 @@ class Runs:
         shown = run is not None and (not run.done or run.lingering)
         return run if shown else self.run_on(rank) or run
 
-    def _on_text(self, text: m.Text, caller: Caller) -> None:
-        run = self.run_for(text.cell, caller.rank)
-        self.logs.write(caller.rank, run.cell.number if run else 0, text.text)
-        if run:
-            with run.output.editing(run.number_then(caller.rank)) as transcript:
-                transcript.write(text.stream, text.text, text.blocks)
-
-    def _on_display(self, display: m.Display, caller: Caller) -> None:
-        if display.update:
-            for run in self._runs.values():
-                rank = run.number_then(caller.rank)
-                run.output.update(rank, display.data, display.metadata, display.id)
-        elif target := self.run_for(display.cell, caller.rank):
-            self.logs.write(caller.rank, target.cell.number, f"{display.data.get('text/plain')}\n")
-            with target.output.editing(target.number_then(caller.rank)) as transcript:
-                transcript.display(display.data, display.metadata, display.id)
-
-    def _on_clear(self, clear: m.Clear, caller: Caller) -> None:
-        if run := self._runs.get(clear.cell):
-            with run.output.editing(run.number_then(caller.rank)) as transcript:
-                transcript.clear(clear.wait)
-
-    def _on_prompt(self, prompt: m.Prompt, caller: Caller) -> None:
-        run = self.run_on(caller.rank)
-        if run is None:
-            caller.fail("input() works only while a cell is running.")
-            return
-        run.prompts.append((prompt, caller))
-        run.bell.put(None)
-
-    def _on_activity(self, activity: m.Activity, caller: Caller) -> None:
-        if run := self._runs.get(activity.cell):
-            run.execution.on_activity(caller.rank, activity)
-
     def _on_begin(self, begin: m.Begin, caller: Caller) -> None:
         if run := self._runs.get(begin.cell.id):
             run.execution.on_begin(caller.rank)
@@ -416,7 +380,7 @@ class Runs:
         repairs = models_to_repair(uses, failed or run.stopping)
         if failed or repairs:
             # Also the ranks outside the cell, which may share a model with those in it.
-            alive = self._server.membership.in_group
+            alive = self._server.membership.with_variables
             run.recoveries = self._messenger.call(alive, m.Recover(repairs))
             if not failed or run in self.unclaimed:
                 self.report_recovery_later(run)

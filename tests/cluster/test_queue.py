@@ -10,6 +10,9 @@ from tests.support.shares import Shared
 from tests.support.waiting import wait_for
 from tests.support.workers import SUM, init_line, joined
 
+MODEL = "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))"
+STEP = "model.zero_grad(); model(torch.tensor([rank + 1.0])).backward()"
+GRADIENT = f"{STEP}; model.module.weight.grad.item()"
 HELPERS = """
 import os, pathlib, time
 def gate(name):
@@ -124,18 +127,35 @@ def test_stopping_empties_the_queue_even_if_the_cell_ends_well(pcs, tmp_path, ho
 
 
 def test_a_model_left_in_mid_step_is_repaired_before_anything_else_runs(pcs, tmp_path):
-    step = "model.zero_grad(); model(torch.tensor([rank + 1.0])).backward()"
-    pcs.on_ranks("model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))")
+    pcs.on_ranks(MODEL)
     queue(
         pcs,
         "gate('go'); hook = model.module.weight.register_hook(lambda _: 1 / 0)\n"
-        f"try: {step}\nexcept ZeroDivisionError: hook.remove()",
+        f"try: {STEP}\nexcept ZeroDivisionError: hook.remove()",
     )
-    queue(pcs, step)
+    queue(pcs, STEP)
     (tmp_path / "go").touch()
 
     assert "left a model in the middle of a step" in pcs.run("%dist_wait").text
-    assert pcs.on_ranks(f"{step}; model.module.weight.grad.item()").text == "[ranks 0-1] 1.5"
+    assert pcs.on_ranks(GRADIENT).text == "[ranks 0-1] 1.5"
+
+
+def test_cells_and_maps_take_turns_and_a_failed_map_drops_the_rest(pcs, tmp_path):
+    queue(pcs, "gate('go')\ndef trial(n): ran.append(n); return 12 // n")
+    pcs.run("%dist_map trial [1, 2, 3, 4] --as quotients --background")
+    queue(pcs, "n = torch.tensor(len(ran)); dist.all_reduce(n); print(int(n)); mark('counted')")
+    pcs.run("%dist_map trial [0] --as undefined --background")
+    behind = queue(pcs, "mark('never')")
+    assert "ranks 0-1: %dist_map trial" in pcs.run("%dist_status").text
+    with asleep(pcs):
+        (tmp_path / "go").touch()
+        await_marks(tmp_path, "counted0", "counted1")
+
+    cell = pcs.begin("%dist_wait").wait()
+
+    assert "[ranks 0-1] 4" in cell.lines and "ZeroDivisionError" in cell.traceback
+    assert f"Dropped cell {behind} " in cell.text and not list(tmp_path.glob("never*"))
+    assert pcs.run("quotients").text == "[12, 6, 4, 3]"
 
 
 def test_a_queued_cell_finds_the_shared_files_of_the_cell_ahead(pcs, tmp_path):
@@ -201,8 +221,18 @@ def test_the_queue_outlasts_the_notebook_but_not_a_rank(notebook, tmp_path):
         assert f"Dropped cells {', '.join(doomed)} from the queue, as rank 1" in news + cell.text
         assert notebook.on_ranks("ran", "--ranks 0").text == "[rank 0] []"
 
-        notebook.restart()
-        assert "early" not in notebook.run(f"{init}\n%dist_wait").text
+        notebook.on_ranks(f"folder = {str(tmp_path)!r}{HELPERS}{MODEL}")
+        fault = "hook = model.module.weight.register_hook(lambda _: 1 / 0)"
+        queue(notebook, f"gate('fail'); {fault}\ntry: {STEP}\nfinally: hook.remove(); mark('cut')")
+        notebook.run("%dist_status")
+        notebook.kill()
+        (tmp_path / "fail").touch()
+        await_marks(tmp_path, "cut0", "cut1")
+        notebook.start()
+        cell = notebook.begin(f"{init}\n%dist_wait").wait()
+        assert "early" not in cell.text and "ZeroDivisionError" in cell.traceback
+        assert notebook.on_ranks(GRADIENT).text == "[ranks 0-1] 1.5"
+
         running = queue(notebook, "gate('never')", "--ranks 0")
         behind = queue(notebook, "ran.append(3)")
         restarted = notebook.run("%dist_restart --ranks 1").text
