@@ -132,7 +132,7 @@ class Shares(Message, tag="share.shares"):
     after: int = 0  # The id of the last cell that was sent before it, and that may yet have to run.
 
 
-class Renamed(Message, tag="share.renamed", frozen=True):
+class Renamed(Message, tag="share.renamed"):
     """From a rank to those of other machines, just before it renames a file or a folder."""
 
     share: str

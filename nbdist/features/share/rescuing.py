@@ -47,7 +47,7 @@ class Rescuer:
         self._folder, self._open_files = without_length_limit(Path(site.folder)), OpenFiles()
         self._lock = threading.RLock()
         self._in_step = time.time_ns()
-        self._stranded: dict[tuple[str, m.Renamed], _Stranded] = {}
+        self._stranded: dict[tuple[str, str, str], _Stranded] = {}
         self._aside: tempfile.TemporaryDirectory[str] | None = None
         self._notes: list[str] = []
 
@@ -62,7 +62,8 @@ class Rescuer:
                         is_placed = not placed.isdisjoint([path, *rule.folders_above(path)])
                         is_new = is_placed or self._has_changed(stamp)
                         copy = self._copy_aside(path, rename) if is_new else None
-                        self._stranded[path, rename] = _Stranded(path, rename, stamp, copy)
+                        key = path, rename.source, rename.target
+                        self._stranded[key] = _Stranded(path, rename, stamp, copy)
                 except FileNotFoundError:  # It went at the same time as the rename.
                     pass
                 except OSError as error:
