@@ -55,6 +55,18 @@ def test_a_module_that_says_it_is_pure_is_held_to_that_and_has_a_test():
     assert [it for it in pure if not any(is_within(name, [it]) for name in imported_by_tests)] == []
 
 
+def test_the_core_names_no_magic_of_a_feature():
+    magic = re.compile(r"%dist_(push|pull|resync|upload|download|share|run|map|output|timeline)")
+    naming = [
+        module
+        for folder in ("agent", "cluster", "disk", "group", "rank")
+        for module, tree in modules_in(f"nbdist/{folder}").items()
+        if magic.search(ast.unparse(tree))
+    ]
+
+    assert naming == ["nbdist.group.standalone"]  # A plain script's process has no features.
+
+
 def test_the_architecture_page_names_only_files_that_exist():
     page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
     paths = [

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nbdist.cluster.diagnosis import SLOW_SECONDS, Advice, describe_gone, why_not_idle
+from nbdist.cluster.diagnosis import SLOW_SECONDS, describe_gone, why_not_idle
 from nbdist.cluster.following import Follower
 from nbdist.cluster.formation import Formation
 from nbdist.cluster.membership import Member, Membership
@@ -56,7 +56,7 @@ class ClusterHost:
         self.run_on, self.run_for = runs.run_on, runs.run_for
         self.runs = runs
         self.notices = runs.notices  # Said before the user's next command.
-        self.advice = Advice()
+        self.advice = server.advice
         # These are given a cell's ranks, on the caller's thread. Stop skips those after it.
         self.before_cell: list[Callable[[Sequence[int]], object]] = []
         self.during_cell: list[Callable[[Sequence[int]], object]] = []  # At each frame.
@@ -232,7 +232,7 @@ class ClusterHost:
 
     def follower(self, run: Run, silent: bool = False) -> Follower:
         hooks = () if silent else self.during_cell
-        return Follower(self._server, self.runs, self.screen, self.advice, run, silent, hooks)
+        return Follower(self._server, self.runs, self.screen, run, silent, hooks)
 
     def say_notices(self) -> None:
         while self.notices:

@@ -22,10 +22,21 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 @dataclass
 class Advice:
-    """Remedies that are not the core's to know. Each gives a sentence or two, or ""."""
+    """Remedies that are not the core's to know. Each is a sentence or two, or ""."""
 
     for_fault: Callable[[list[int], CellFault], str] = lambda ranks, fault: ""
     for_left_behind: Callable[[Collection[int], Collection[int]], str] = lambda finished, lost: ""
+    for_differing_model: Callable[[str], str] = lambda name: ""
+    for_empty_ranks: str = ""  # This and the next two are clauses.
+    for_fresh_kernel: str = ""
+    for_whole_output: Callable[[int], str] = lambda cell: ""
+    for_earlier_output: str = ""
+    for_full_queue: str = ""
+
+
+def describe_replacement(advice: Advice) -> str:
+    news = "A fresh, empty kernel takes its place; the other ranks keep their variables"
+    return ", and ".join(filter(None, [news, advice.for_fresh_kernel]))
 
 
 def _who(ranks: Iterable[int], hosts: Mapping[int, Host]) -> str:
@@ -120,7 +131,7 @@ def failure(
     else:  # Nobody raised: some rank just never came, and the waiting ranks know which.
         faults = {rank: end.fault for rank, end in execution.ends.items() if end.fault}
         lines = _tracebacks(faults, hosts, advice)
-    lines += _aftermath(execution, hosts, recoveries)
+    lines += _aftermath(execution, hosts, advice, recoveries)
     return _error(lines, culprits | execution.running or released.keys())
 
 
@@ -165,7 +176,7 @@ def interruption(
             f"`%dist_restart --ranks {format_ranks(stuck)}` restarts it alone, "
             "without its variables."
         )
-    return lines + _aftermath(execution, hosts, recoveries)
+    return lines + _aftermath(execution, hosts, advice, recoveries)
 
 
 def timed_out(seconds: float, lines: list[str], ranks: Iterable[int]) -> RemoteError:
@@ -227,7 +238,10 @@ def _headline(fault: CellFault) -> str:
 
 
 def _aftermath(
-    execution: Execution, hosts: Mapping[int, Host], recoveries: Mapping[int, Recovery]
+    execution: Execution,
+    hosts: Mapping[int, Host],
+    advice: Advice,
+    recoveries: Mapping[int, Recovery],
 ) -> list[str]:
     touched = {
         r: end.group.half_written for r, end in execution.ends.items() if end.group.half_written
@@ -236,10 +250,12 @@ def _aftermath(
         f"{label(ranks)} may be half written: {'; '.join(tensors)}"
         for ranks, tensors in group_equal(touched)
     ]
-    return lines + describe_recovery(recoveries, hosts)
+    return lines + describe_recovery(recoveries, hosts, advice)
 
 
-def describe_recovery(recoveries: Mapping[int, Recovery], hosts: Mapping[int, Host]) -> list[str]:
+def describe_recovery(
+    recoveries: Mapping[int, Recovery], hosts: Mapping[int, Host], advice: Advice
+) -> list[str]:
     """What the user must do about the models before training on; usually nothing."""
     problems = {rank: it.problems for rank, it in recoveries.items() if it.problems}
     lines = [
@@ -256,12 +272,7 @@ def describe_recovery(recoveries: Mapping[int, Recovery], hosts: Mapping[int, Ho
             sides = " against ".join(name_ranks(ranks) for ranks, _ in versions)
             weights = {version.weights for _, version in versions}
             what = "weights" if len(weights) > 1 else "optimizer states"
-            lines.append(
-                f"The {what} of `{name}` now differ: {sides}. Before training on, run "
-                f"`%dist_resync {name}`, and name its optimizer too."
-                if name.isidentifier()
-                else f"The {what} of a DDP model inside another object now differ: {sides}. "
-                "Before training on, put it and its optimizer in variables on all ranks, as in "
-                "`model = trainer.model`, and run `%dist_resync model optimizer`."
-            )
+            model = f"`{name}`" if name.isidentifier() else "a DDP model inside another object"
+            remedy = advice.for_differing_model(name)
+            lines.append(f"The {what} of {model} now differ: {sides}. {remedy}".rstrip())
     return lines

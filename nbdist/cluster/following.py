@@ -27,13 +27,12 @@ class Follower:
         server: Server,
         runs: Runs,
         screen: Screen,
-        advice: diagnosis.Advice,
         run: Run,
         silent: bool = False,
         at_each_frame: Sequence[Callable[[Sequence[int]], object]] = (),
     ) -> None:
         self._server, self._runs, self._screen, self._run = server, runs, screen, run
-        self._advice, self._at_each_frame = advice, at_each_frame
+        self._advice, self._at_each_frame = server.advice, at_each_frame
         self._viewer = _NoViewer(run.output) if silent else screen.viewer(run.output)
 
     def follow(self, work: Work | None = None, timeout: float | None = None) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from nbdist.cluster.roster import REPLACED
+from nbdist.cluster.diagnosis import describe_replacement
 from nbdist.cluster.roster_events import MemberLeft
 from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
@@ -72,6 +72,6 @@ class LocalAgent:
                 last = output.decode(errors="replace")[-2000:]
                 self._failure = f"The local ranks could not start ({how}).\n{last}".strip()
                 return
-            news = f"died with its agent ({how}). {REPLACED}"
+            news = f"died with its agent ({how}). {describe_replacement(self._server.advice)}"
             self._server.loop.post(lambda: self._server.tell(MemberLeft(member.id, news)))
             self._launch()

@@ -12,11 +12,10 @@ MAX_QUEUED = 50
 _TITLE_CHARS = 60
 
 
-def check_room(unfinished: Sequence[Execution]) -> None:
+def check_room(unfinished: Sequence[Execution], remedy: str = "") -> None:
     if sum(bool(it.waiting) for it in unfinished) >= MAX_QUEUED:
         raise NbdistError(
-            f"The queue is full, with {MAX_QUEUED} cells, so this one was not added. For many "
-            "trials, use %dist_map."
+            f"The queue is full, with {MAX_QUEUED} cells, so this one was not added. {remedy}"
         )
 
 

@@ -82,11 +82,8 @@ def describe_removal(before: Membership, removed: Collection[int]) -> str:
     return "\n".join(lines)
 
 
-def describe_empty(ranks: Collection[int]) -> str:
-    return (
-        f"No variables yet on {name_ranks(ranks)}: `%dist_resync NAME…` copies them from the "
-        "other ranks, as in `%dist_resync model optimizer`."
-    )
+def describe_empty(ranks: Collection[int], remedy: str) -> str:
+    return f"No variables yet on {name_ranks(ranks)}{remedy and ': '}{remedy}."
 
 
 def describe_outdated(names: Mapping[int, Sequence[str]]) -> list[str]:

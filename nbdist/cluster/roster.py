@@ -21,6 +21,7 @@ from msgspec import structs
 
 from nbdist.cluster import admission
 from nbdist.cluster import roster_events as e
+from nbdist.cluster.diagnosis import Advice, describe_replacement
 from nbdist.cluster.membership import Member, MemberId, Membership, RankSeat
 from nbdist.cluster.planning import advertised_addresses
 from nbdist.protocol.frames import Host
@@ -30,14 +31,11 @@ from nbdist.protocol.messages import REMOVED, Died
 RETRY_TICKS = (2, 5, 15, 60)
 _APPLICANT_TICKS = 3
 _REDIAL_TICKS = 7  # By then, every worker in reach has dialled a restarted notebook.
-REPLACED = (
-    "A fresh, empty kernel takes its place; the other ranks keep their variables, "
-    "and `%dist_resync NAME…` copies them to it"
-)
 
 
 class Roster:
-    def __init__(self, local: int, remote: int) -> None:
+    def __init__(self, local: int, remote: int, advice: Advice | None = None) -> None:
+        self._advice = advice or Advice()
         self._local = local  # Until the local agent has been seated.
         self._seats = [RankSeat()] * (local + remote)
         self._members: dict[MemberId, Member] = {}
@@ -104,8 +102,8 @@ class Roster:
             case e.KernelDied(rank, death):
                 if self._seats[rank].formed:
                     self._heal()
-                death = Died(f"died with {death.how}. {REPLACED}", death.last_output)
-                return [self._end_rank(rank, death)]
+                how = f"died with {death.how}. {describe_replacement(self._advice)}"
+                return [self._end_rank(rank, Died(how, death.last_output))]
             case e.RestartAsked(ranks):
                 self._want_group()
                 return [
@@ -247,8 +245,9 @@ class Roster:
 
     def _seat(self, member: Member, ranks: Sequence[int], slots: Sequence[int]) -> list[e.Action]:
         actions: list[e.Action] = []
+        how = f"lost its worker. {describe_replacement(self._advice)}"
         for rank in ranks:
-            actions += self._retire(self._seats[rank].member, f"lost its worker. {REPLACED}")
+            actions += self._retire(self._seats[rank].member, how)
         if member.id in self._members:
             self._rename_former_self(member.id)
         held = member.hello.held

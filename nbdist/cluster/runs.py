@@ -13,7 +13,7 @@ from msgspec.msgpack import decode
 from msgspec.structs import replace
 
 from nbdist.cluster import queueing
-from nbdist.cluster.diagnosis import describe_death, describe_recovery, why_not_idle
+from nbdist.cluster.diagnosis import Advice, describe_death, describe_recovery, why_not_idle
 from nbdist.cluster.execution import Execution
 from nbdist.cluster.membership import Member
 from nbdist.cluster.messenger import Messenger
@@ -29,7 +29,7 @@ from nbdist.protocol import messages as m
 from nbdist.protocol.encoding import Job, Message, pack, reply_type
 from nbdist.protocol.reports import Cell, Recovery
 
-_RUNS_KEPT = 32  # For %dist_output, and for threads that outlive their cell.
+_RUNS_KEPT = 32  # To show again, and for threads that outlive their cell.
 _UNCLAIMED_KEPT = 2 * queueing.MAX_QUEUED
 _DROP_SECONDS = 1
 _NOTICE_LINES = 12
@@ -152,7 +152,8 @@ class Runs:
         self._server.do(begin)
 
     def why_cannot_queue(self, ranks: Sequence[int]) -> str:
-        queueing.check_room([run.execution for run in self.queue()])
+        remedy = self._server.advice.for_full_queue
+        queueing.check_room([run.execution for run in self.queue()], remedy)
         ahead = [it.cell.id for it in self.ahead_of(ranks)]
         return why_not_idle(ranks, self._server.membership, ahead)
 
@@ -223,13 +224,16 @@ class Runs:
 
     def report_recovery_later(self, run: Run) -> None:
         """For answers that nobody is waiting for: what they say becomes a notice."""
-        said = set(
-            describe_recovery(run.recovered(), self._server.membership.hosts) if run.done else ()
-        )
+
+        def lines() -> list[str]:
+            server = self._server
+            return describe_recovery(run.recovered(), server.membership.hosts, server.advice)
+
+        said = set(lines() if run.done else ())
 
         def report(_: object) -> None:
             if all(answer.done() for answer in run.recoveries.values()):
-                for line in describe_recovery(run.recovered(), self._server.membership.hosts):
+                for line in lines():
                     if line not in said:
                         said.add(line)
                         self.notices.append(line)
@@ -351,7 +355,7 @@ class Runs:
         run = next((it for it in runs if loss.rank not in it.execution.waiting), None)
         if run and run in self.unclaimed and run.stopping and not run.announced:
             run.announced = True  # %dist_wait passes over a cell that was stopped.
-            self.notices.append(_cut_short(run, loss))
+            self.notices.append(_cut_short(run, loss, self._server.advice))
         why = f"rank {loss.rank} {loss.death.how.partition('. ')[0]}"
         for each in runs:
             self._drop(self._behind(each) + ([] if each is run else [each.execution]), why)
@@ -398,10 +402,10 @@ class Runs:
             self.forget_if_done(run)
 
 
-def _cut_short(run: Run, loss: RankEnded) -> str:
+def _cut_short(run: Run, loss: RankEnded, advice: Advice) -> str:
     number, lines = run.cell.number, run.output.text().splitlines()
     news = f"Background cell {number} was cut short, as rank {loss.rank} {loss.death.how}."
     if not lines:
         return news
-    pointer = f"`%dist_output {number}` shows all its output, which ends:"
+    pointer = f"{advice.for_whole_output(number) or 'It has output'}, which ends:"
     return "\n".join([f"{news} {pointer}", *lines[-_NOTICE_LINES:]])

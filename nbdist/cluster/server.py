@@ -15,6 +15,7 @@ from msgspec import structs
 
 from nbdist.cluster import ports
 from nbdist.cluster import roster_events as e
+from nbdist.cluster.diagnosis import Advice
 from nbdist.cluster.member_link import MemberLink
 from nbdist.cluster.membership import Member, MemberId, Membership
 from nbdist.cluster.roster import Roster
@@ -53,7 +54,8 @@ class Server:
         self.port_record: ports.PortRecord | None = None  # Unless the user named the port.
         self.updates = Updates()
         self._settings = settings
-        self._roster = Roster(settings.local, settings.remote)
+        self.advice = Advice()
+        self._roster = Roster(settings.local, settings.remote, self.advice)
         self._listeners: defaultdict[type, list[Callable[[Any], object]]] = defaultdict(list)
         self._invitation: Invitation | None = None
         self._announcer: Announcer | None = None  # Lasts as long as the invitation's port.

@@ -332,13 +332,13 @@ class Session:
             new = [at for at, it in enumerate(membership.seats) if (it.member, it.slot) not in old]
             lines.append("The cluster was already running, and is kept.")
             if empty := set(new).difference(kept):
-                lines.append(resizing.describe_empty(empty))
+                lines.append(resizing.describe_empty(empty, self.host.advice.for_empty_ranks))
             return lines
         if kept:
             lines.append(f"Re-attached to {name_ranks(kept)}: the variables there were kept.")
-            lines.append(f"%dist_output shows what they last ran. Older logs: {log_folder()}")
+            lines.append(f"{self.host.advice.for_earlier_output} Older logs: {log_folder()}")
             if empty := set(range(membership.size)).difference(kept):
-                lines.append(resizing.describe_empty(empty))
+                lines.append(resizing.describe_empty(empty, self.host.advice.for_empty_ranks))
         for run in self._runs.awaiting_wait():
             if run.execution.has_begun:  # The status lists the others.
                 state = "ended meanwhile" if run.done else "is still running"

@@ -63,17 +63,6 @@ def inside(folder: Path, path: str) -> Path:
     return place
 
 
-def checkpoint_name(path: str) -> str:
-    """Like `portable`. A rank writes these unasked, so they may not replace code or settings."""
-    name = portable(path)
-    if is_code_or_settings(name):
-        raise NbdistError(
-            f"nbdist.save does not write code, notebooks or hidden files, such as {path}: "
-            "choose a name like ckpt.pt."
-        )
-    return name
-
-
 def is_code_or_settings(path: str) -> bool:
     """A module, a notebook, or anything hidden."""
     # Windows also knows .git by a short name, GIT~1.

@@ -42,7 +42,7 @@ class Displays:
         if (size := len(text)) > _MAX_DISPLAY_BYTES:
             print(
                 f"[An output of {size // 2**20} MiB was not shown: the limit is "
-                f"{_MAX_DISPLAY_BYTES // 2**20} MiB. Fetch the value with %dist_pull.]",
+                f"{_MAX_DISPLAY_BYTES // 2**20} MiB. {self._output_hooks.if_too_large}]",
                 file=sys.stderr,
             )
             return

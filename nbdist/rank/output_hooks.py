@@ -12,3 +12,4 @@ class OutputHooks:
     text: list[Callable[[str, str], bool]] = field(default_factory=list)  # The stream, the text.
     messages: list[Callable[[dict[str, Any]], bool]] = field(default_factory=list)  # Jupyter's.
     tracebacks: list[Callable[[BaseException, list[str]], bool]] = field(default_factory=list)
+    if_too_large: str = ""  # What to do about an output that nobody can take.

@@ -4,6 +4,7 @@ import pytest
 
 from nbdist.cluster import diagnosis
 from nbdist.cluster.execution import Execution
+from nbdist.features.advice import remedies
 from nbdist.protocol.frames import Host
 from nbdist.protocol.messages import Activity, CellEnd, CellFault, Died
 from nbdist.protocol.reports import Cell, Checksums, GroupReport, Recovery, Wait
@@ -21,7 +22,8 @@ def running(count):
 
 def explain(execution, checksums=None):
     recoveries = {rank: Recovery(sums) for rank, sums in (checksums or {}).items()}
-    return diagnosis.failure(execution, HOSTS, diagnosis.Advice(), recoveries)
+    advice = diagnosis.Advice(for_differing_model=remedies.for_differing_model)
+    return diagnosis.failure(execution, HOSTS, advice, recoveries)
 
 
 @pytest.mark.parametrize("seed", range(30))

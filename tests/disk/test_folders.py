@@ -11,7 +11,7 @@ import nbdist
 from nbdist import NbdistError
 from nbdist.disk import listing, paths
 from nbdist.disk.copying import is_current
-from nbdist.features.checkpoints.outbox import Outbox
+from nbdist.features.checkpoints.outbox import Outbox, checkpoint_name
 from nbdist.protocol.chunks import CHUNK_BYTES, Entry
 from nbdist.transfer.copying import copy
 from nbdist.transfer.files import FileSink, FileSource
@@ -167,7 +167,7 @@ def test_a_cut_or_damaged_transfer_leaves_the_old_file_and_nothing_else(tmp_path
 @pytest.mark.parametrize("name", ["../x.pt", "/x.pt", "Q:x", ".git/config", "a.ipynb", "b.PY"])
 def test_a_checkpoint_can_replace_neither_code_nor_anything_outside(name):
     with pytest.raises(NbdistError):
-        paths.checkpoint_name(name)
+        checkpoint_name(name)
 
 
 def test_an_outbox_keeps_only_the_newest_whole_checkpoint_of_a_name(tmp_path):

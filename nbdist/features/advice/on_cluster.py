@@ -8,6 +8,12 @@ from nbdist.machine.packages import installed_packages, modules_of
 
 
 def install(host: ClusterHost) -> None:
+    host.advice.for_fresh_kernel = remedies.FOR_FRESH_KERNEL
+    host.advice.for_empty_ranks = remedies.FOR_EMPTY_RANKS
+    host.advice.for_earlier_output = remedies.FOR_EARLIER_OUTPUT
+    host.advice.for_full_queue = remedies.FOR_FULL_QUEUE
+    host.advice.for_whole_output = remedies.for_whole_output
+    host.advice.for_differing_model = remedies.for_differing_model
     host.advice.for_left_behind = remedies.for_left_behind
     host.advice.for_fault = lambda ranks, fault: remedies.for_fault(
         ranks, fault, host.membership.hosts, host.screen.has_variable, _path_of_module, _package_of

@@ -1,4 +1,4 @@
-"""What to do about a missing file, variable, module or rank. Pure."""
+"""What to do about a missing file, variable, module or rank, and about models that differ. Pure."""
 
 import re
 import sys
@@ -41,6 +41,27 @@ _PACKAGE_OF = {
     "whisper": "openai-whisper",
     "yaml": "pyyaml",
 }
+
+
+FOR_FRESH_KERNEL = "`%dist_resync NAME…` copies them to it"
+FOR_EMPTY_RANKS = (
+    "`%dist_resync NAME…` copies them from the other ranks, as in `%dist_resync model optimizer`"
+)
+FOR_EARLIER_OUTPUT = "%dist_output shows what they last ran."
+FOR_FULL_QUEUE = "For many trials, use %dist_map."
+
+
+def for_whole_output(cell: int) -> str:
+    return f"`%dist_output {cell}` shows all its output"
+
+
+def for_differing_model(name: str) -> str:
+    if name.isidentifier():
+        return f"Before training on, run `%dist_resync {name}`, and name its optimizer too."
+    return (
+        "Before training on, put it and its optimizer in variables on all ranks, as in "
+        "`model = trainer.model`, and run `%dist_resync model optimizer`."
+    )
 
 
 def for_left_behind(finished: Collection[int], lost: Collection[int]) -> str:

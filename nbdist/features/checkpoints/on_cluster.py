@@ -15,6 +15,7 @@ from nbdist.cluster.roster_events import Admit, Readmit
 from nbdist.disk import paths
 from nbdist.errors import describe
 from nbdist.features.checkpoints import messages as m
+from nbdist.features.checkpoints.outbox import checkpoint_name
 from nbdist.net.dispatcher import Caller
 from nbdist.protocol.chunks import Entry
 from nbdist.transfer.copying import copy, new_transfer
@@ -126,7 +127,7 @@ class _Collector:
         return True
 
     def _collect(self, member: Member, transfer: int, name: str) -> None:
-        name, as_held = paths.checkpoint_name(name), name
+        name, as_held = checkpoint_name(name), name
         checkpoint = self._messenger.ask_agent(member, m.OpenCheckpoint(transfer, as_held))
         if checkpoint is None:
             return

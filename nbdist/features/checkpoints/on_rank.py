@@ -17,7 +17,7 @@ import torch
 from nbdist.disk import copying, paths, shards
 from nbdist.errors import NbdistError
 from nbdist.features.checkpoints.messages import Arrival, AskArrival, Saved
-from nbdist.features.checkpoints.outbox import Outbox
+from nbdist.features.checkpoints.outbox import Outbox, checkpoint_name
 from nbdist.machine.whole_files import write_whole
 from nbdist.net.dispatcher import result_of
 
@@ -110,7 +110,7 @@ class Saver:
         self._has_saved = False
 
     def save(self, path: str | os.PathLike[str], write: Callable[[BinaryIO], None]) -> None:
-        name = paths.checkpoint_name(paths.relative(path, self._folder))
+        name = checkpoint_name(paths.relative(path, self._folder))
         self._outbox.put(name, write)
         self._has_saved = True
         self._host.send(Saved())

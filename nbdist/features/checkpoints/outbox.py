@@ -16,12 +16,24 @@ from typing import BinaryIO, Self
 import msgspec
 import psutil
 
-from nbdist.disk.paths import OUTBOX_FOLDER
+from nbdist.disk.paths import OUTBOX_FOLDER, is_code_or_settings, portable
+from nbdist.errors import NbdistError
 from nbdist.machine.whole_files import write_whole
 
 _VERSION = 2
 _VARIABLE = "NBDIST_OUTBOX"
 _ORPHAN_SECONDS = 3600  # A file without a ticket, untouched for so long, has lost its writer.
+
+
+def checkpoint_name(path: str) -> str:
+    """Like `portable`. A rank writes these unasked, so they may not replace code or settings."""
+    name = portable(path)
+    if is_code_or_settings(name):
+        raise NbdistError(
+            f"nbdist.save does not write code, notebooks or hidden files, such as {path}: "
+            "choose a name like ckpt.pt."
+        )
+    return name
 
 
 class Ticket(msgspec.Struct):

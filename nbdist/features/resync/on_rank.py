@@ -20,6 +20,7 @@ from nbdist.rank.rank_host import RankHost
 
 
 def install(host: RankHost) -> None:
+    host.models.remedy = "Before training on, run %dist_resync with its name and its optimizer's."
     host.serve_job(Resync, lambda job: _resync_variables(host, job))
 
 

@@ -17,6 +17,7 @@ from nbdist.rank.rank_host import RankHost
 
 
 def install(host: RankHost) -> None:
+    host.output_hooks.if_too_large = "Fetch the value with %dist_pull."
     _Values(host)
 
 

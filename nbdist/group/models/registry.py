@@ -22,6 +22,7 @@ class Models:
 
     def __init__(self, patches: Patches) -> None:
         self.watches: weakref.WeakKeyDictionary[Any, ModelWatch] = weakref.WeakKeyDictionary()
+        self.remedy = ""  # For a model that could not be reset, if a feature has one.
         self._run: CellRun | None = None
         self._made: Counter[tuple[int, object]] = Counter()
         self._used: set[str] = set()  # The keys of the latest cell's models.
@@ -90,17 +91,14 @@ class Models:
                     checksums |= dict.fromkeys(labels, found)
             except Exception as error:
                 name = f"`{known_as[0]}`" if known_as else f"A {type(module).__name__}"
-                problems.append(f"{name}: {_explain(error)}")
+                problems.append(f"{name}: {_explain(error, self.remedy)}")
         return Recovery(checksums, tuple(problems))
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, remedy: str) -> str:
     if isinstance(error, NbdistError):
         return str(error)
-    return (
-        f"It could not be reset and compared with the other ranks' ({describe(error)}). Before "
-        "training on, run %dist_resync with its name and its optimizer's."
-    )
+    return f"It could not be reset and compared with the other ranks' ({describe(error)}). {remedy}"
 
 
 def _names_of_modules(namespace: dict[str, Any]) -> dict[int, list[str]]:
