@@ -165,6 +165,22 @@ def test_ranks_that_differ_are_refused_before_any_step(pcs, code, words):
     assert run(pcs, "trainer.state.global_step").lines == ["[ranks 0-1] 0"]
 
 
+def test_weights_that_differ_only_by_rounding_become_the_lowest_ranks(pcs):
+    build = """
+model = lora(tiny())
+for weight in model.parameters():
+    weight.data.mul_(1 + 1e-7 * rank)
+total = lambda: sum(it.double().sum().item() for it in model.parameters())
+"""
+    train = "make('rounding', model=model, max_steps=1).train()"
+    assert "[ranks 0-1] sum" in run(pcs, f"{build}{train}; print('sum', total())").text
+
+    run(pcs, f"{build}next(model.parameters()).data.mul_(1 + 0.01 * rank); before = total()")
+
+    assert "weights differ" in pcs.fail(f"%%distributed --together\n{train}")
+    assert run(pcs, "total() == before").lines == ["[ranks 0-1] True"]
+
+
 def test_four_bit_base_weights(pcs):
     code = """
 tiny().save_pretrained("base")

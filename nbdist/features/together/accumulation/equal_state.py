@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from nbdist.errors import CollectiveMismatch, NbdistError
 from nbdist.features.together import checks
 from nbdist.features.together.accumulation.lockstep import Lockstep
+from nbdist.features.together.accumulation.rounding import differing_by_rounding
+from nbdist.features.together.messages import Fingerprint
 from nbdist.features.together.notices import say
 from nbdist.features.together.replica import ModelReplica, changed_since
 from nbdist.group.models import training_state
@@ -18,13 +22,11 @@ def begin_equal(
 ) -> None:
     """Unless it `adopts_weights`, only a model that the ranks have trained before is copied."""
     _check_optimizer(replica)
-    tensors = replica.tensor_parts()
-    own = checks.fingerprint_of(None, 0, replica, tensors)
-    earlier = replica.earlier
-    # The rank that has trained this model furthest, alone or with others, gives its weights.
-    is_changed = bool(changed_since(earlier.after_last, tensors))
-    claim = earlier.count, is_changed, earlier.dealt_steps, len(own.changed)
-    everyones = ranks.values("the start of training", (own, dict(settings), claim))
+    tensors, everyones = _introduce(ranks, replica, settings)
+    claim = everyones[ranks.rank][2]
+    untrained = _untrained_weights(replica, {rank: it[0] for rank, it in everyones.items()})
+    if untrained and copy_parts(ranks, differing_by_rounding(ranks, untrained, tensors), claim):
+        tensors, everyones = _introduce(ranks, replica, settings)
     fingerprints = {rank: fingerprint for rank, (fingerprint, *_) in everyones.items()}
     (first, (_, ours, _)), *others = everyones.items()
     for rank, (_, theirs, _) in others:
@@ -52,6 +54,34 @@ def begin_equal(
     parts["the schedule"] = replica.schedule_part()
     agreed = copy_parts(ranks, tensors | parts, claim)
     replica.begin_pass(agreed)
+
+
+def _introduce(
+    ranks: Lockstep, replica: ModelReplica, settings: Mapping[str, Any]
+) -> tuple[dict[str, StatePart], dict[int, tuple[Fingerprint, dict[str, Any], tuple[int, ...]]]]:
+    """This rank's tensors, and each rank's fingerprint, settings and claim."""
+    tensors = replica.tensor_parts()
+    own = checks.fingerprint_of(None, 0, replica, tensors)
+    earlier = replica.earlier
+    # The rank that has trained this model furthest, alone or with others, gives its weights.
+    is_changed = bool(changed_since(earlier.after_last, tensors))
+    claim = earlier.count, is_changed, earlier.dealt_steps, len(own.changed)
+    return tensors, ranks.values("the start of training", (own, dict(settings), claim))
+
+
+def _untrained_weights(
+    replica: ModelReplica, fingerprints: Mapping[int, Fingerprint]
+) -> dict[str, torch.Tensor]:
+    """Those that are still as each rank drew or loaded them. None, if the ranks are equal."""
+    first, *others = everyones = list(fingerprints.values())
+    if all(it.tensors == first.tensors for it in others) or any(
+        it.model != first.model for it in others
+    ):
+        return {}
+    if not any(it.passes for it in everyones):
+        return replica.weights
+    fixed = checks.frozen_everywhere(fingerprints).difference(*(it.changed for it in everyones))
+    return {name: it for name, it in replica.weights.items() if name in fixed}
 
 
 def copy_parts(
