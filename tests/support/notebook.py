@@ -139,8 +139,9 @@ class Notebook:
         self.client.stop_channels()
         self._runtime.cleanup()
 
-    def restart(self):
+    def restart(self, env=None):
         self.kill()
+        self._env |= env or {}
         self.start()
 
     def interrupt(self):

@@ -28,6 +28,7 @@ LONGEST = (
     "waiting",
     "pools",
     "features/test_libraries.py",
+    "test_first_run.py",
     "cluster/test_soak.py",
     "test_notebooks.py",
     "Windows pools",

@@ -41,6 +41,21 @@ def windows_python_apart(folder: Path) -> Path:
     return launcher
 
 
+def windows_environment(folder: Path, borrows: bool) -> dict[str, str]:
+    """Makes a virtual environment, and gives the variable with which a launcher runs its Python.
+
+    If it `borrows`, it also has the packages of the shared Windows Python.
+    """
+    base = build_windows.CACHE / "python"
+    for part in ("Scripts", "Lib/site-packages"):
+        (folder / part).mkdir(parents=True)
+    shutil.copy(base / "Lib/venv/scripts/nt/python.exe", folder / "Scripts")
+    (folder / "pyvenv.cfg").write_text(
+        f"home = {windows_path(base)}\ninclude-system-site-packages = {borrows}\n"
+    )
+    return {"WINE_PYTHON": str(folder / "Scripts/python.exe")}
+
+
 def windows_path(path: Path) -> str:
     """How a program under Wine spells a path of this machine."""
     return "Z:" + str(path.resolve()).replace("/", "\\")

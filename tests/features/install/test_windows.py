@@ -9,7 +9,7 @@ import pytest
 from tests.support import build_windows
 from tests.support.notebook import Notebook
 from tests.support.packages import only_index, unpack, write_wheel
-from tests.support.windows import windows_path, windows_python
+from tests.support.windows import windows_environment, windows_path, windows_python
 from tests.support.workers import init_line, joined
 
 pytestmark = pytest.mark.slow
@@ -35,16 +35,9 @@ with open(native.__file__):
 
 def python_of_new_environment(folder):
     """It borrows the shared Windows packages, and this Python's pip."""
-    launcher, base = windows_python(), build_windows.CACHE / "python"
-    (folder / "Scripts").mkdir(parents=True)
-    (folder / "Scripts/python.exe").write_bytes(
-        (base / "Lib/venv/scripts/nt/python.exe").read_bytes()
-    )
-    (folder / "pyvenv.cfg").write_text(
-        f"home = {windows_path(base)}\ninclude-system-site-packages = true\n"
-    )
+    launcher, env = windows_python(), windows_environment(folder, borrows=True)
     shutil.copytree(pip.__path__[0], folder / "Lib/site-packages/pip")
-    return launcher, {"WINE_PYTHON": str(folder / "Scripts/python.exe")}
+    return launcher, env
 
 
 def test_a_loaded_dll_is_replaced_and_an_open_file_changes_nothing(tmp_path):
