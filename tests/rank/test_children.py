@@ -39,6 +39,17 @@ def test_stop_ends_gathered_tasks_that_never_await(local):
     assert local.on_ranks("len(asyncio.all_tasks())").text == "[ranks 0-1] 2"
 
 
+# Stop spares the children of a cell that is not waiting for them yet.
+REPORT = """
+import sys, threading, traceback
+def report(children):
+    def when_waiting(cell=threading.get_ident()):
+        stack = lambda: traceback.walk_stack(sys._current_frames()[cell])
+        while not any(at.f_code.co_name in ("join", "get", "result") for at, _ in stack()):
+            time.sleep(0.01)
+        print("pids", *[it.pid for it in children], ".")
+    threading.Thread(target=when_waiting).start()
+"""
 WAITS = {
     "join": "for it in (started := [context.Process(target=time.sleep, args=[600]) for _ in 'ab']):"
     " it.start()\nreport(started)\nfor it in started: it.join()",
@@ -57,8 +68,7 @@ def test_stop_ends_the_children_that_the_cell_waits_for_and_no_others(local, met
     cell = local.begin(
         "%%distributed --ranks 0\nimport multiprocessing, time\nfrom concurrent import futures\n"
         f"context = multiprocessing.get_context({method!r}); kept = context.Pool(1)\n"
-        "def report(children): print('pids', *[it.pid for it in children], '.')\n"
-        f"worker = kept.apply(__import__('os').getpid)\n{WAITS[wait]}"
+        f"worker = kept.apply(__import__('os').getpid){REPORT}{WAITS[wait]}"
     )
     pids = cell.wait_for_text(r"pids (.+) \.")[1].split()
 
