@@ -13,6 +13,8 @@ WAITING = (
     "net/test_announcing.py",
     "net/test_home_network.py",
 )
+# They import transformers on the shared `local` cluster, of which each process has its own.
+SPREAD = ("features/spread/test_running.py", "features/spread/test_training.py")
 # The tests that use one of these fixtures, or name it in a parameter, are a batch: it starts once.
 SHARED = {
     "windows_pc": "Windows PC",
@@ -22,6 +24,8 @@ SHARED = {
     "one_card_pool": "pools",
     "two_card_pool": "pools",
     "device_pool": "pools",
+    "one_card": "cards",
+    "two_cards": "cards",
 }
 # The longest batches start first, so that no process is left to run one alone at the end.
 LONGEST = (
@@ -38,6 +42,9 @@ LONGEST = (
     "rank/test_stopping.py",
     "open_servers/test_routes.py",
     "Windows PC",
+    "features/accumulation/test_trainers.py",
+    "spread",
+    "cards",
 )
 
 
@@ -45,6 +52,8 @@ def batch_of(item):
     file = item.path.relative_to(item.config.rootpath / "tests").as_posix()
     if file in WAITING:
         return "waiting"
+    if file in SPREAD:
+        return "spread"
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     used = [*item.fixturenames, *(name for name in parameters if isinstance(name, str))]
     return next((batch for name, batch in SHARED.items() if name in used), file)

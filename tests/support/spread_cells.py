@@ -8,9 +8,9 @@ _PRELOAD = "from tests.support.libraries import preload; preload('tests.support.
 class Cells:
     def __init__(self, notebook):
         self.notebook = notebook
+        notebook.on_ranks(_PRELOAD)
 
     def __enter__(self):
-        self.notebook.on_ranks(_PRELOAD)
         self.notebook.on_ranks("_before = dict(globals())\nfrom tests.support.spread import *")
         return self
 
