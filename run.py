@@ -28,6 +28,7 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 NOTEBOOK = ROOT / "notebooks" / "Ops.ipynb"
 TORCH = "torch==2.13.0"
+IN_TWO_PROCESSES = ("-n", "2", "--dist", "loadgroup", "--no-loadscope-reorder")
 OLDEST_PYTHON = (3, 11)
 NEWEST_PYTHON_FOR_TORCH = (3, 14)
 LONGEST_WINDOWS_ROOT = 60  # With it, the deepest folder of TORCH reaches Windows' limit.
@@ -276,6 +277,7 @@ def main(command: str = "", *arguments: str) -> int:
         return in_venv("-m", "nbdist", "worker", *arguments, folder=folder)
     if command == "test":
         install("test")
+        arguments = arguments or IN_TWO_PROCESSES
         selection = ["-m", "slow or not slow"] if "--all" in arguments else []
         return in_venv("-m", "pytest", *selection, *(word for word in arguments if word != "--all"))
     if command == "bench":

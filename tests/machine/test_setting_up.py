@@ -124,3 +124,15 @@ def test_choosing_torch_needs_no_package_but_the_drivers(tmp_path):
     shown = subprocess.check_output([sys.executable, "-Sc", program], cwd=run.ROOT, env=bare)
 
     assert b"torch" in shown
+
+
+def test_the_tests_run_in_two_processes_unless_the_user_gives_arguments(monkeypatch):
+    ran = []
+    monkeypatch.setattr(run, "install", lambda *_: None)
+    monkeypatch.setattr(run, "in_venv", lambda *words: ran.append(" ".join(words)))
+
+    run.main("test")
+    run.main("test", "tests/group")
+
+    assert ran[0].startswith("-m pytest -n 2 --dist loadgroup")
+    assert ran[1] == "-m pytest tests/group"
