@@ -70,3 +70,11 @@ def test_a_folder_is_shared_with_windows(windows):
     assert (runs / "new" / "née.txt").read_text() == "1"
     assert not (runs / "old").exists()
     windows.run("%dist_share --stop")
+
+
+def test_a_map_runs_in_the_background_and_is_finished_after_an_error(windows):
+    windows.on_ranks("def inverses(xs): return [1 / x for x in xs]")
+    windows.run("%dist_map inverses [1, 2, 0, 4] --batch 2 --background")
+    assert "Kept: 2 results" in windows.fail("%dist_wait")
+    windows.run("%dist_map str [1, 2, 0, 4] --rest")
+    assert windows.run("print(results)").text == "[1.0, 0.5, '0', '4']"

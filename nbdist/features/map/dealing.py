@@ -36,7 +36,7 @@ class Dealer:
     """A task is settled, free, in a hand, or waiting for a larger card."""
 
     def __init__(self, rank: int, ranks: Sequence[int], count: int, card: int = 0) -> None:
-        self.is_halted = False
+        self._is_halted = False
         self._rank, self._count, self._card = rank, count, card
         self._lane, self._lanes = ranks.index(rank), len(ranks)
         self._own = _Rank(card=card)
@@ -52,7 +52,11 @@ class Dealer:
 
     @property
     def is_over(self) -> bool:
-        return self.is_halted or len(self._settled) == self._count
+        return self._is_halted or len(self._settled) == self._count
+
+    def halt(self) -> None:
+        """Nobody is to begin another task. For any thread."""
+        self._is_halted = True
 
     # This rank's own work.
 
@@ -79,7 +83,7 @@ class Dealer:
             other.is_late = self._owes_answer(other)
 
     def holds(self, task: int) -> bool:
-        return task in self._own.hand and task not in self._settled and not self.is_halted
+        return task in self._own.hand and task not in self._settled and not self._is_halted
 
     def settle(self, task: int) -> None:
         self._note_settled([task])
@@ -99,7 +103,7 @@ class Dealer:
 
     def leave(self) -> Claim:
         claim = self._say([])
-        claim.is_last, claim.halts = True, self.is_halted
+        claim.is_last, claim.halts = True, self._is_halted
         return claim
 
     # News of the others.
@@ -113,7 +117,8 @@ class Dealer:
             if message.claim == self._unsaid.number - 1:
                 self._give_way(message.refused)
             return None
-        self.is_halted |= message.halts
+        if message.halts:
+            self.halt()
         other.pace = message.pace
         self._passed_on.update(set(message.passed_on) - self._settled)
         self._free.difference_update(message.passed_on)

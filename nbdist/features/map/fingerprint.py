@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import secrets
 import sys
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
@@ -19,8 +20,8 @@ def fingerprint(value: object) -> str:
         pickler.fast = not has_memo
         with contextlib.suppress(Exception):
             pickler.dump(value)
-            break
-    return digest.hexdigest()  # Of what came before an item that cannot travel, if there is one.
+            return digest.hexdigest()
+    return secrets.token_hex()  # What cannot be compared is never taken for the same.
 
 
 class _StablePickler(cloudpickle.Pickler):

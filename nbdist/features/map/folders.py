@@ -50,8 +50,8 @@ def result_sizes(folder: Path) -> dict[str, int]:
     return {}
 
 
-def remove_tasks(folder: Path) -> None:
-    for path in folder.glob("*.tasks"):
+def remove_tasks(folder: Path, keep: str = "") -> None:
+    for path in set(folder.glob("*.tasks")) - {folder / keep}:
         with contextlib.suppress(OSError):  # Windows keeps a file that a rank still reads.
             path.unlink()
 

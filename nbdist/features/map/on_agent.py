@@ -12,7 +12,8 @@ def install(host: AgentHost) -> None:
     aside = host.own_thread("maps")
 
     def expect(request: m.ExpectTasks) -> None:
-        folders.remove_tasks(folder := folders.folder_of(request.sweep))
+        folder = folders.folder_of(request.sweep)
+        folders.remove_tasks(folder, keep=request.file.path)  # On the laptop, that is the source.
         host.transfers.open(request.transfer, FileSink(folder, [request.file]), aside)
 
     host.serve(m.ExpectTasks, expect, aside)

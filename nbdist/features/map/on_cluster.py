@@ -32,7 +32,7 @@ from nbdist.wording import counted
 
 Function = str | Callable[[Any], Any]
 
-_STOP_SECONDS = 1  # How long Stop waits for results. Later ones come with --rest or %dist_wait.
+_STOP_SECONDS = 0.5  # How long Stop waits for results. Later ones come with --rest or %dist_wait.
 _CLOSING_SECONDS = 10
 
 

@@ -5,9 +5,11 @@ import gc
 import os
 import time
 import traceback
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Set
 from typing import Any, BinaryIO
+from weakref import WeakValueDictionary
 
+import numpy
 import torch
 
 from nbdist.disk.copying import explained
@@ -29,23 +31,34 @@ _FAILURE_CHARS = 300
 
 
 def install(host: RankHost) -> None:
-    halted: set[int] = set()
+    dealers: WeakValueDictionary[int, Dealer] = WeakValueDictionary()  # By cell.
+
+    def halt(request: m.Halt) -> None:
+        if dealer := dealers.get(request.cell):
+            dealer.halt()
+
     host.serve(m.HasName, lambda it: it.name in host.namespace)
-    host.serve(m.Halt, lambda it: halted.add(it.cell))
-    host.serve_job(m.MapItems, lambda job: _run(host, job, halted))
+    host.serve(m.Halt, halt)
+    host.serve_job(m.MapItems, lambda job: _run(host, job, dealers))
 
 
-def _run(host: RankHost, job: m.MapItems, halted: Set[int]) -> None:
+def _run(host: RankHost, job: m.MapItems, dealers: MutableMapping[int, Dealer]) -> None:
     cell, world, rank = host.cell, host.world, host.place.rank
     assert cell and world
-    dealer = Dealer(rank, cell.ranks, job.tasks, _card_size(host.device))
+    dealer = dealers[cell.id] = Dealer(rank, cell.ranks, job.tasks, _card_size(host.device))
     folder = folders.folder_of(job.sweep)
     with contextlib.ExitStack() as stack:
         peers = stack.enter_context(dealing_with_peers(world.channels, dealer))
-        with explained("open the map's files in", folder):
-            tasks = stack.enter_context(open(folder / folders.tasks_name(job.round), "rb"))
-            log = stack.enter_context(open(folder / folders.results_name(job.round, rank), "xb"))
-        _MapWorker(host, job, peers, records.TaskFile(tasks), log, lambda: cell.id in halted).work()
+        try:
+            with explained("open the map's files in", folder):
+                tasks = stack.enter_context(open(folder / folders.tasks_name(job.round), "rb"))
+                name = folders.results_name(job.round, rank)
+                log = stack.enter_context(open(folder / name, "xb"))
+            _MapWorker(host, job, peers, records.TaskFile(tasks), log).work()
+        except BaseException:
+            if not job.keep_going:
+                dealer.halt()
+            raise
 
 
 class _MapWorker:
@@ -56,22 +69,15 @@ class _MapWorker:
         peers: SharedDealer,
         tasks: records.TaskFile,
         log: BinaryIO,
-        is_halted: Callable[[], bool],
     ) -> None:
-        self._host, self._job, self._peers = host, job, peers
-        self._tasks, self._log, self._is_halted = tasks, log, is_halted
+        self._host, self._job, self._peers, self._tasks, self._log = host, job, peers, tasks, log
         self._synced = time.monotonic()
         log.write(records.FIRST_LINE)
 
     def work(self) -> None:
-        try:
-            function = self._function()
-            while not self._is_halted() and (hand := self._peers.next_hand()):
-                self._work_through(hand, function)
-        except BaseException:
-            with self._peers.dealer() as dealer:
-                dealer.is_halted |= not self._job.keep_going
-            raise
+        function = self._function()
+        while hand := self._peers.next_hand():
+            self._work_through(hand, function)
 
     def _function(self) -> Callable[[Any], Any]:
         if self._job.brings_function:
@@ -92,7 +98,7 @@ class _MapWorker:
                 if not dealer.holds(task):
                     continue
             count += self._attempt(task, record, function)
-            if self._is_halted() or time.perf_counter() - started > 2 * HAND_SECONDS:
+            if time.perf_counter() - started > 2 * HAND_SECONDS:
                 break  # They were not so small after all, so others may have the rest.
         if count:
             with self._peers.dealer() as dealer:
@@ -151,11 +157,12 @@ class _MapWorker:
 
 def _rows_of(result: Any, count: int, name: str) -> Any:
     """An array or a tensor stays whole, which is far quicker to pack than its rows."""
-    shape = getattr(result, "shape", None)
-    is_unordered = isinstance(result, str | bytes | Set) or hasattr(result, "keys")
-    if is_unordered or shape == () or not hasattr(result, "__iter__"):
+    is_array = isinstance(result, torch.Tensor | numpy.ndarray)
+    # These have a length, but iterating gives no results in the items' order.
+    misleads = isinstance(result, str | bytes | Set | Mapping) or hasattr(result, "columns")
+    if misleads or not hasattr(result, "__iter__") or (is_array and not result.ndim):
         found = f"a value of type {type(result).__name__}"
-    elif len(rows := result if shape else list(result)) != count:
+    elif len(rows := result if is_array else list(result)) != count:
         found = counted(len(rows), "result")
     else:
         return rows

@@ -27,10 +27,9 @@ class Shelf:
         self._host, self._notebook = host, notebook
         self._finished: dict[str, str] = {}  # By variable: the fingerprint of its items.
         host.on_close(self._let_go)
-        for ticket in unheld_tickets():
-            if ticket.notebook == notebook:
-                self._adopt(ticket)
-                if ticket.reported < 0:
+        with contextlib.suppress(NbdistError):  # An unwritable folder matters only to a map.
+            for ticket in unheld_tickets():
+                if ticket.notebook == notebook and self._adopt(ticket).ticket.reported < 0:
                     host.notices.append(
                         f"A map into `{ticket.name}` was under way: %dist_wait sets the variable."
                     )

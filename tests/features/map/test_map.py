@@ -232,6 +232,7 @@ def test_mistakes(local):
 @pytest.mark.slow
 def test_a_deadly_item_ends_one_rank_and_a_pc_that_leaves_is_replaced(notebook, tmp_path):
     options = [{"arguments": ["--rank", rank, "--procs", "1"]} for rank in "01"]
+    options[0]["env"] = {"NBDIST_HOME": str(notebook.folder / ".nbdist")}  # As on the laptop.
     with joined(notebook, init_line(2, "--device cpu"), tmp_path, *options) as (_, leaver, _):
         notebook.run("import os\ndef deadly(x): return os._exit(3) if x == 1 else x")
         notebook.on_ranks("kept = rank")
