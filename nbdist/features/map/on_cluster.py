@@ -116,7 +116,7 @@ class Maps:
 
     def _check_name_is_free(self, options: Options) -> None:
         for run in filter(None, map(self._run_of, self.shelf.named(options.name))):
-            if options.background or not run.done:
+            if not run.stopping and (options.background or not run.done):
                 raise NbdistError(
                     f"Cell {run.cell.number} is a map into `{options.name}` too: let %dist_wait "
                     "fetch its results first, or choose another name with --as."
@@ -220,24 +220,33 @@ class Maps:
             finally:
                 del self._watchers[sweep.id, round_number]
 
-    def _take_stock(self, watcher: RoundWatcher, is_unattended: bool = False) -> None:
-        """At a round's end. An item that ended its rank counts as failed."""
+    def _take_stock(self, watcher: RoundWatcher, blames_all: bool = False) -> None:
+        """At a round's end. An item that ended its rank counts as failed.
+
+        Of a round that nobody watched, it is not known whether a rank crashed or its PC left.
+        """
         sweep, deaths = watcher.sweep, watcher.run.execution.deaths if watcher.run else {}
         self._collector.catch_up()
         sweep.read()
         if deaths:  # The run may have ended just before `_note_crash` was called.
             self._host.later(0, (is_noted := threading.Event()).set)
             is_noted.wait(_CLOSING_SECONDS)
-        for rank in deaths if is_unattended else watcher.crashed & deaths.keys():
+        for rank in deaths if blames_all else watcher.crashed & deaths.keys():
             if items := sweep.running.get((watcher.round, rank)):
                 how = "was running when its rank ended, so no other rank was given it"
-                sweep.failures.append(Failure(items, how, rank, f"it {deaths[rank].how}"))
+                death = deaths[rank].how.partition(". ")[0]
+                sweep.failures.append(Failure(items, how, rank, f"it {death}"))
 
     @contextmanager
     def _around_wait(self, note: m.MapNote, run: Run) -> Iterator[None]:
-        if (sweep := self.shelf.find(note.sweep)) is None:  # --rest has finished it since.
+        sweep = self.shelf.find(note.sweep)
+        if sweep is None or sweep.ticket.rounds != note.round:
+            run.attend = lambda run: True
             with suppress(RemoteError):
                 yield
+            self._host.screen.say(
+                f"Cell {run.cell.number} was part of a map. Its results were taken over."
+            )
             return
         progress = self._progress(sweep, f"Mapping into {sweep.ticket.name}")
         was_stopped = run.stopping
@@ -251,10 +260,11 @@ class Maps:
                     trouble = error
                 finally:
                     run.attend = lambda run: False
-                self._take_stock(watcher, is_unattended=True)
+                self._take_stock(watcher, blames_all=not was_stopped)
         except KeyboardInterrupt as error:
             trouble = _as_trouble(error)
-        self._conclude(sweep, trouble, progress, is_expected=was_stopped and not trouble)
+        is_expected = was_stopped and not isinstance(trouble, Stopped)
+        self._conclude(sweep, trouble, progress, is_expected=is_expected)
 
     def report_unattended(self) -> bool:
         """For `%dist_wait`: results that no cell leads to, as after a worker's restart."""
