@@ -108,7 +108,7 @@ class Maps:
             host.screen.say(f"Nothing is left to do: `{name}` has all its results.")
             return self.shelf.variables[name]
         sweep.items, sweep.ticket.line = listed, options.line
-        sweep.ticket.keep_going = options.keep_going
+        sweep.ticket.function, sweep.ticket.keep_going = call.name, options.keep_going
         if options.background and not sweep.is_complete:
             return self._start_in_background(sweep, call, ranks)
         self._run_here(sweep, call, ranks)

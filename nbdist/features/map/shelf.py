@@ -56,7 +56,7 @@ class Shelf:
         return [sweep for sweep in self.sweeps.values() if sweep.ticket.name == name]
 
     def add(self, name: str, count: int, fingerprint: str) -> Sweep:
-        for earlier in self._read(name)[-1:]:
+        for earlier in self._read(name):
             if earlier.results:
                 self._host.screen.say(
                     f"An earlier map into `{name}` has {len(earlier.results):,} of its "
@@ -72,8 +72,11 @@ class Shelf:
         """The sweep that `--rest` means. None if that is finished."""
         sweeps = self._read(name)
         if matching := [it for it in sweeps if it.ticket.fingerprint == fingerprint]:
-            matching[-1].begin_again()
-            return matching[-1]
+            # A line that was run again by mistake, and stopped with no result, does not count.
+            alike = [it for it in matching if it.ticket.function == matching[-1].ticket.function]
+            sweep = max(reversed(alike), key=lambda it: bool(it.results))
+            sweep.begin_again()
+            return sweep
         if self._finished.get(name) == fingerprint and name in self.variables:
             return None
         if not sweeps:
@@ -89,12 +92,12 @@ class Shelf:
         )
 
     def _read(self, name: str) -> list[Sweep]:
-        """The sweeps of that name. Last comes the latest that has any result."""
+        """The sweeps of that name, with all their results that are in reach."""
         if sweeps := self.named(name):
             self.collector.catch_up()
         for sweep in sweeps:
             sweep.read()
-        return sorted(sweeps, key=lambda sweep: bool(sweep.results))
+        return sweeps
 
     def hand_over(self, sweep: Sweep, size: int, may_get_more: bool) -> list[str]:
         """Set its variable, from `size` bytes of results. Says what became of the old value."""

@@ -31,6 +31,7 @@ class SweepTicket(msgspec.Struct):
     count: int
     fingerprint: str
     started: float
+    function: str = ""  # Its name.
     line: str = ""  # What finishes it. Empty if it was started from Python.
     keep_going: bool = False
     rounds: int = 0

@@ -27,7 +27,7 @@ class Tasks:
         self, items: Sequence[Any], wanted: list[int], batch: int | None, function: Packed | None
     ) -> None:
         self._items, self._wanted, self._batch, self._function = items, wanted, batch, function
-        self.count = -(-len(wanted) // (batch or 1))
+        self.count = len(range(0, len(wanted), batch or 1))
 
     def send_ahead(
         self, host: ClusterHost, sweep: Sweep, ranks: Sequence[int], background: bool

@@ -108,19 +108,17 @@ class RunningMagics(NotebookMagics):
             flag("--batch", type=int),
             *map(switch, _MAP_SWITCHES),
         )
-        cluster, given = (
-            self.notebook.api,
-            vars(flags) | {"_line": _line_of_map(name, items, flags)},
-        )
+        flags._line = _line_of_map(name, items, flags)
+        cluster = self.notebook.api
         listed = self._evaluate(items, "set it in a plain cell first")
         try:
-            cluster.map(name, listed, **given)
+            cluster.map(name, listed, **vars(flags))
             return
         except UnknownFunction:
             function = self._evaluate(name, "define it in a %%distributed cell, or a plain one")
         if not callable(function):
             raise NbdistError(f"{name} is not a function: name one first.")
-        cluster.map(function, listed, **given)
+        cluster.map(function, listed, **vars(flags))
 
     def _evaluate(self, expression: str, remedy: str) -> Any:
         try:

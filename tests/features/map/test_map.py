@@ -108,6 +108,14 @@ def test_another_map_into_the_name_loses_no_result(local):
     assert "replace the 1 value in `again`" in local.run("%dist_map str [1] --as again").text
 
 
+def test_rest_never_mixes_in_the_results_of_an_earlier_map_of_another_function(local):
+    local.on_ranks("def inverse(x): return 1 / x")
+    local.fail("%dist_map inverse [1, 0] --ranks 0 --as mixed")
+    local.fail("%dist_map len [1, 0] --as mixed")
+    local.run("%dist_map str [1, 0] --as mixed --rest")
+    assert value(local, "mixed, mixed_earlier") == "['1', '0'] [1.0, None]"
+
+
 def test_keep_going_lists_the_failed_at_the_end(remote):
     remote.on_ranks("def odd(x): return 1 // (x % 2) if x < 28 else sys.exit(1)\nimport sys")
     text = remote.fail("%dist_map --keep-going odd range(30) --as odds")
