@@ -130,6 +130,8 @@ class RunningMagics(NotebookMagics):
     def dist_wait(self, line: str) -> None:
         """Follow the background cells in order, and any found running on re-attach, to their end.
 
+        It sets the variable of each map, also of one whose results wait on the disks.
+
         Example::
 
             %dist_wait
