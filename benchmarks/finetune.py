@@ -40,11 +40,14 @@ class Lab:
             host.shape(megabits)
 
     def train(self, flags: str, arguments: str) -> dict:
-        """Rank 0's figures."""
+        """Rank 0's figures, and the highest peak of any rank."""
         code = f"found = train({arguments})\nif rank == 0: print('found', found)"
+        code += "\nprint('peak', found['peak'])"
         text = self.notebook.run(f"%%distributed {flags}\n{code}", 900).text
+        peak = max(map(int, re.findall(r"peak (\d+)", text)))
         line = re.search(r"\d+ steps in .*", text)
-        return ast.literal_eval(re.search(r"found (.*)", text)[1]) | {"line": line and line[0]}
+        found = ast.literal_eval(re.search(r"found (.*)", text)[1])
+        return found | {"line": line and line[0], "peak": peak}
 
     @functools.cache  # noqa: B019
     def alone(self, lora: str) -> dict:
@@ -99,7 +102,8 @@ def _memory(lab: Lab) -> None:
     lab.shape(None)
     alone, run = (lab.train(f"--together {it}", f"{_HUGE}, 2, 0, 4") for it in ("--ranks 0", ""))
     copies = (run["peak"] - alone["peak"]) / run["bytes"]
-    print(f"  Host memory beyond one PC's, in copies of the trained weights: {at_most(1, copies)}")
+    what = f"{len(lab.notebook.workers)} PCs: host memory beyond one PC's"
+    print(f"  {what}, in copies of the trained weights: {at_most(1, copies)}", flush=True)
     lab.shape(_MEGABITS)
 
 
@@ -111,10 +115,11 @@ CASES = {
         lab, "A large adapter, with --compress for nbdist", (1, 1), 1.65, _LARGE
     ),
     "size": _memory,
+    "size-three": _memory,
     "three": lambda lab: _compare(lab, "Three equal PCs", (1, 1, 1), 2.3),
 }
 _TWO = 2, ""  # PCs and flags.
-_CLUSTERS = {"compress": (2, "--compress"), "three": (3, "")}
+_CLUSTERS = {"compress": (2, "--compress"), "three": (3, ""), "size-three": (3, "")}
 
 
 def measure(folder: Path, cases: Sequence[str]) -> None:
@@ -122,7 +127,7 @@ def measure(folder: Path, cases: Sequence[str]) -> None:
 
     files = ["config.json", "tokenizer*.json", "model.safetensors"]
     snapshot_download("distilbert/distilgpt2", allow_patterns=files)  # The hosts have no internet.
-    for number, (pcs, flags) in enumerate([_TWO, *_CLUSTERS.values()]):
+    for number, (pcs, flags) in enumerate(dict.fromkeys([_TWO, *_CLUSTERS.values()])):
         if chosen := [case for case in cases if _CLUSTERS.get(case, _TWO) == (pcs, flags)]:
             init = f"%dist_init --remote {pcs} --device cpu --env HF_HUB_OFFLINE=1 {flags}"
             with lan(folder / str(number), init=init, pcs=pcs) as notebook:

@@ -1,7 +1,9 @@
 """What the ranks run for finetune.py: Trainer with LoRA on distilgpt2, held to a card's time."""
 
 import ast
+import ctypes
 import functools
+import gc
 import sys
 import sysconfig
 import threading
@@ -14,7 +16,7 @@ import torch
 import transformers
 
 NAME = "distilbert/distilgpt2"
-_TOKENS = 12
+_TOKENS = 6  # So few that two cores compute three ranks' batches within the time that is held.
 
 torch.set_num_threads(1)
 transformers.logging.set_verbosity_error()
@@ -38,6 +40,8 @@ class HeldTrainer(transformers.Trainer):
 
 
 def train(lora: dict, steps: int, hold: float, accumulate: int = 8, **settings) -> dict:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # An earlier run's memory must not count for this one.
     torch.manual_seed(0)
     no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     base = transformers.AutoModelForCausalLM.from_pretrained(NAME, **no_dropout)

@@ -78,7 +78,7 @@ class GradientSum:
         for span in own:
             total = self._read(span)
             if (theirs := arrived.sums.pop((span, self._kind), None)) is not None:
-                total += theirs
+                total = theirs.add_(total)
             payload.append(self._encode(span, total))
         ranks.hold_stop()
         waiting = set(ranks.members).difference(owners) if own else ()

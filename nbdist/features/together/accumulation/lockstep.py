@@ -70,6 +70,7 @@ class Lockstep:
         self._sums: dict[int, PieceSums] = defaultdict(PieceSums)  # By round.
         self._leavers: set[int] = set()
         self._put_off: list[tuple[Collection[int], _Held]] = []
+        self._last_with_payload = -1
         self._holds_stop = False
         channel.on_message, channel.on_gone = self._on_message, self._on_gone
         if channel.gone:
@@ -112,6 +113,7 @@ class Lockstep:
             self._send_put_off()
             held = rounds.finish()
             if len(held) > 2 and any(it.payload for it in held.values()):
+                self._last_with_payload = header.round
                 self.channel.send(self.channel.others, msgpack.encode(m.Finished(header.round)))
         first, *others = held
         for rank in others:
@@ -124,10 +126,14 @@ class Lockstep:
         return {r: Received(pickle.loads(it.header.value), it.payload) for r, it in held.items()}
 
     def send_addend(self, rank: int, span: range, kind: str, data: bytes) -> None:
-        """Before a `gather`, after which that rank has it. Waits until the link has room."""
+        """Before a `gather`, after which that rank has it. Waits until there is room."""
         channel = self.channel
+
+        def has_room() -> bool:  # Ranks hold the last sums until all have them.
+            return self._rounds.all_have(self._last_with_payload) and not channel.is_backed_up(rank)
+
         with held_interrupts, channel.lock:
-            while channel.is_backed_up(rank) and not held_interrupts.pending():
+            while not (has_room() or held_interrupts.pending()):
                 channel.raise_if_failed()
                 channel.pause()
             addend = m.Addend(self._rounds.number, span.start, span.stop, kind)

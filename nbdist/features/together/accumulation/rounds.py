@@ -51,7 +51,10 @@ class Rounds(Generic[T]):
 
     def note_finished(self, rank: int, number: int) -> None:
         self._finished[rank] = number
-        last = self.number - 1
-        all_have_it = all(self._finished.get(it, -1) >= last for it in self.members)
-        if all_have_it or len(self.members) < 3:  # Or there is nobody to pass anything on to.
-            self._held.pop(last, None)
+        if self.all_have(self.number - 1):
+            self._held.pop(self.number - 1, None)
+
+    def all_have(self, number: int) -> bool:
+        """Or there is nobody to pass anything on to."""
+        living = [rank for rank in self.members if rank not in self._gone]
+        return len(self.members) < 3 or all(self._finished.get(it, -1) >= number for it in living)
