@@ -74,13 +74,13 @@ def name_line(frame: FrameType | None) -> str:
 
 def threads_run_users_code(ignored: Collection[int | None]) -> bool:
     """Whether some thread may yet call torch.distributed. Libraries' helper threads will not."""
-    frames = thread_frames()
     for thread in threading.enumerate():
         if thread.ident in ignored or thread.name.startswith("nbdist"):
             continue
         if isinstance(thread, threading.Timer):
             return True
-        frame = users_frame(frames.get(thread.ident or 0))
+        # Not kept in a variable: with this very frame in it, it would hold every thread's tensors.
+        frame = users_frame(thread_frames().get(thread.ident or 0))
         while frame and _is_installed(frame.f_code.co_filename):
             frame = users_frame(frame.f_back)
         if frame:

@@ -1,9 +1,12 @@
 """Calls from the user's own threads and child processes."""
 
+import gc
 import sys
+import weakref
 
 import pytest
 
+from nbdist.group.callsite import threads_run_users_code
 from tests.group.harness import ending
 from tests.support.waiting import wait_for
 
@@ -149,3 +152,16 @@ def test_a_forked_child_that_uses_the_group_is_refused(two, call):
     for rank, message in enumerate(results):
         assert f"A child process of rank {rank} (pc{rank}) cannot use" in message
     assert two.sums_are_right()
+
+
+def test_looking_at_the_threads_keeps_no_ones_variables_alive():
+    def wait_with_a_variable():
+        variable = set()
+        threads_run_users_code(())
+        return weakref.ref(variable)
+
+    gc.disable()
+    try:
+        assert wait_with_a_variable()() is None
+    finally:
+        gc.enable()
