@@ -4,6 +4,8 @@ The ranks with the most work each own a slice of the gradients. All send them th
 slice, and each owner then sends its sum to all. So every rank gets the same numbers, and holds one
 copy of them in host memory, however many ranks there are. Its own gradients stay as they are until
 it has every sum, so the ranks can try again when one leaves.
+
+Under --compress a sum would be rounded a second time, so each rank sends all of its own to all.
 """
 
 import bisect
@@ -17,7 +19,6 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from nbdist.features.together.accumulation.lockstep import Lockstep
-from nbdist.features.together.accumulation.messages import FOUR_BITS
 from nbdist.features.together.accumulation.pieces import PieceSums, divide, values_of
 from nbdist.group import four_bits
 from nbdist.group.transport.staging import dtype_name, memory_of
@@ -39,7 +40,7 @@ class GradientSum:
             self._starts = [0, *itertools.accumulate(weight.numel() for weight in weights)]
             widest = functools.reduce(torch.promote_types, (it.dtype for it in weights))
             self._dtype = torch.float32 if self._compress else widest
-            self._kind = FOUR_BITS if self._compress else dtype_name(widest)
+            self._kind = dtype_name(widest)
             self.count = self._starts[-1]
             self.nbytes = self.count // 2 if self._compress else self.count * widest.itemsize
         self._earlier, self.scaler = [weight.grad for weight in weights], None
@@ -55,7 +56,7 @@ class GradientSum:
 
     def scatter(self, owners: Sequence[int]) -> None:
         """Send each of the other owners its slice of this rank's gradients."""
-        slices = divide(self.count, owners)
+        slices = {} if self._compress else divide(self.count, owners)
         slices.pop(self._ranks.rank, None)
         for spans in itertools.zip_longest(*slices.values()):
             for owner, span in zip(slices, spans, strict=True):
@@ -73,21 +74,27 @@ class GradientSum:
     ) -> bool:
         """False if a rank left before its part had arrived. Otherwise Stop is now held back."""
         ranks, slices, payload = self._ranks, divide(self.count, owners), []
+        if self._compress:
+            slices = {rank: divide(self.count, [rank])[rank] for rank in senders}
         own = slices.get(ranks.rank, [])
-        is_whole = all(arrived.counts[rank] == len(own) for rank in senders if rank != ranks.rank)
+        others = set() if self._compress else set(senders) - {ranks.rank}
+        is_whole = all(arrived.counts[rank] == len(own) for rank in others)
         for span in own:
             total = self._read(span)
             if (theirs := arrived.sums.pop((span, self._kind), None)) is not None:
                 total = theirs.add_(total)
             payload.append(self._encode(span, total))
         ranks.hold_stop()
-        waiting = set(ranks.members).difference(owners) if own else ()
+        waiting = set(ranks.members).difference(slices) if own else ()
         sums = ranks.gather(f"the sum of {topic}", is_whole, payload, last=waiting)
-        if not all(owner in sums and sums[owner].value for owner in owners):
+        if not all(owner in sums and sums[owner].value for owner in slices):
             ranks.release_stop()
             return False
-        pieces = (zip(slices[owner], sums[owner].payload, strict=True) for owner in owners)
-        self._write(itertools.chain(*pieces), used)
+        pieces: dict[range, list[bytes]] = {}
+        for owner, spans in slices.items():
+            for span, data in zip(spans, sums[owner].payload, strict=True):
+                pieces.setdefault(span, []).append(data)
+        self._write(pieces, used)
         return True
 
     def _parts(self, span: range, flat: Tensor) -> Iterator[tuple[Tensor, slice, Tensor]]:
@@ -115,13 +122,18 @@ class GradientSum:
         leftover.copy_(values.sub_(four_bits.unpack(packed, len(span))))
         return cast(bytes, memory_of(packed))
 
-    def _write(self, pieces: Iterator[tuple[range, bytes]], used: Collection[int]) -> None:
+    def _decode(self, span: range, data: bytes) -> Tensor:
+        if self._compress:
+            return four_bits.unpack(values_of(data, "uint8"), len(span))
+        return values_of(data, self._kind)
+
+    def _write(self, pieces: dict[range, list[bytes]], used: Collection[int]) -> None:
         """A weight that no batch reached keeps `grad = None`, so the optimizer passes it over."""
         for weight in (self.weights[at] for at in used):
             if weight.grad is None or not weight.grad.is_contiguous():
                 weight.grad = weight.new_empty(weight.shape)
-        for span, data in pieces:
-            flat = values_of(data, len(span), self._kind)
+        for span, addends in pieces.items():
+            flat = functools.reduce(Tensor.add_, (self._decode(span, it) for it in addends))
             if self._compress and not flat.sum().isfinite():  # A GradScaler will skip this step.
                 self._leftover = None
             for weight, within, part in self._parts(span, flat):

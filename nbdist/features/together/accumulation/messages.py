@@ -2,8 +2,6 @@
 
 from msgspec import Struct
 
-FOUR_BITS = "four bits"
-
 
 class Contribution(Struct, frozen=True, tag="lockstep.contribution"):
     """A rank's part of one round. The next `pieces` messages are its payload."""
@@ -21,7 +19,7 @@ class Addend(Struct, frozen=True, tag="lockstep.addend"):
     round: int
     start: int
     stop: int
-    kind: str  # A dtype's name, or FOUR_BITS.
+    kind: str  # A dtype's name.
 
 
 class Finished(Struct, frozen=True, tag="lockstep.finished"):

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nbdist.features.together.accumulation.messages import FOUR_BITS, Addend
-from nbdist.group import four_bits
+from nbdist.features.together.accumulation.messages import Addend
 
 _PIECE = 1 << 18  # Values.
 
@@ -22,10 +21,8 @@ def divide(count: int, owners: Sequence[int]) -> dict[int, list[range]]:
     }
 
 
-def values_of(data: bytes, count: int, kind: str) -> Tensor:
-    dtype = torch.uint8 if kind == FOUR_BITS else getattr(torch, kind)
-    flat = torch.frombuffer(bytearray(data), dtype=dtype)
-    return four_bits.unpack(flat, count) if kind == FOUR_BITS else flat
+def values_of(data: bytes, kind: str) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=getattr(torch, kind))
 
 
 class PieceSums:
@@ -35,7 +32,7 @@ class PieceSums:
 
     def add(self, rank: int, addend: Addend, data: bytes) -> None:
         span = range(addend.start, addend.stop)
-        values = values_of(data, len(span), addend.kind)
+        values = values_of(data, addend.kind)
         if (total := self.sums.get((span, addend.kind))) is None:
             self.sums[span, addend.kind] = values
         else:
