@@ -195,7 +195,7 @@ class Channels:
             if channel := self._channel:
                 self._notice_deaths()
                 self._silence.update(channel.others)
-                if not channel.is_patient:
+                if not (channel.is_patient or channel.run.needs_all):
                     self._leave_behind(channel.run, self._silent(channel))
                 for rank in channel.others:
                     if self._silence[rank] > 2:

@@ -72,6 +72,7 @@ class Coordinator:
         self.mesh.on_message = self._on_message
         self.mesh.on_tick = self._on_tick
         self.mesh.on_found = self.matcher.peer_returned
+        self.mesh.is_impatient_for = self._is_needed
 
     @property
     def address(self) -> str:
@@ -105,6 +106,10 @@ class Coordinator:
         else:
             self.watch.seen[rank] += 1
             self.deliver(rank, message)
+
+    def _is_needed(self, rank: int) -> bool:
+        run = self.matcher.running
+        return bool(run and run.needs_all and rank in run.cell.ranks)
 
     def _has_busy_threads(self) -> bool:
         ignored = {thread.ident for thread in self._hosts_threads if thread.is_alive()}

@@ -112,6 +112,11 @@ class World:
         """All ranks, for sends and receives that pair only within `name`. Making it is local."""
         return GuardedGroup(self._coordinator, self._point_to_point, name, self._default.members)
 
+    def need_all_ranks(self) -> None:
+        """For the rest of the cell, a frozen rank is awaited and a silent machine is lost."""
+        if run := self._matcher.running:
+            run.needs_all = True
+
     def connect(self, peers: Sequence[Peer], timeout: float) -> list[int]:
         """Dial the peers that are new. Returns those that this rank could not dial in time."""
         if odd := [peer for peer in peers if peer.protocol != MESH_PROTOCOL]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support.ops import check_ops
+from tests.support.spread_cells import Cells
 from tests.support.workers import LARGE_SUM, SUM, lan
 
 pytestmark = pytest.mark.slow
@@ -144,6 +145,28 @@ def test_a_machine_out_of_reach_is_shown_as_gone_and_comes_back_whole(cluster):
         "[rank 1] 1",
         "[ranks 0-1] 3",
     ]
+
+
+def test_a_spread_model_names_a_silent_pc_and_works_again_when_that_is_back(cluster):
+    with Cells(cluster) as ranks:
+        ranks.run("""
+            from nbdist.group.rules import liveness
+            usual, liveness.PATIENCE = liveness.PATIENCE, 8
+            models = pair(saved("llama"))
+        """)
+        cell = ranks.begin("print('on')\nwhile True: same_tokens(models[1:] * 2)")
+        cell.wait_for_text(r"\[ranks 0-1\] on")
+
+        cluster.hosts[1].cut()
+        try:
+            cell.wait_for_text(r"rank 1 \(pc-b\): out of reach")
+            error = cell.wait().traceback
+        finally:
+            cluster.hosts[1].heal()
+
+        assert "The model has lost rank 1 (pc-b), which held layers 2-3." in error
+        cluster.pump_until(lambda: not ranks.begin("same_tokens(models)").wait().error, "rank 1")
+        ranks.run("liveness.PATIENCE = usual")
 
 
 def test_a_cell_goes_on_when_a_pc_gets_a_new_address(cluster):

@@ -35,6 +35,13 @@ def test_a_cut_of_any_length_proves_nothing_and_ends_with_a_new_connection(peer,
     assert findings(peer, PortState.OPEN, 3600, 3610) == {3601: PeerState.DIAL_AGAIN}
 
 
+@pytest.mark.parametrize("probe", list(PortState))
+def test_an_impatient_cell_gives_up_on_a_silent_machine_but_not_on_a_frozen_process(peer, probe):
+    found = [now for now in range(7, 99) if peer.on_probe(probe, now, now, True) is PeerState.GONE]
+
+    assert found[:1] == ([] if probe is PortState.OPEN else [30])
+
+
 def test_a_connection_that_the_system_gave_up_during_a_cut_proves_nothing(peer):
     peer.on_closure(19)
 

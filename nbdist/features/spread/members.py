@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from nbdist.rank.rank_host import RankHost
 
 _SPREAD_AGAIN = "Call nbdist.spread again, and load your last checkpoint."
+_IF_IT_RETURNS = (
+    "If that machine is only asleep or cut off, the model works again once it is back. "
+    "Otherwise call nbdist.spread again, and load your last checkpoint."
+)
 
 
 class Members:
@@ -38,14 +42,16 @@ class Members:
                 f"The cluster has lost or renumbered the ranks of this model. {self._layout()} "
                 f"{_SPREAD_AGAIN}"
             )
-        if world is not self._world:  # The cluster has grown.
-            self._world, self._keys = world, world.known_keys
+        if world is not self._world:  # The cluster has changed its size, and so all of its keys.
+            keys = {rank: key for rank, key in world.known_keys.items() if self._is_same(rank)}
+            self._world, self._keys = world, keys
         if losses := self._losses():
             raise NbdistError(losses)
         if not set(cell.ranks).issuperset(self.ranks):
             raise NbdistError(
                 f"This cell does not run on all ranks of the spread model. {self._layout()}"
             )
+        world.need_all_ranks()
         if cell.id != self.cell:
             self.cell, self._tags = cell.id, itertools.count()
             self._group = world.group_for_sends(f"{self.name}/{cell.id}")
@@ -58,13 +64,18 @@ class Members:
         return Connection(self._group, next(self._tags), self.ranks, activity, explain)
 
     def _losses(self) -> str:
-        keys, dead = self._world.known_keys, self._world.dead_ranks
-        lost = [
+        dead = self._world.dead_ranks
+        lost = [rank for rank in self.ranks if rank in dead or not self._is_same(rank)]
+        names = " and ".join(
             f"{name_with_hosts([rank], self.hosts)}, which held {self._name_layers(rank)}"
-            for rank in self.ranks
-            if rank in dead or keys.get(rank) != self._keys.get(rank)
-        ]
-        return f"The model has lost {' and '.join(lost)}. {_SPREAD_AGAIN}" if lost else ""
+            for rank in lost
+        )
+        advice = _IF_IT_RETURNS if all(map(self._is_same, lost)) else _SPREAD_AGAIN
+        return f"The model has lost {names}. {advice}" if lost else ""
+
+    def _is_same(self, rank: int) -> bool:
+        """Whether the process that loaded those layers has not been replaced."""
+        return rank in self._keys and self._world.known_keys.get(rank) == self._keys[rank]
 
     def _layout(self) -> str:
         parts = (

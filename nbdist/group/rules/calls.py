@@ -104,6 +104,7 @@ class CellRun:
     thread: int = 0
     older_threads: frozenset[object] = frozenset()
     left: dict[int, Fault] = field(default_factory=dict)  # Ranks that will start nothing more.
+    needs_all: bool = False  # Nothing in it can go on without one of its ranks.
     ended: Fault | None = None  # Once set, the cell's later calls fail with it.
     blocked: Blocked | None = None
     callbacks: int = 0  # Futures whose callbacks are running.

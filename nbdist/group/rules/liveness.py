@@ -5,6 +5,8 @@ is gone only if a connection closed and the peer cannot be reached afterwards. W
 hides a closed port, so a refusal may never come; and Windows also closes connections that a cut has
 stalled. But that takes it many seconds, in which nothing is heard: a connection that closes soon
 after a sign of life was closed by the far end.
+
+An impatient cell also takes a peer for gone whose whole machine has not answered for a while.
 """
 
 import enum
@@ -15,6 +17,7 @@ _RECENT = 8
 _FIRST_DIAL = 3  # How long a new peer gets, before the relay is tried too.
 _GONE_IF_REFUSED_FOR = 0.5
 _GONE_IF_SILENT_FOR = 10
+PATIENCE = 30
 # A new connection loses the frame that was on its way, which on a slow link is seconds of work.
 _CUT_IF_FAILING_FOR = 6
 _STALE_AFTER = 30
@@ -69,7 +72,11 @@ class Liveness:
     def is_troubled(self, now: float) -> bool:
         return self._has_closed or now - self._heard > _TROUBLED_AFTER
 
-    def on_probe(self, probe: PortState, began: float, now: float) -> PeerState | None:
+    def on_probe(
+        self, probe: PortState, began: float, now: float, impatient: bool = False
+    ) -> PeerState | None:
+        if impatient and probe is not PortState.OPEN and now - self._reached >= PATIENCE:
+            return PeerState.GONE
         began = max(began, self._heard)
         if not self._streak or self._streak[0] is not probe:
             self._streak = probe, began

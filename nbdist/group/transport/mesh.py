@@ -49,6 +49,7 @@ class Mesh:
         self._spare_wakers: list[Waker] = []
         self._recently_read = False
         self._closed = False
+        self.is_impatient_for: Callable[[int], bool] = lambda rank: False  # See `Liveness`.
 
         self._context = zmq.Context()
         self._context.linger = 0
@@ -70,6 +71,7 @@ class Mesh:
     def start(self) -> None:
         """Call once, without the lock, after setting the callbacks."""
         self._reconnector.on_lost, self._links.on_found = self.on_lost, self.on_found
+        self._reconnector.is_impatient_for = self.is_impatient_for
         self._thread.start()
 
     @property

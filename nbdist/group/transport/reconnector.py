@@ -26,6 +26,7 @@ class Reconnector:
     """Methods need the mesh's lock, unless they run on a thread of their own."""
 
     on_lost: Callable[[int], None]
+    is_impatient_for: Callable[[int], bool]
     get_ticket: Callable[[Peer], RelayTicket | None] | None = None  # Without it, nobody relays.
 
     def __init__(
@@ -90,7 +91,8 @@ class Reconnector:
                 now = time.monotonic()
                 link.is_probing = self._is_troubled(link, now)
                 if link.is_probing and link.peer is peer:
-                    self._act_on(link.liveness.on_probe(found, began, now), link)
+                    impatient = self.is_impatient_for(peer.rank)
+                    self._act_on(link.liveness.on_probe(found, began, now, impatient), link)
                 if not link.is_probing:
                     return
             time.sleep(pause)
