@@ -109,7 +109,9 @@ _TABLE = {
     "save all of a spread model": [
         Target("peft.peft_model:PeftModel.save_pretrained"),
         Target("torch.optim.optimizer:Optimizer.state_dict", "self"),
-        Target(f"{_TRAINER}._save_optimizer_and_scheduler"),
+        Target("transformers.modeling_utils:revert_weight_conversion", "model, state_dict"),
+        Target(f"{_TRAINER}._save_optimizer_and_scheduler", "self, output_dir"),
+        Target(f"{_TRAINER}._load_optimizer_and_scheduler", "self, checkpoint"),
     ],
     "load an uploaded model or data set without the hub": [
         Target("huggingface_hub.utils._http:hf_request_event_hook", "request"),

@@ -169,7 +169,7 @@ class _Model:
 
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> None:
         plain = super().save_pretrained.__func__  # type: ignore[misc]
-        saving.save_pretrained(plain, self, *args, **kwargs)
+        saving.save_pretrained(functools.partial(saving.write_shards, plain), self, *args, **kwargs)
 
     def should_save_on_this_rank(self, is_main_process: bool) -> bool:
         return is_main_process  # The rank that writes need not be rank 0.

@@ -37,6 +37,7 @@ class ModelCall:
     shares_tokens: bool = False  # Then the ranks need not agree on the logits.
     is_finished: bool = False
     is_gathered: bool = False
+    is_checkpoint: bool = False  # What is saved is for Trainer to resume from.
 
 
 class Pipeline:

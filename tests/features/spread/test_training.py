@@ -57,6 +57,10 @@ def test_saved_models_and_adapters_are_whole(ranks):
         for model, folder in zip(models, ["spread-whole", "spread-saved"]):
             model.save_pretrained(folder, is_main_process=rank == 0)
         assert_close(*(load_file(f"spread-{it}/model.safetensors") for it in ("whole", "saved")))
+        for model in models:  # Shards must not be hidden by the single file of an earlier save.
+            model.lm_head.weight.data *= 2
+        models[1].save_pretrained("spread-saved", max_shard_size="20KB")
+        same_weights(models[0], AutoModelForCausalLM.from_pretrained("spread-saved"))
 
         whole, tuned = with_lora(pair(saved("llama")), modules_to_save=["norm"])
         tuned.save_pretrained("spread-adapter")
