@@ -40,7 +40,14 @@ def on_two_cards(folder: Path) -> None:
     report("the largest model", sizes, "MiB", at_least(0.85, model / cards))
 
 
-def on_two_hosts(folder: Path, rounds: int) -> None:
+def _report_fsdp2(notebook: Notebook, model: str) -> None:
+    _ask(notebook, f"load('sharded', {model!r})", "")
+    for what, work in ("a token", "token('sharded', count=2)"), ("a step", "step('sharded')"):
+        seconds, traffic = _ask(notebook, work, "")
+        report(f"FSDP2, {what}", {"time": seconds}, "s", f"{traffic / 1e6:.0f} MB")
+
+
+def on_two_hosts(folder: Path, rounds: int, with_fsdp2: bool = True) -> None:
     model = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
     with network(3) as (laptop, *pcs), cluster_on(folder, laptop, pcs) as notebook:
         for pc in pcs:
@@ -52,26 +59,25 @@ def on_two_hosts(folder: Path, rounds: int) -> None:
         report("rank 0's memory while loading", sizes, "MiB", at_most(1, peak / (part + layer)))
         ask(f"load('whole', {model!r})", _ALONE)
 
-        def in_both(work: str) -> dict[str, float]:
+        def in_both(work: str, rounds: int) -> dict[str, float]:
             contenders = {
                 "whole": lambda: ask(work.format("whole"), _ALONE)[0],
                 "spread": lambda: ask(work.format("spread"))[0],
             }
             return in_turns(rounds, contenders)
 
-        times = in_both("token('{}')")
+        # Many short turns, since a machine's speed can drift by more than the difference.
+        times = in_both("token('{}', count=8)", 5 * rounds)
         report("a token", times, "ms", at_most(1.15, times["spread"] / times["whole"]))
         sent = {f"after {n} tokens": ask(f"token('spread', {n})")[1] / 1e3 for n in (16, 1024)}
         report("a token's traffic", sent, "KB", at_most(12, max(sent.values()), " KB"))
         ask("add_lora('whole')", _ALONE)
         ask("add_lora('spread')")
-        times = in_both("step('{}')")
+        times = in_both("step('{}')", rounds)
         report("a LoRA step", times, "ms", at_most(1.15, times["spread"] / times["whole"]))
         report("its traffic", {"spread": ask("step('spread')")[1] / 1e6}, "MB")
-        ask(f"load('sharded', {model!r})", "")
-        for what, work in ("a token", "token('sharded', count=2)"), ("a step", "step('sharded')"):
-            seconds, traffic = ask(work, "")
-            report(f"FSDP2, {what}", {"time": seconds}, "s", f"{traffic / 1e6:.0f} MB")
+        if with_fsdp2:
+            _report_fsdp2(notebook, model)
         # A model that computes next to nothing shows the link alone.
         times = {"without": ask("token('tiny', count=100)")[0]}
         pcs[1].delay(5)

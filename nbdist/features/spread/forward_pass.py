@@ -132,7 +132,10 @@ class ForwardPass:
         if index == 0:
             self._begin(hidden, others)
         if torch.is_grad_enabled() and any(map(_needs_gradient, tree_leaves(others))):
-            raise cannot_cut("its layers take a second input that is being trained")
+            raise cannot_cut(
+                "its layers take a second input that needs a gradient, which LoRA or "
+                "torch.no_grad() may avoid"
+            )
         if index and (index not in own or index == own.start) and hidden is not self._remote:
             raise cannot_cut("a layer does not take the output of the one before")
         extras = [self._remote] * ((self._width or 1) - 1)
@@ -153,7 +156,8 @@ class ForwardPass:
 
     def _run_own(self, layer: Callable[[], Any], others: list[Any]) -> Any:
         """A layer may leave values for later ones in a dict. Another rank's fail when used."""
-        dicts = [value for value in others if isinstance(value, MutableMapping)]
+        # This runs for each layer of each token, and `isinstance` is slow for an abstract class.
+        dicts = [it for it in others if hasattr(it, "keys") and isinstance(it, MutableMapping)]
         lists = [(value, len(value)) for value in others if isinstance(value, list)]
         for shared, keys in zip(dicts, self._keys_left, strict=False):
             shared.update({key: self._remote for key in keys if key not in shared})

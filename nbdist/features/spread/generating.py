@@ -69,7 +69,9 @@ class Generation:
                 call.is_finished = not unfinished
                 return torch.tensor(stops, device=ids.device)
 
-        processors = LogitsProcessorList([*logits_processor, *([] if is_first else [follow])])
+        processors = logits_processor
+        if not is_first:
+            processors = LogitsProcessorList([*filter(_may_have_effects, processors), follow])
         with _sharing_tokens(self):
             return super()._sample(
                 input_ids, processors, FinalCriteria(stopping_criteria), **kwargs
@@ -98,6 +100,11 @@ class Generation:
 
     def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
         return False
+
+
+def _may_have_effects(processor: Any) -> bool:
+    """transformers' own only change the scores, unless they call the model, as guidance does."""
+    return not type(processor).__module__.startswith("transformers.") or hasattr(processor, "model")
 
 
 @contextlib.contextmanager

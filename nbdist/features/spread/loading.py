@@ -5,8 +5,10 @@ transformers does the loading, so its renamings, conversions and quantizers all 
 
 import dataclasses
 import json
+import os
 import re
 import tempfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,10 +20,23 @@ from transformers import PreTrainedModel, core_model_loading, modeling_utils
 from nbdist.patches import Patches
 
 Load = Callable[[], Any]
+_SAMPLE = 4096
+_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # Otherwise four threads each hold a stored tensor.
 
 
 class _Built(Exception):
     """Ends `from_pretrained` before it reads a weight."""
+
+
+class _Absent(nn.Module):
+    """Stands for another rank's layer while loading. Only code that names a part finds it."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        vars(self)["absent"] = layer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.absent, name)
 
 
 def build_empty(load: Load) -> tuple[Any, Any]:
@@ -45,8 +60,8 @@ def build_empty(load: Load) -> tuple[Any, Any]:
 
 def load_part(
     load: Load, empty: Any, empty_options: Any, path: str, own: range, on_host: str
-) -> tuple[Any, set[str]]:
-    """The model with only its `own` layers loaded, and the weights that the files lacked.
+) -> tuple[Any, set[str], list[str]]:
+    """The model with only its `own` layers loaded, the weights that it lacked, and its files.
 
     `on_host` names a module that stays in host memory, if any.
     """
@@ -54,9 +69,9 @@ def load_part(
     inner = re.escape(path.removeprefix(f"{prefix}."))
     layer_pattern = re.compile(rf"(?:{re.escape(prefix)}\.)?{inner}\.(\d+)\.")
     count = len(empty.get_submodule(path))
-    remote: dict[int, nn.Module] = {}
     stored: list[str] = []
     missing: set[str] = set()
+    opened: list[str] = []
 
     def is_remote(name: str) -> bool:
         match = layer_pattern.match(name)
@@ -80,9 +95,10 @@ def load_part(
     def load_own(model: Any, state: Any, files: Any, options: Any) -> Any:
         layers = model.get_submodule(path)
         for index in set(range(count)).difference(own):
-            remote[index], layers[index] = layers[index], nn.Module()
+            layers[index] = _Absent(layers[index])
         if on_host:
             options = dataclasses.replace(options, device_map={on_host: "cpu"} | options.device_map)
+        opened.extend(files)
         report, offloaded = load_all(model, state, files, options)
         report.unexpected_keys -= set(filter(is_remote, report.unexpected_keys))
         missing.update(report.missing_and_mismatched())
@@ -92,13 +108,31 @@ def load_part(
         return report, offloaded
 
     with Patches() as patches:
+        if _ONE_AT_A_TIME not in os.environ:
+            patches.callback(os.environ.pop, _ONE_AT_A_TIME, None)
+            os.environ[_ONE_AT_A_TIME] = "1"
         all_shards = patches.set(modeling_utils, "get_checkpoint_shard_files", own_shards)
         plain_open = patches.set(modeling_utils, "safe_open", open_unmapped)
         load_all = patches.set(PreTrainedModel, "_load_pretrained_model", staticmethod(load_own))
         model = load()
-    for index, layer in remote.items():
-        model.get_submodule(path)[index] = _as_if_loaded(layer.eval())
-    return model, missing
+    layers = model.get_submodule(path)
+    for index in set(range(count)).difference(own):
+        layers[index] = _as_if_loaded(layers[index].absent.eval())
+    return model, missing, opened
+
+
+def sample_checksums(files: list[str]) -> dict[str, int]:
+    """Of the start of each stored tensor, other ranks' too. That tells two trainings apart."""
+    found = {}
+    for name in filter(lambda it: str(it).endswith(".safetensors"), files):
+        with open(name, "rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            for key, entry in json.loads(file.read(length)).items():
+                if key != "__metadata__":
+                    start, stop = entry["data_offsets"]
+                    file.seek(8 + length + start)
+                    found[key] = zlib.crc32(file.read(min(stop - start, _SAMPLE)))
+    return found
 
 
 def _names_in(model: Any, options: Any, keys: list[str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The steps of `nbdist.spread` on several ranks: measure, place, load and convert."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 from nbdist.errors import CollectiveMismatch, NbdistError
 from nbdist.features.spread import loading, measuring, modules
+from nbdist.features.spread.connection import Connection
 from nbdist.features.spread.members import Members
 from nbdist.features.spread.pipeline import Pipeline
 from nbdist.features.spread.placement import FreeMemory, place, too_large
@@ -40,6 +42,7 @@ def spread_over(
             f"{name_with_hosts(odd, members.hosts)} than on rank {members.rank}. "
             "Pass the same on every rank."
         )
+    _check_alike(members, connection, name, "settings", _settings(empty.config.to_dict()))
     memories = [memory for _, memory in answers.values()]
     if (placement := place(sizes, memories, shares)) is None:
         smaller = measuring.smaller_sizes(empty, path, options.hf_quantizer)
@@ -48,20 +51,38 @@ def spread_over(
     is_on_host = placement.embedding_on_host and device.type == "cuda"
     on_host = measuring.movable_embedding(empty) if is_on_host else ""
     own = placement.layers[members.rank]
-    model, missing = loading.load_part(load, empty, options, path, own, on_host)
+    model, missing, files = loading.load_part(load, empty, options, path, own, on_host)
     if on_host:
         modules.keep_on_host(model.get_submodule(on_host))
     pipeline = Pipeline(members, model.get_submodule(path))
     modules.convert(model, path, pipeline, device)
     stored = {key: it for key, it in pipeline.shared_weights(model).items() if key not in missing}
-    checksums = pipeline.checksums(stored)
-    for rank, theirs in connection.all_gather("checksums", checksums).items():
-        if differing := [key for key in checksums if theirs.get(key) != checksums[key]]:
-            raise CollectiveMismatch(
-                f"{name} has other weights on {name_with_hosts([rank], members.hosts)} than on "
-                f"rank {members.rank}: see {first_few(differing)}. Give every machine the same "
-                "files, or pass the same `revision`."
-            )
+    checksums = loading.sample_checksums(files) | pipeline.checksums(stored)
+    _check_alike(members, connection, name, "weights", checksums)
     connection.flush()
     print(placement.summary(sizes))
     return model
+
+
+def _check_alike(
+    members: Members, connection: Connection, name: str, what: str, ours: dict[str, Any]
+) -> None:
+    """A rank has only some of the files, and its transformers may know other settings."""
+    for rank, theirs in connection.all_gather(what, ours).items():
+        if differing := [key for key in ours if theirs.get(key, ours[key]) != ours[key]]:
+            raise CollectiveMismatch(
+                f"{name} has other {what} on {name_with_hosts([rank], members.hosts)} than on "
+                f"rank {members.rank}: see {first_few(differing)}. Give every machine the same "
+                "files, and pass the same `revision` and other arguments."
+            )
+
+
+def _settings(config: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    """Flattened, without those that say where it came from."""
+    found = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            found |= _settings(value, f"{prefix}{key}.")
+        elif not str(key).startswith(("_", "transformers_version")):
+            found[f"{prefix}{key}"] = json.dumps(value, default=lambda it: type(it).__name__)
+    return found
