@@ -1,10 +1,13 @@
 """For cells that compare a spread model with the whole one. It runs on the ranks."""
 
+import contextlib
 import copy
 import warnings
 from pathlib import Path
 
 import peft
+import psutil
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -46,6 +49,20 @@ FAMILIES = {
         "layer_types": ["conv", "full_attention", "full_attention", "conv"]
     },  # A hybrid cache.
     "falcon": {"head_dim": None},  # Its layers return tuples.
+    "falcon_h1": {  # Loading initializes a buffer in every layer.
+        "mamba_d_ssm": 32,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 8,
+    },
+    "longcat_flash": {  # Each layer has two places in the cache.
+        **dict.fromkeys(["num_layers", "num_key_value_heads", "n_routed_experts"], 4),
+        **dict.fromkeys(["zero_expert_num", "moe_topk"], 2),
+        **dict.fromkeys(["kv_lora_rank", "q_lora_rank", "expert_ffn_hidden_size"], 8),
+        **dict.fromkeys(["qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 8),
+        "ffn_hidden_size": 48,
+        "num_hidden_layers": None,
+    },
 }
 SHARED_KEYS = {
     "num_kv_shared_layers": 2,
@@ -71,6 +88,29 @@ def saved(family, shard="1GB", name=None, **changes):
         model.should_save_on_this_rank = bool  # Not only on rank 0.
         model.save_pretrained(folder, max_shard_size=shard)
     return folder
+
+
+def with_one_layer_changed(factor):
+    """As a merged adapter leaves it: the weights outside the layers are the same."""
+    folder = saved("llama", name="changed")
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    weights["model.layers.3.mlp.up_proj.weight"] *= factor
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@contextlib.contextmanager
+def spare_memory(size):
+    """Allocating more than `size` bytes fails meanwhile. A shared mapping of a file is free."""
+    import resource  # Not on Windows.
+
+    usual = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = psutil.Process().memory_info().data + size
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, usual[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, usual)
 
 
 def pair(folder, device="cpu", shares=None, **options):
@@ -155,6 +195,22 @@ def tokenizer():
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
     backend.decoder = tokenizers.decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+def two_steps(model, folder):
+    """By Trainer, which ends with a checkpoint."""
+    data = [{"input_ids": row, "labels": row} for row in torch.arange(48).reshape(8, 6)]
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=2,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        learning_rate=1e-3,
+        max_grad_norm=0.1,
+        dataloader_pin_memory=False,
+    )
+    transformers.Trainer(model, arguments, train_dataset=data).train()
+    return model
 
 
 def trained(model, folder, checkpoint=None):

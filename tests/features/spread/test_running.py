@@ -2,7 +2,8 @@
 
 import pytest
 
-FAMILIES = ["llama", "qwen3", "mistral", "gemma3_text", "phi3", "gpt2", "mixtral", "lfm2", "falcon"]
+FAMILIES = ["llama", "qwen3", "mistral", "gemma3_text", "phi3", "gpt2", "mixtral", "lfm2"]
+FAMILIES += ["falcon", "falcon_h1", "longcat_flash"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -17,6 +18,7 @@ def test_every_way_to_generate_gives_the_whole_models_result(ranks):
         same_tokens(models, do_sample=True, top_k=20, num_return_sequences=2)
         same_tokens(models, do_sample=True, num_beams=2)
         same_tokens(models, use_cache=False)
+        same_tokens(models, guidance_scale=2.0, repetition_penalty=1.5)
         same_tokens(models, cache_implementation="static")
         assert same_tokens(models, eos_token_id=greedy[0, 7].item())[0, -1] == 0
         same(models, lambda it: it.generate(
@@ -112,8 +114,10 @@ def test_each_mistake_gets_a_clear_error_and_the_model_works_again(ranks):
         "nbdist.spread(saved('llama'), shares=[1, 1 + rank])": "another model, dtype or shares",
         "nbdist.spread(saved('llama'), device_map='cpu')": "drop device_map",
         "nbdist.spread(saved('llama', name=f'v{rank}', initializer_range=1 / (1 + rank)))": (
-            "has other weights on rank"
+            "has other settings on rank"
         ),
+        "nbdist.spread(with_one_layer_changed(1 + rank))": "see model.layers.3.mlp.up_proj.weight",
+        "model.save_pretrained('no', state_dict=model.state_dict())": "whole state_dict",
     }
 
     for code, error in mistakes.items():

@@ -13,6 +13,12 @@ from tests.support.workers import init_line, joined
 pytestmark = pytest.mark.slow
 CARDS = "--together --ranks 0-1"
 PLAIN_EXPERTS = "experts_implementation='eager'"  # The others need a real card.
+# Without its kernels for real cards, bitsandbytes uses those written in torch.
+SETUP = """
+import sys, unittest.mock
+sys.modules["bitsandbytes.backends.cuda.ops"] = unittest.mock.Mock()
+from tests.support.spread import *
+"""
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +33,7 @@ def cluster(tmp_path_factory):
             joined(notebook, init, folder, {"env": hub, "arguments": ["--procs", "1"]}) as started,
         ):
             assert started[-1].error is None, started[-1].traceback
-            notebook.on_ranks("from tests.support.spread import *")
+            notebook.on_ranks(SETUP)
             cells = Cells(notebook)
             cells.hub, cells.fetched = folder / "hub/tiny/model", fetched
             yield cells
@@ -103,6 +109,64 @@ def test_float16_training_with_a_scaler_works_on_cards(cluster):
         models = with_lora(pair(saved("llama"), device))
         same(models, train)
         same_weights(*models)
+        """,
+        CARDS,
+    )
+
+
+def test_trainer_tunes_all_weights_or_4_bit_ones_on_cards(cluster):
+    cluster.run(
+        """
+        torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its kernels.
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        folder = saved("llama", name="wide", hidden_size=64, intermediate_size=64, head_dim=16)
+
+        def builds():
+            packed = nbdist.spread(folder, quantization_config=config)
+            assert packed.is_loaded_in_4bit and packed.device == device
+            yield with_lora([peft.prepare_model_for_kbit_training(packed)])[0]
+            yield nbdist.spread(folder)
+
+        wholes = [two_steps(it, f"whole-{rank}") for it in builds()]
+        """,
+        "--solo --ranks 0-1",
+    )
+
+    cluster.run(
+        """
+        for at, (whole, model) in enumerate(zip(wholes, builds())):
+            same_weights(whole, two_steps(model, f"run-{at}"), **ROUNDING)
+            same_tokens([whole.eval(), model.eval()])
+        """,
+        CARDS,
+    )
+
+
+def test_a_rank_saves_and_resumes_a_model_that_its_memory_could_not_hold(cluster):
+    cluster.run(
+        f"""
+        from nbdist.features.spread import saving
+        saving._SHARD = "10MB"
+        large = dict(hidden_size=128, intermediate_size=1024, num_hidden_layers=24)  # 150 MB.
+        folder = saved("mixtral", name="large", **large)
+        model = nbdist.spread(folder, shares=[1, 11], {PLAIN_EXPERTS})
+        arguments = transformers.TrainingArguments("large", max_steps=1, optim="adamw_torch")
+        data = [{{"input_ids": IDS[1], "labels": IDS[1]}}]
+        limited = lambda: spare_memory(100 << 20 if rank == 0 else 1 << 40)
+        first = transformers.Trainer(model, arguments, train_dataset=data)
+        first._save_checkpoint = lambda *it, save=first._save_checkpoint: limited()(save)(*it)
+        first.train()
+        with limited():
+            model.save_pretrained("large/final")
+        for weight in held(model).values():
+            weight.data.zero_()
+        resumed = transformers.Trainer(model, arguments, train_dataset=data)
+        with limited():
+            resumed.train(resume_from_checkpoint=True)
+        assert all(resumed.optimizer.state[it]["step"] == 1 for it in held(model).values())
+        for folder in "large/final", "large/checkpoint-1":
+            same_weights(AutoModelForCausalLM.from_pretrained(folder), model, atol=0, rtol=0)
+        del model, first, resumed
         """,
         CARDS,
     )

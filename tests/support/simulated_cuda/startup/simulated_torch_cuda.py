@@ -135,6 +135,8 @@ def install(library):
         _lazy_init=lambda: None,
         _sleep=lambda cycles: None,  # Every stream is as late as it can be already.
     )
+    for name in "get_rng_state", "set_rng_state":  # Where Trainer's checkpoints look for them.
+        setattr(torch.cuda.random, name, getattr(torch.cuda, name))
     torch.cuda.graphs.is_current_stream_capturing = lambda: False
     bindings._cuda_getCurrentRawStream = None  # bitsandbytes looks it up when peft imports that.
     teach_storages(library)
