@@ -79,7 +79,7 @@ def _check_alike(
 
 def _settings(config: dict[str, Any], prefix: str = "") -> dict[str, str]:
     """Flattened, without those that say where it came from."""
-    found = {}
+    found: dict[str, str] = {}
     for key, value in config.items():
         if isinstance(value, dict):
             found |= _settings(value, f"{prefix}{key}.")

@@ -68,7 +68,7 @@ def _load_optimizer(plain: Callable[..., Any], trainer: Any, checkpoint: str | N
     mapped: dict[str, Any] = {"load.mmap": True}
     if sys.platform == "linux" and os.access(Path(checkpoint, "optimizer.pt"), os.W_OK):
         mapped["load.mmap_flags"] = mmap.MAP_SHARED  # A private mapping must fit the memory.
-    with serialization_config.patch(mapped):
+    with serialization_config.patch(mapped):  # type: ignore[attr-defined]
         plain(trainer, checkpoint)
     for state in trainer.optimizer.state.values():  # A step must not write into the checkpoint.
         state.update(tree_map_only(Tensor, lambda it: it.clone() if it.is_cpu else it, state))
