@@ -2,8 +2,8 @@
 
 The ranks with the most work each own a slice of the gradients. All send them their part of that
 slice, and each owner then sends its sum to all. So every rank gets the same numbers, and holds one
-copy of them in host memory, however many ranks there are. Its own gradients stay as they are until
-it has every sum, so the ranks can try again when one leaves.
+copy of the sums in host memory, however many ranks there are. Its own gradients stay as they are
+until it has every sum, so the ranks can try again when one leaves.
 
 Under --compress a sum would be rounded a second time, so each rank sends all of its own to all.
 """
