@@ -8,7 +8,7 @@ import torch
 from nbdist.errors import CollectiveMismatch, NbdistError
 from nbdist.features.together import checks
 from nbdist.features.together.accumulation.lockstep import Lockstep
-from nbdist.features.together.accumulation.rounding import differing_by_rounding
+from nbdist.features.together.accumulation.rounding import remove_rounding
 from nbdist.features.together.messages import Fingerprint
 from nbdist.features.together.notices import say
 from nbdist.features.together.replica import ModelReplica, changed_since
@@ -25,7 +25,7 @@ def begin_equal(
     tensors, everyones = _introduce(ranks, replica, settings)
     claim = everyones[ranks.rank][2]
     untrained = _untrained_weights(replica, {rank: it[0] for rank, it in everyones.items()})
-    if untrained and copy_parts(ranks, differing_by_rounding(ranks, untrained, tensors), claim):
+    if untrained and remove_rounding(ranks, untrained, tensors, claim):
         tensors, everyones = _introduce(ranks, replica, settings)
     fingerprints = {rank: fingerprint for rank, (fingerprint, *_) in everyones.items()}
     (first, (_, ours, _)), *others = everyones.items()
