@@ -2,6 +2,7 @@
 
 import linecache
 import pickle
+import re
 from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
 
@@ -25,6 +26,10 @@ class Owner(torch.nn.Module):
         global total
         {code}
 
+    @property
+    def twice(self):
+        return 2 * self.x
+
     def log(self):
         print(self.x); self.x = {start}
 
@@ -43,13 +48,14 @@ def new_rank(start, code):
 
 
 def state(owner, variables):
-    return repr([owner.x, vars(owner).get("y"), owner.count, variables["total"], variables["seen"]])
+    values = [owner.x, vars(owner).get("y"), owner.count, variables["total"], variables["seen"]]
+    return re.sub(" at 0x\\w+", "", repr(values))
 
 
 def dealt(start, code):
     """Two steps of four batches on two ranks. Returns each one's state."""
     ranks = [new_rank(start, code) for _ in range(2)]
-    watches = [attributes.AttributeWatch(owner, ["step"], ()) for owner, _ in ranks]
+    watches = [attributes.AttributeWatch(owner, ["step"], ["log"]) for owner, _ in ranks]
     for step in ((3, 1, 4, 1), (5, 9, 2, 6)):
         recorded = []
         for at, batch in enumerate(step):
@@ -88,6 +94,14 @@ def said(monkeypatch):
         ("0", "if not hasattr(self, 'y'):\n    self.y = 0\nself.y += n"),
         ("Meter(total=0, items=[])", "self.x.total += n; self.x.items.append(n)"),
         ("0.5", "return self.x * n"),
+        ("defaultdict(dict)", "self.x['a'][n] = n"),
+        ("0", "self.y = getattr(self, 'y', 0) + n"),
+        ("0", "if getattr(self, 'y', None) is None:\n    self.y = 0\nself.y += n"),
+        ("defaultdict(lambda: Meter(total=0))", "self.x['loss'].total += n"),
+        ("0", "if not hasattr(self, 'y'):\n    self.y = 1\nelse:\n    self.y += 1"),
+        ("{'training': [], 'log': []}", "self.x['training'].append(n); self.x['log'] += [n]"),
+        ("Meter(task=0, on=True)", "self.x.task = n; torch.ones(1).sum(0, vars(self)['x'].on)"),
+        ("{'loss': Meter(total=0)}", "self.x['loss'].total += n"),
     ],
 )
 def test_sums_lists_and_last_values_are_one_pcs(said, start, code):
@@ -108,6 +122,10 @@ def test_sums_lists_and_last_values_are_one_pcs(said, start, code):
         ("Meter(total=0)", "vars(self.x).update(total=n)", "only its own"),
         ("torch.zeros(())", "self.x.lerp_(torch.tensor(1.0), 0.1)", "only its own"),
         ("None", "if self.x is None:\n    self.x = n\nreturn n / self.x", "only its own"),
+        ("0", "self.y = max(getattr(self, 'y', 0), n)", "only its own"),
+        ("1", "self.x = self.twice + n", "only its own"),
+        ("{}", "if n not in self.x:\n    self.x[n] = 1\nself.x[n] += 1", "only its own"),
+        ("{'loss': Meter(total=0)}", "vars(self.x['loss']).update(total=n)", "only its own"),
         ("0", "self.x += 1\nreturn min(1, self.x / 100)", "both change and read"),
         ("[]", "self.x.append(n)\nreturn sum(self.x)", "both change and read"),
     ],
@@ -115,4 +133,14 @@ def test_sums_lists_and_last_values_are_one_pcs(said, start, code):
 def test_any_other_change_is_named(said, start, code, words):
     dealt(start, code)
     (line,) = said
-    assert "`self.x`" in line and words in line
+    assert f"`self.{'y' if 'self.y' in code else 'x'}`" in line and words in line
+
+
+def test_a_new_key_may_hold_a_default_that_cannot_be_pickled(said):
+    owner, _ = new_rank("defaultdict(lambda: defaultdict(lambda: 0))", "self.x['a'][n] += 1")
+    watch = attributes.AttributeWatch(owner, ["step"], ())
+    with watch.recording() as changes:
+        owner.step(3)
+    watch.replay(pickle.loads(pickle.dumps(changes)))
+    owner.step(4)
+    assert owner.x == {"a": {3: 1, 4: 1}} and not said

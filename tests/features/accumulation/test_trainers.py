@@ -181,6 +181,19 @@ total = lambda: sum(it.double().sum().item() for it in model.parameters())
     assert run(pcs, "total() == before").lines == ["[ranks 0-1] True"]
 
 
+def test_a_batch_that_logs_only_on_the_first_rank_is_named(pcs):
+    code = """
+class Logging(Trainer):
+    def compute_loss(self, *args, **kwargs):
+        if self.is_world_process_zero():
+            self.log({"batch": 1})
+        return super().compute_loss(*args, **kwargs)
+arguments = TrainingArguments(**settings("x", max_steps=1))
+Logging(tiny(), arguments, pad, train_dataset=ragged(8)).train()
+"""
+    assert "misses the batches of other ranks" in run(pcs, code).text
+
+
 def test_four_bit_base_weights(pcs):
     code = """
 tiny().save_pretrained("base")

@@ -7,8 +7,8 @@ gives one PC's values. Any other change is named.
 import contextlib
 import copy
 import operator
-from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -46,9 +46,12 @@ _MISSING = _Seen()
 
 
 class AttributeWatch:
-    """`methods` compute a batch. The `skipped` methods, attributes and keys are the caller's."""
+    """`methods` compute a batch. What is `skipped` is the caller's.
 
-    def __init__(self, owner: object, methods: Collection[str], skipped: Collection[str]) -> None:
+    That is a method's or an attribute's name, or a pair such as `("self.sums", key)`.
+    """
+
+    def __init__(self, owner: object, methods: Collection[str], skipped: Collection[Any]) -> None:
         self._owner, self._skipped = owner, {*skipped, *_MODULES_OWN}
         self.uses, self._variables = uses_in(owner, methods, skipped)
         for name in (it.removeprefix("self.") for it in self.uses if it.startswith("self.")):
@@ -61,7 +64,7 @@ class AttributeWatch:
         """The list is filled at the end, and what `replay` will do is undone."""
         before, changes = {}, list[Change]()
         for name in self._names():
-            before[name] = self._look(*self._place([name]), self.uses.get(name, set()))
+            before[name] = self._look((name,), *self._place([name]), self.uses.get(name, set()))
         try:
             yield changes
         finally:
@@ -86,7 +89,19 @@ class AttributeWatch:
             holder, key = _fields(holder[key]), inner
         return holder, key
 
-    def _look(self, holder: dict[Any, Any], key: Any, uses: set[Use], depth: int = 0) -> _Seen:
+    def _keys(self, name: str, value: Any, keys: Iterable[Any]) -> list[Any]:
+        if isinstance(value, dict):
+            return [it for it in keys if (name, it) not in self._skipped]
+        return [it for it in keys if it not in _MODULES_OWN or not isinstance(value, Module)]
+
+    def _look(
+        self,
+        path: tuple[Any, ...],
+        holder: dict[Any, Any],
+        key: Any,
+        uses: set[Use],
+        is_in_object: bool = False,
+    ) -> _Seen:
         value = holder.get(key)
         if uses == {"set"} and type(value) in _TWINS:  # Or assigning an equal value would not show.
             holder[key] = _TWINS[type(value)](value)
@@ -94,10 +109,14 @@ class AttributeWatch:
         if isinstance(value, list):
             return _Seen(value, _mark(value), value.copy() if len(value) <= _MEMBERS else ())
         fields = _fields(value)
-        is_object = fields and not (depth or isinstance(value, _ARRAY | ModuleType | type))
-        if (fields is value or is_object) and depth < _DEPTH and len(fields) <= _MEMBERS:
-            keys = [it for it in fields if it not in self._skipped]
-            members = {it: self._look(fields, it, uses, depth + 1) for it in keys}
+        is_object = fields is not value
+        is_closed = is_in_object or not fields or isinstance(value, _ARRAY | ModuleType | type)
+        if not (is_object and is_closed) and len(path) <= _DEPTH and len(fields) <= _MEMBERS:
+            members = {}
+            for it in self._keys(path[0], value, fields):
+                # A twin is no bool, so an object's other fields must stay as they are.
+                own = uses - {"set"} if is_object and f".{it}" not in self.uses else uses
+                members[it] = self._look((*path, it), fields, it, own, is_in_object or is_object)
             return _Seen(value, _mark(value), members=members)
         is_kept = "added" in uses and _is_small(value)
         return _Seen(value, _mark(value), _copied(value) if is_kept else None)
@@ -107,10 +126,15 @@ class AttributeWatch:
     ) -> Iterator[Change]:
         value: Any = holder.get(key)
         uses = self.uses.get(path[0], set())
+        if was is _MISSING and isinstance(holder, defaultdict) and holder.default_factory:
+            start = self._look(path, {key: holder.default_factory()}, key, uses - {"set"})
+            # Each rank makes its own default, which need not be picklable.
+            if start.members is not None and type(start.value) is type(value):
+                was = start._replace(value=value)
         is_same = value is was.value
         if is_same and was.members is not None:
             fields = _fields(value)
-            for inner in (it for it in was.members | fields if it not in self._skipped):
+            for inner in self._keys(path[0], value, was.members | fields):
                 yield from self._changes(
                     (*path, inner), fields, inner, was.members.get(inner, _MISSING)
                 )

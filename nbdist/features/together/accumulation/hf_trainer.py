@@ -42,6 +42,7 @@ _DISPLAYS = ("ProgressCallback", "PrinterCallback")
 _DECIDING = ("on_step_end", "on_epoch_end", "on_evaluate", "on_save")
 _COMPUTING = ("training_step", "prediction_step", "compute_loss", "compute_loss_func")
 _REPLAYED = ("log", "track_loss_components")  # The second is sentence-transformers'.
+_IS_FIRST = ("is_world_process_zero", "is_local_process_zero")
 _LIBRARIES = ("transformers", "trl", "sentence_transformers")
 
 
@@ -95,7 +96,7 @@ def install(host: "RankHost", leads: Callable[[], bool]) -> None:
     patches.wrap(f"{_TRAINER}.train", shared(_TrainerAdapter.train))
     patches.wrap(f"{_TRAINER}.evaluate", shared(lambda _, run, *a, **kw: run(*a, **kw)))
     patches.wrap(f"{_TRAINER}.evaluation_loop", shared(_TrainerAdapter.evaluation_loop))
-    for name in ("is_world_process_zero", "is_local_process_zero"):
+    for name in _IS_FIRST:
         patches.wrap(f"{_TRAINER}.{name}", lambda original, it: original(it) and writes())
     for name in ("save_model", "_save_rng_state"):
         patches.wrap(f"{_TRAINER}.{name}", save)
@@ -120,11 +121,17 @@ class _TrainerAdapter:
         self._counts_tokens = "_total_train_tokens" in vars(trainer) and any(
             it.__module__.startswith("trl.") for it in type(trainer).__mro__
         )
-        skipped = [*_REPLAYED, *["num_tokens"] * self._counts_tokens]
+        skipped = [*_REPLAYED, *[("self._metrics", "num_tokens")] * self._counts_tokens]
         self._attributes = AttributeWatch(trainer, _COMPUTING, skipped)
         if self._counts_tokens:
             for name in ("self._metrics", "self._total_train_tokens"):
                 self._attributes.uses[name] = {"added"}
+        asked = [it for it in _IS_FIRST if f"self.{it}" in self._attributes.uses]
+        for name in asked if self._deals else ():
+            say(
+                f"Batches ask `self.{name}()`, so what they log or count under it misses the "
+                "batches of other ranks. `self.log` needs no such test."
+            )
         self._patches = stack.enter_context(Patches())
         self._patches.around(trainer, "log", self._log)
         self._patches.around(trainer.callback_handler, "call_event", self._call_event)
