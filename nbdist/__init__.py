@@ -11,6 +11,7 @@ from nbdist.errors import (
     NbdistError,
     RemoteError,
 )
+from nbdist.machine import package_moves
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -50,6 +51,8 @@ _LAZY = {
     "spread": "nbdist.features.spread.on_rank",
     "together": "nbdist.features.together.on_rank",
 }
+
+package_moves.recover()  # Before any import that a killed `%dist_install` may have broken.
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """Sizes, times, counts and progress, as people read them."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -58,3 +59,8 @@ def progress_line(what: str, done: int, total: int, name: Callable[[int], str] =
     share = min(1, done / total) if total else 1
     bar = ("#" * int(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, "-")
     return f"{what} [{bar}] {share:.0%} of {name(total)}"
+
+
+def without_logins(text: str) -> str:
+    """With the user and the password of each URL hidden. Either may be a token."""
+    return re.sub(r"(\w\w:[/\\]+)[^/\\\s]+@", r"\1****@", text)

@@ -11,6 +11,7 @@ from packaging.utils import canonicalize_name
 from nbdist.errors import NbdistError
 from nbdist.features.install.messages import NotebookVersions
 from nbdist.machine.packages import allows
+from nbdist.wording import without_logins
 
 BUILT_FOR_TORCH = ("torchvision", "torchaudio")
 _OF_TORCHS_BUILD = re.compile(
@@ -69,11 +70,12 @@ class VersionChoice:
         self._index: list[str] = []
         self.notes: list[str] = []
         self._limits: defaultdict[str, SpecifierSet] = defaultdict(SpecifierSet)
-        self._own = {it: [installed[it]] for it in ("torch", "nbdist") if it in installed}
+        self._kept = list(kept)
+        own = {"torch", "nbdist", *filter(_OF_TORCHS_BUILD.fullmatch, map(_name, self._kept))}
+        self._own = {it: [installed[it]] for it in sorted(own) if it in installed}
         for name in BUILT_FOR_TORCH:
             if builds := builds_for(installed.get("torch", ""), name, installed.get(name, "")):
                 self._own[name] = builds
-        self._kept = list(kept)
         for need in [*self._kept, *(it for it in limits if not is_machines_own(_name(it)))]:
             self._limits[_name(need)] &= need.specifier
         self._preferred = {
@@ -97,12 +99,13 @@ class VersionChoice:
                 why = (
                     "suits this machine's torch" if name in BUILT_FOR_TORCH else "is never replaced"
                 )
-                self.notes.append(f"Left out {need}: {name} {own} {why}.")
+                self.notes.append(without_logins(f"Left out {need}: {name} {own} {why}."))
             if name in BUILT_FOR_TORCH:
                 self.requirements.append(Requirement(name))
             return
         if name == "nbdist" or (is_machines_own(name) and _is_frozen(need)):
-            self.notes.append(f"Left out {need}, which comes with a machine's own torch or nbdist.")
+            why = "which comes with a machine's own torch or nbdist"
+            self.notes.append(without_logins(f"Left out {need}, {why}."))
             return
         if name in self._notebook.unpublished and not (need.url or need.specifier):
             if name not in self._installed:
@@ -124,6 +127,10 @@ class VersionChoice:
             name: f"{'==' if '+' in it[0] or name not in BUILT_FOR_TORCH else '==='}{it[0]}"
             for name, it in self._own.items()
         }
+
+    def torchs_build(self) -> list[str]:
+        """torch, and the CUDA libraries that it has brought to this machine."""
+        return list(filter(_OF_TORCHS_BUILD.fullmatch, self._own))
 
     def options(self) -> list[str]:
         return [*self._index, *(f"--only-binary={name}" for name in sorted(self._as_wheels))]
@@ -161,10 +168,12 @@ class VersionChoice:
                 f"{name} {self._preferred[name]} is the notebook's version. To take another, "
                 f'name it, as in `%dist_install "{name}<{self._preferred[name]}"`.'
             )
-        if kept := [it for it in self._kept if _name(it) in blamed - {"torch"} and it.specifier]:
-            needs = ", ".join(f"{it.name}{it.specifier}" for it in kept)
+        if kept := [
+            it for it in self._kept if _name(it) in blamed - self._own.keys() and it.specifier
+        ]:
+            needs = ", ".join(dict.fromkeys(f"{it.name}{it.specifier}" for it in kept))
             lines.append(f"nbdist and torch need {needs} there.")
-        if blamed & {"torch", *BUILT_FOR_TORCH} and "torch" in self._own:
+        if blamed & {*self.torchs_build(), *BUILT_FOR_TORCH} and "torch" in self._own:
             lines.append(
                 f"This machine's torch {self._own['torch'][0]} is never replaced: name versions "
                 "that suit it."

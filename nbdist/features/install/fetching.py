@@ -15,6 +15,7 @@ from nbdist.errors import NbdistError
 from nbdist.machine.installer import has_pip, installer_command
 from nbdist.machine.packages import Package, packages_in
 from nbdist.machine.processes import ProcessTree
+from nbdist.wording import without_logins
 
 _CHECK_SECONDS = 0.1
 _COMPLAINT_LINES = 25
@@ -118,7 +119,7 @@ class Installer:
         finally:
             tree.end()
         if status:
-            raise InstallerFailed(_complaint(lines))
+            raise InstallerFailed(without_logins(_complaint(lines)))
         return lines
 
     def _read(self, process: "subprocess.Popen[bytes]", lines: list[str]) -> None:
@@ -127,7 +128,7 @@ class Installer:
             for data in output:
                 lines.append(line := data.decode(errors="replace").rstrip())
                 if _PROGRESS.match(line):
-                    self._show(line.strip().partition(" (from ")[0])
+                    self._show(without_logins(line.strip().partition(" (from ")[0]))
 
 
 def _planned(name: str, version: str, url: str, requirements: Sequence[str]) -> Planned:

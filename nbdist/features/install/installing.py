@@ -4,22 +4,22 @@ import os
 import shutil
 import sys
 import sysconfig
+import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from nbdist.errors import NbdistError
 from nbdist.features.install import swapping
-from nbdist.features.install.choosing import VersionChoice
+from nbdist.features.install.choosing import VersionChoice, is_machines_own
 from nbdist.features.install.fetching import Installer, InstallerFailed, Planned
 from nbdist.features.install.messages import Installed, InstallPackages
-from nbdist.features.install.places import JOURNAL, LOCK, SCRATCH
 from nbdist.machine import own_package
+from nbdist.machine.package_moves import JOURNAL, LOCK_SECONDS, SCRATCH, try_lock, undo
 from nbdist.machine.packages import (
     Package,
     allows,
@@ -29,7 +29,6 @@ from nbdist.machine.packages import (
     with_dependencies,
 )
 
-_LOCK_SECONDS = 0.1
 _SITE = Path(sysconfig.get_path("purelib"))
 _OWN_ENVIRONMENT = "Use a virtual environment there, as `python run.py worker` does."
 
@@ -51,9 +50,11 @@ def install_packages(
             new = _fetch(installer, plan, [*request.wanted.options, *choice.options()])
             check()
             show("Putting the files in place")
+            # The builds of a library for two CUDAs have two names, and the same files.
+            spared = [installed[it] for it in choice.torchs_build()]
             # An agent that is told to end waits for an executor's thread, and not for this one.
             with ThreadPoolExecutor(1, "nbdist-swap") as pool:
-                pool.submit(swapping.swap, old, new, _SITE, JOURNAL).result()
+                pool.submit(swapping.swap, old, new, _SITE, JOURNAL, spared).result()
         now = installed_packages()
     before = {name: it.version for name, it in installed.items()}
     changes = {it.name: (before.get(it.name, ""), now[it.name].version) for it in plan}
@@ -62,23 +63,22 @@ def install_packages(
     return Installed(changes, [*choice.notes, *unlike, *_broken_by(changes, now)])
 
 
-def recover() -> None:
-    """Undo an installation that was cut short while it moved files."""
-    with suppress(OSError), FileLock(LOCK, timeout=0):  # Whoever holds it is still at work.
-        if JOURNAL.exists():
-            swapping.undo(JOURNAL)
-
-
 def _choice(request: InstallPackages, installed: Mapping[str, Package]) -> VersionChoice:
     def parsed(lines: list[str]) -> list[Requirement]:
         return that_apply(map(Requirement, lines))
 
-    kept = parsed(own_package.requirements())
-    kept += installed["torch"].needs() if "torch" in installed else []
+    typed = parsed(request.wanted.requirements)
+    # The installer minds the needs of what it is asked for, and may take another version of that.
+    asked = {*(canonicalize_name(it.name) for it in typed), *request.notebook.followed}
+    kept = with_dependencies(
+        parsed([*own_package.requirements(), "torch"]),
+        installed,
+        lambda name: is_machines_own(name) or name not in asked,
+    )
     return VersionChoice(
-        parsed(request.wanted.requirements),
+        typed,
         parsed(request.wanted.constraints),
-        kept,
+        [need for _, need in kept],
         {name: it.version for name, it in installed.items()},
         request.notebook,
     )
@@ -100,27 +100,25 @@ def _alone(check: Callable[[], object], show: Callable[[str], object]) -> Iterat
     is_managed = Path(sysconfig.get_path("stdlib"), "EXTERNALLY-MANAGED").exists()
     if is_managed and sys.prefix == sys.base_prefix:
         raise NbdistError(f"{sys.executable} takes no packages from pip. {_OWN_ENVIRONMENT}")
-    lock = FileLock(LOCK)
-    while not lock.is_locked:
-        check()
+    with ExitStack() as lock:
         try:
-            lock.acquire(_LOCK_SECONDS)
-        except Timeout:
-            show("Waiting for another installation on this machine")
+            while not lock.enter_context(try_lock()):
+                lock.close()
+                show("Waiting for another installation on this machine")
+                time.sleep(LOCK_SECONDS)
+                check()
         except OSError as error:
             raise NbdistError(
                 f"Cannot write to {sys.prefix} ({error.strerror}). {_OWN_ENVIRONMENT}"
             ) from None
-    try:
-        if JOURNAL.exists():
-            swapping.undo(JOURNAL)
-        shutil.rmtree(SCRATCH, ignore_errors=True)
-        SCRATCH.mkdir(exist_ok=True)
-        yield
-    finally:
-        if not JOURNAL.exists():
+        try:
+            undo(JOURNAL)
             shutil.rmtree(SCRATCH, ignore_errors=True)
-        lock.release()
+            SCRATCH.mkdir(exist_ok=True)
+            yield
+        finally:
+            if not JOURNAL.exists():
+                shutil.rmtree(SCRATCH, ignore_errors=True)
 
 
 def _plan(
@@ -132,7 +130,7 @@ def _plan(
     if not request.wanted.urls and _is_met(choice, installed):
         return []
     wanted = [*map(str, choice.requirements), *request.wanted.urls]
-    unseen = [it.name for it in packages_in(own_package.ROOT) if own_package.ROOT != _SITE]
+    unseen = [it.name for folder in _update_folder() for it in packages_in(folder)]
     while True:
         try:
             options = [*request.wanted.options, *choice.options()]
@@ -144,7 +142,7 @@ def _plan(
     versions = {name: it.version for name, it in installed.items()}
     plan = [it for it in plan if it.url or it.version != versions.get(it.name)]
     for it in plan:
-        if it.name in ("torch", "nbdist"):  # A URL gets round the constraint.
+        if it.name in ("torch", "nbdist", *choice.torchs_build()):  # A URL gets round a constraint.
             raise NbdistError(
                 f"That needs another {it.name}, and a machine's own is never replaced."
             )
@@ -164,18 +162,27 @@ def _unchanged(failure: InstallerFailed, advice: str) -> NbdistError:
     )
 
 
+def _update_folder() -> list[Path]:
+    """That of nbdist itself, if its packages come first. A base environment's come later."""
+    return [own_package.ROOT] if _hides_site(own_package.ROOT) else []
+
+
+def _hides_site(folder: Path) -> bool:
+    path = [os.path.realpath(it) for it in (*sys.path, _SITE)]
+    return os.path.realpath(folder) in path[: path.index(os.path.realpath(_SITE))]
+
+
 def _copies_to_replace(name: str, installed: Mapping[str, Package]) -> list[Package]:
     """A copy that came with an update lies in that update's folder, and would hide the new one."""
-    path = [os.path.realpath(it) for it in sys.path]
-    ours = {os.path.realpath(it): it for it in (own_package.ROOT, _SITE)}
-    if found := installed.get(name):
-        folder, site = os.path.realpath(found.folder), os.path.realpath(_SITE)
-        if folder not in ours and path.index(folder) < path.index(site):
-            raise NbdistError(
-                f"Python imports {name} {found.version} from {found.folder}, which would hide "
-                "a new one: remove it there. Nothing was changed."
-            )
-    return [it for folder in ours.values() for it in packages_in(folder) if it.name == name]
+    found = installed.get(name)
+    if found and _hides_site(found.folder) and not found.folder.samefile(own_package.ROOT):
+        raise NbdistError(
+            f"Python imports {name} {found.version} from {found.folder}, which would hide "
+            "a new one: remove it there. Nothing was changed."
+        )
+    return [
+        it for folder in (*_update_folder(), _SITE) for it in packages_in(folder) if it.name == name
+    ]
 
 
 def _broken_by(changes: Mapping[str, tuple[str, str]], now: Mapping[str, Package]) -> list[str]:

@@ -2,7 +2,6 @@
 
 from nbdist.agent.agent_host import AgentHost
 from nbdist.features.install import messages as m
-from nbdist.features.install.places import JOURNAL
 from nbdist.net.dispatcher import Caller
 
 
@@ -28,7 +27,3 @@ def install(host: AgentHost) -> None:
 
     host.on(m.InstallPackages, begin)
     host.serve(m.GetInstallProgress, lambda _: step)
-    if JOURNAL.exists():
-        from nbdist.features.install.installing import recover
-
-        recover()

@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 from packaging.utils import canonicalize_name
 
 from nbdist.features.install.messages import CheckLibraries, LibrariesChecked, LibrariesInUse
-from nbdist.features.install.places import JOURNAL
+from nbdist.machine.package_moves import JOURNAL
 from nbdist.machine.packages import Package, installed_packages, modules_of
 from nbdist.rank.rank_host import RankHost
 

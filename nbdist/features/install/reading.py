@@ -11,6 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from nbdist.errors import NbdistError
 from nbdist.features.install.messages import Wanted
+from nbdist.wording import without_logins
 
 _URL = re.compile(r"(git\+\w+|https?)://\S+")
 _OPTION = re.compile(r"(--[a-z-]+|-[a-z])(?:\s*=\s*|\s*)(.*)")
@@ -27,18 +28,22 @@ _WITH_WORD = ("--trusted-host", "--only-binary", "--no-binary")
 _SWITCHES = ("--pre", "--no-index")
 _OF_NO_EFFECT = ("--prefer-binary", "--require-hashes", "--use-feature")
 _HASH = re.compile(r"\s+--hash[= ]\S+")
+_VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 _OWN_CODE = "To use code of your own on the PCs, send it with `%dist_upload`."
 
 
 def read_wanted(packages: Iterable[str], files: Iterable[str | Path]) -> tuple[Wanted, list[str]]:
     """With notes for the user."""
     reader = _WantedReader()
-    for package in packages:
-        if package.endswith((".txt", ".in")) and not re.search(r"[@:=<>]", package):
-            raise NbdistError(f"To install what {package} lists, write -r before it.")
-        reader.add(package.strip(), "")
-    for file in files:
-        reader.read(Path(os.fspath(file).replace("\\", "/")).expanduser(), "", (), False)
+    try:
+        for package in packages:
+            if package.endswith((".txt", ".in")) and not re.search(r"[@:=<>]", package):
+                raise NbdistError(f"To install what {package} lists, write -r before it.")
+            reader.add(package.strip(), "")
+        for file in files:
+            reader.read(Path(os.fspath(file).replace("\\", "/")).expanduser(), "", (), False)
+    except NbdistError as error:
+        raise NbdistError(without_logins(str(error))) from None
     return reader.wanted, list(dict.fromkeys(reader.notes))
 
 
@@ -88,6 +93,7 @@ class _WantedReader:
             return
         for number, line in _lines(data.decode(json.detect_encoding(data), "replace")):
             where = f"{file}, line {number}: "
+            line = _VARIABLE.sub(lambda it: os.environ.get(it[1]) or it[0], line)
             if _HASH.search(line):
                 self.notes.append(f"The hashes in {file} are not checked.")
             if not (option := _OPTION.fullmatch(line)):

@@ -9,13 +9,13 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
 from importlib.util import cache_from_source
 from pathlib import Path
 
 from nbdist.errors import NbdistError
 from nbdist.machine import whole_files
+from nbdist.machine.package_moves import move, remove_empty_folders, undo
 from nbdist.machine.packages import Package
 
 _ASIDE = ".nbdist-old"
@@ -24,15 +24,22 @@ _JOURNAL_VERSION = 1
 Move = tuple[str, str]
 
 
-def swap(old: Sequence[Package], new: Sequence[Package], site: Path, journal: Path) -> None:
-    moves = _moves(old, new, site)
+def swap(
+    old: Sequence[Package],
+    new: Sequence[Package],
+    site: Path,
+    journal: Path,
+    spared: Sequence[Package] = (),
+) -> None:
+    """The files of `spared` stay, even those that an old or a new package has too."""
+    moves = _moves(old, new, site, {_key(file) for it in spared for file in it.files()})
     text = json.dumps({"version": _JOURNAL_VERSION, "moves": moves}).encode()
     whole_files.write_whole(
         journal, journal.with_name(secrets.token_hex(4)), lambda it: it.write(text)
     )
     try:
         for source, target in moves:
-            _move(source, target)
+            move(source, target)
     except OSError as error:
         undo(journal)
         raise NbdistError(
@@ -40,30 +47,21 @@ def swap(old: Sequence[Package], new: Sequence[Package], site: Path, journal: Pa
             "has that file open, %dist_restart frees it; otherwise close the program that does."
         ) from None
     journal.unlink()
-    _remove_empty_folders(source for source, _ in moves)
+    remove_empty_folders(source for source, _ in moves)
     for folder in {site, *(it.folder for it in old)}:
         # A DLL that is still loaded stays, until a later installation finds it free.
         shutil.rmtree(folder / _ASIDE, ignore_errors=True)
 
 
-def undo(journal: Path) -> None:
-    """Those of its renames that were made. It may itself be cut short and run again."""
-    moves = json.loads(journal.read_bytes())["moves"]
-    undone = [(target, source) for source, target in reversed(moves)]
-    for source, target in undone:
-        if os.path.lexists(source) and not os.path.lexists(target):
-            _move(source, target)
-    journal.unlink()
-    _remove_empty_folders(source for source, _ in undone)
-
-
-def _moves(old: Sequence[Package], new: Sequence[Package], site: Path) -> list[Move]:
-    leaving = {_key(path): (path, it.folder) for it in old for path in _files_to_remove(it)}
+def _moves(
+    old: Sequence[Package], new: Sequence[Package], site: Path, spared: Collection[str]
+) -> list[Move]:
+    leaving = {_key(path): (path, it.folder) for it in old for path in _files_to_remove(it, spared)}
     arriving = {}
     for package in new:
         for file in package.files():
             source, target = os.path.normpath(package.folder / file), os.path.normpath(site / file)
-            if os.path.lexists(source):
+            if os.path.lexists(source) and _key(file) not in spared:
                 arriving[_key(target)] = source, target
                 leaving.setdefault(_key(target), (target, site))  # Another package's, if anyone's.
     token = secrets.token_hex(4)
@@ -75,7 +73,7 @@ def _moves(old: Sequence[Package], new: Sequence[Package], site: Path) -> list[M
     return [*aside, *arriving.values()]
 
 
-def _files_to_remove(package: Package) -> Iterator[str]:
+def _files_to_remove(package: Package, spared: Collection[str]) -> Iterator[str]:
     if not (files := package.files()):
         raise NbdistError(
             f"{package.name} {package.version} in {package.folder} has no list of its files, so it "
@@ -83,7 +81,9 @@ def _files_to_remove(package: Package) -> Iterator[str]:
         )
     # After `pip install --target`, a script's recorded path leads nowhere near the script.
     bounds = tuple(os.path.join(_key(it), "") for it in (package.folder, sys.prefix))
-    for path in (os.path.normpath(package.folder / file) for file in files):
+    for path in (
+        os.path.normpath(package.folder / file) for file in files if _key(file) not in spared
+    ):
         if _key(path).startswith(bounds) and not os.path.isdir(path):
             yield path
             if path.endswith(".py"):
@@ -93,15 +93,3 @@ def _files_to_remove(package: Package) -> Iterator[str]:
 
 def _key(path: str | Path) -> str:
     return os.path.normcase(path)
-
-
-def _move(source: str, target: str) -> None:
-    os.makedirs(os.path.dirname(target), exist_ok=True)
-    whole_files.replace(Path(source), Path(target))
-
-
-def _remove_empty_folders(files: Iterable[str]) -> None:
-    """Python would import one as a package."""
-    for folder in sorted(set(map(os.path.dirname, files)), reverse=True):
-        with suppress(OSError):
-            os.removedirs(folder)

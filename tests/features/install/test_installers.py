@@ -9,7 +9,6 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import msgspec
 import pytest
-from filelock import FileLock
 
 from nbdist.features.install.messages import InstallPackages, NotebookVersions, Wanted
 from tests.support import build_windows
@@ -39,7 +38,7 @@ class Machine(Environment):
         self.env = os.environ | only_index(self.index)
         super().__init__(folder / "José's env", write_wheel(folder, "torch 2.13.0+cu126"))
         (self.site / "borrowed.pth").unlink()  # pip would read hundreds of packages.
-        for module in ("filelock", "msgspec", "packaging", "psutil", "pip"):
+        for module in ("msgspec", "packaging", "psutil", "pip"):
             if module != "pip" or installer == "pip":
                 (self.site / module).symlink_to(__import__(module).__path__[0])
         if installer == "uv":
@@ -72,6 +71,15 @@ class Index(SimpleHTTPRequestHandler):
 def pc(tmp_path, request):
     require(os.name == "posix", "needs symbolic links")
     return Machine(tmp_path, request.param)
+
+
+@pytest.fixture
+def url(tmp_path):
+    """Where the test's folder is served."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Index, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
 
 
 with_uv_alone = pytest.mark.parametrize("pc", ["uv"], indirect=True)  # It is much quicker.
@@ -115,6 +123,59 @@ def test_a_package_that_needs_another_torch_is_refused(pc):
     assert pc.versions() == {"torch": "2.13.0+cu126"}
 
 
+@with_uv_alone
+def test_what_torch_needs_through_other_packages_stays_as_it_is(pc):
+    pc.has("torch 2.13.0+cu126", "cuda-toolkit[cublas]", "sympy")
+    pc.has("cuda-toolkit 13", "nvidia-cublas>=13; extra == 'cublas'")
+    pc.has("sympy 1", "mpmath<2")
+    pc.has("nvidia-cublas 13")
+    pc.has("mpmath 1")
+    for release in ("nvidia-cublas 14", "mpmath 2"):
+        write_wheel(pc.index, release)
+    write_wheel(pc.index, "arrays 1", "nvidia-cublas>=14")
+    write_wheel(pc.index, "sums 1", "mpmath")
+    before = pc.versions()
+
+    assert "never replaced" in pc.install("arrays")
+    told = pc.install("sums", notebook={"sums": "1", "mpmath": "2"})
+
+    assert pc.versions() == before | {"sums": "1"}, told
+
+
+@with_uv_alone
+def test_a_build_for_another_cuda_leaves_the_files_that_it_shares_with_torchs(pc):
+    library = "nvidia/nccl/lib/libnccl.so.2"
+    pc.has("torch 2.13.0+cu126", "nvidia-nccl-cu12==2")
+    pc.has("nvidia-nccl-cu12 2", files={library: "torch's"})
+    for version in "23":
+        write_wheel(pc.index, f"nvidia-nccl-cu13 {version}", files={library: "another"})
+        write_wheel(pc.index, f"boost {version}", f"nvidia-nccl-cu13=={version}")
+
+        assert f"'{version}')" in pc.install(f"boost=={version}")
+
+        assert (pc.site / library).read_text() == "torch's"
+
+
+@with_uv_alone
+def test_an_environment_that_only_lends_its_packages_is_not_changed(pc, tmp_path):
+    unpack(base := tmp_path / "base", write_wheel(pc.index, "tokens 1"))
+    (pc.site / "base.pth").write_text(str(base))
+    write_wheel(pc.index, "tokens 2")
+
+    told = pc.install("tokens==2", before=f"own_package.ROOT = pathlib.Path({str(base)!r})")
+
+    assert pc.versions()["tokens"] == "2" and (base / "tokens/__init__.py").exists(), told
+
+
+def test_no_login_is_shown(pc, url):
+    login = url.replace("//", "//s3cret@")
+
+    told = pc.install(f"torch @ {login}/torch.whl")
+    told += pc.install(f"private @ git+{login}/private")
+
+    assert "Left out torch" in told and "Nothing was changed" in told and "s3cret" not in told
+
+
 def test_a_package_that_came_with_an_update_no_longer_hides_the_installed_one(pc, tmp_path):
     pc.has("tokens 1")
     unpack(update := tmp_path / "update", write_wheel(pc.index, "tokens 2"))
@@ -126,26 +187,18 @@ def test_a_package_that_came_with_an_update_no_longer_hides_the_installed_one(pc
     assert subprocess.check_output(program, env=pc.env) == b"1\n", told
 
 
-def test_pytorchs_index_supplies_a_build_and_a_url_keeps_its_login(pc, tmp_path):
+def test_pytorchs_index_supplies_a_build_and_a_url_keeps_its_login(pc, tmp_path, url):
     private = write_wheel(tmp_path / "private", "direct 1").name
     write_wheel(tmp_path / "own/torchvision", "torchvision 0.28.0")
     write_wheel(tmp_path / "pytorch/cu126/torchvision", "torchvision 0.28.0+cu126")
-    handler = partial(Index, directory=tmp_path)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        pc.env |= {"PIP_NO_INDEX": "0", "PIP_INDEX_URL": f"{url}/own", "PIP_NO_CACHE_DIR": "1"}
-        (pc.index / "own.txt").write_text("torchvision<1")  # pip's errors merge it with ours.
-        pc.env["PIP_CONSTRAINT"] = str(pc.index / "own.txt")
-        (pc.index / "uv.toml").write_text(f"index-url = '{url}/own'\nno-cache = true")
-        elsewhere = (
-            f"sys.modules[installing.VersionChoice.__module__]._PYTORCH_INDEX = '{url}/pytorch'"
-        )
+    pc.env |= {"PIP_NO_INDEX": "0", "PIP_INDEX_URL": f"{url}/own", "PIP_NO_CACHE_DIR": "1"}
+    (pc.index / "own.txt").write_text("torchvision<1")  # pip's errors merge it with ours.
+    pc.env["PIP_CONSTRAINT"] = str(pc.index / "own.txt")
+    (pc.index / "uv.toml").write_text(f"index-url = '{url}/own'\nno-cache = true")
+    elsewhere = f"sys.modules[installing.VersionChoice.__module__]._PYTORCH_INDEX = '{url}/pytorch'"
+    login = url.replace("//", "//me:word@")
 
-        login = url.replace("//", "//me:word@")
-
-        told = pc.install("torchvision", f"direct @ {login}/private/{private}", before=elsewhere)
-        server.shutdown()
+    told = pc.install("torchvision", f"direct @ {login}/private/{private}", before=elsewhere)
 
     assert [pc.versions().get(it) for it in ("torchvision", "direct")] == ["0.28.0+cu126", "1"], (
         told
@@ -179,7 +232,10 @@ def test_two_notebooks_take_turns(pc):
     for name in ("first", "second"):
         write_wheel(pc.index, f"{name} 1", "tokens")
 
-    with FileLock(pc.folder / ".nbdist.lock"):
+    import fcntl
+
+    with (pc.folder / ".nbdist.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         agents = pc.begin("first"), pc.begin("second")
         assert all(it.stdout.readline().startswith("Waiting for another") for it in agents)
     told = "".join(it.communicate()[0] for it in agents)
@@ -189,16 +245,16 @@ def test_two_notebooks_take_turns(pc):
 
 
 @with_uv_alone
-def test_what_a_killed_agent_left_half_done_is_undone(pc):
-    pc.has("tokens 1")
-    write_wheel(pc.index, "tokens 2")
+def test_a_worker_starts_again_after_a_kill_took_away_a_package_that_nbdist_needs(pc):
+    pc.has("pyzmq 26", files={"zmq.py": ""})
+    write_wheel(pc.index, "pyzmq 27", files={"zmq.py": ""})
     before = pc.files()
-    dying = "import os; move = installing.swapping._move\n"
-    dying += "installing.swapping._move = lambda *it: (move(*it), os._exit(1))"
-    pc.install("tokens==2", before=dying)
-    assert pc.files() != before
+    dying = "import os; from nbdist.machine import whole_files as it; replace = it.replace\n"
+    dying += "it.replace = lambda a, b: (replace(a, b), a.name == 'zmq.py' and os._exit(1))"
+    pc.install("pyzmq==27", before=dying)
+    assert not (pc.site / "zmq.py").exists()
 
-    pc.install(before="installing.recover(); sys.exit()")
+    subprocess.run([pc.python, "-c", "import nbdist, zmq"], env=pc.env, check=True)
 
     assert pc.files() == before
 

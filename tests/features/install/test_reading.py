@@ -66,6 +66,24 @@ def test_a_name_cannot_become_an_option_or_a_command(name):
         read_wanted([name], [])
 
 
+@pytest.mark.parametrize("start", ["--proxy ", "-r ", "a b @ "])
+def test_a_token_comes_from_the_notebooks_environment_and_is_never_shown(
+    tmp_path, monkeypatch, start
+):
+    monkeypatch.setenv("MY_TOKEN", "s3cret")
+    url, file = "https://me:${MY_TOKEN}@example.test/simple", tmp_path / "needs.txt"
+    file.write_text(f"-i {url}")
+    assert read_wanted([], [file])[0].options == [
+        "--index-url=https://me:s3cret@example.test/simple"
+    ]
+
+    file.write_text(start + url)
+    with pytest.raises(NbdistError, match=r"line 1: .*[/\\]\*+@example") as refusal:
+        read_wanted([], [file])
+
+    assert "s3cret" not in str(refusal.value)
+
+
 def test_spaces_and_commas_on_the_line():
     words = ["peft", ">=", "0.10,", "<1,", "rich,", "numpy<2"]
 

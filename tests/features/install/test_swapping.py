@@ -4,7 +4,7 @@ import pytest
 
 from nbdist.errors import NbdistError
 from nbdist.features.install import swapping
-from nbdist.machine import whole_files
+from nbdist.machine import package_moves, whole_files
 from nbdist.machine.packages import packages_in
 from tests.support.packages import unpack, write_wheel
 
@@ -39,7 +39,7 @@ def test_a_locked_file_or_a_crash_at_any_step_leaves_the_old_packages(
         except NbdistError as error:
             assert "a.pyd (Denied), so nothing was changed" in str(error)
         except SystemExit:
-            swapping.undo(journal)
+            package_moves.undo(journal)
         assert content(site) == before and not journal.exists()
 
     assert step > 10 and content(site) == wanted
