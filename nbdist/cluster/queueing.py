@@ -21,6 +21,9 @@ def check_room(unfinished: Sequence[Execution], remedy: str = "") -> None:
 
 def ahead_of(ranks: Sequence[int], unfinished: Sequence[Execution]) -> list[Execution]:
     """The last cell on each of these ranks. Each of those waits for the ones before it."""
+    # Idle ranks wait for nothing: a cell that has ended on them may need this one to end elsewhere.
+    if all(it.running.isdisjoint(ranks) for it in unfinished):
+        return []
     last = {rank: it for it in unfinished if not it.trouble for rank in it.cell.ranks}
     return [it for it in unfinished if any(last.get(rank) is it for rank in ranks)]
 

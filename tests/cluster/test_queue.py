@@ -49,6 +49,10 @@ def await_marks(folder, *names):
     wait_for(lambda: all((folder / name).exists() for name in names), f"the marks {names}")
 
 
+def await_status(notebook, text):
+    wait_for(lambda: text in notebook.run("%dist_status").text, f"the status {text!r}")
+
+
 def shown(cell):
     return [line for line in cell.lines if line.startswith("[")]
 
@@ -82,9 +86,10 @@ def test_cells_run_in_order_while_the_laptop_sleeps(pcs, tmp_path):
 
 
 def test_an_error_on_one_rank_drops_the_cells_behind_it_on_all(pcs, tmp_path):
-    failing = queue(pcs, "mark('done') if rank else (gate('go'), mark('failed'), 1 / 0)")
-    await_marks(tmp_path, "done1")
+    failing = queue(pcs, "gate('half') if rank else (gate('go'), mark('failed'), 1 / 0)")
     behind = queue(pcs, "ran.append(1)", "--ranks 1"), queue(pcs, "ran.append(2)", "--solo")
+    (tmp_path / "half").touch()
+    await_status(pcs, f"waiting to begin cell {behind[0]}")
     with asleep(pcs):
         (tmp_path / "go").touch()
         await_marks(tmp_path, "failed0")
@@ -97,6 +102,16 @@ def test_an_error_on_one_rank_drops_the_cells_behind_it_on_all(pcs, tmp_path):
     )
     assert pcs.on_ranks(f"print(ran); {SUM}").lines == ["[ranks 0-1] []", "[ranks 0-1] 3"]
     assert pcs.run("%dist_wait").text == "Nothing is running."
+
+
+def test_a_cell_on_idle_ranks_begins_at_once_so_the_cell_ahead_may_wait_for_it(pcs, tmp_path):
+    queue(pcs, "if rank == 0: gate('client1')")
+    await_status(pcs, "idle")
+
+    text = pcs.on_ranks("mark('client')", "--background --ranks 1").text
+
+    assert "runs in the background on rank 1" in text
+    pcs.run("%dist_wait")
 
 
 def test_a_failure_spares_the_queue_of_other_ranks(pcs, tmp_path):
