@@ -11,7 +11,7 @@ from nbdist.cluster.following import Follower
 from nbdist.cluster.formation import Formation
 from nbdist.cluster.membership import Member, Membership
 from nbdist.cluster.messenger import Messenger
-from nbdist.cluster.queueing import describe_drops, name_cells, title_of
+from nbdist.cluster.queueing import describe_drops, name_cells, title_of, warn_of_sleep
 from nbdist.cluster.roster_events import GroupWanted
 from nbdist.cluster.runs import Run, Runs, Solo, Work
 from nbdist.cluster.server import Server
@@ -191,6 +191,8 @@ class ClusterHost:
                 f"Cell {cell.number} is queued on {name_ranks(ranks)}, behind {name_cells(ahead)}: "
                 "%dist_wait follows the queue, and %dist_interrupt empties it."
             )
+            if warning := warn_of_sleep([*ahead, cell], self.membership.local_ranks):
+                self.screen.say(warning)
         else:
             self.screen.say(
                 f"Cell {cell.number} runs in the background on {name_ranks(ranks)}: "

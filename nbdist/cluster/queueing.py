@@ -1,11 +1,11 @@
 """Which cells a background cell waits for, which a failure drops, and how that is told. Pure."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from nbdist.cluster.execution import Execution
 from nbdist.errors import NbdistError
 from nbdist.protocol.reports import Cell
-from nbdist.ranks import name_ranks
+from nbdist.ranks import format_ranks, name_ranks
 from nbdist.wording import first_few
 
 MAX_QUEUED = 50
@@ -36,6 +36,17 @@ def behind(cell: Cell, unfinished: Sequence[Execution]) -> list[Execution]:
             awaited.add(execution.cell.id)
             found.append(execution)
     return found
+
+
+def warn_of_sleep(cells: Iterable[Cell], local: Collection[int]) -> str:
+    """For a queued cell and those ahead of it, if the PCs depend on ranks of this machine."""
+    ranks = {rank for cell in cells for rank in cell.ranks}
+    if not (here := ranks.intersection(local)) or here == ranks:
+        return ""
+    return (
+        f"The queue needs {name_ranks(here)} of this machine, so it stops if this machine sleeps. "
+        f"To run without it, give each cell `--ranks {format_ranks(ranks - here)}`."
+    )
 
 
 def title_of(code: str) -> str:

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from nbdist.cluster.execution import Execution
-from nbdist.cluster.queueing import MAX_QUEUED, ahead_of, behind, check_room
+from nbdist.cluster.queueing import MAX_QUEUED, ahead_of, behind, check_room, warn_of_sleep
 from nbdist.errors import NbdistError
 from nbdist.protocol.messages import Execute
 from nbdist.protocol.reports import Cell
@@ -101,3 +101,10 @@ def test_a_full_queue_refuses_another_cell():
     check_room(queued([[0]] * MAX_QUEUED))
     with pytest.raises(NbdistError, match="queue is full"):
         check_room(queued([[0]] * (1 + MAX_QUEUED)))
+
+
+def test_a_queue_that_ties_the_pcs_to_the_laptop_gets_a_warning():
+    cells = [it.cell for it in queued([[0, 1], [1, 2]])]
+    assert "needs rank 0 of this machine" in (warning := warn_of_sleep(cells, [0]))
+    assert "`--ranks 1-2`" in warning
+    assert warn_of_sleep(cells[1:], [0]) == warn_of_sleep(cells, RANKS) == ""
