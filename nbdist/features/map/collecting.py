@@ -37,17 +37,18 @@ class Collector:
         self._host, self._sweeps = host, sweeps
         self._asked = self._answered = 0
         self._problems: dict[str, str] = {}  # By key, from each machine's latest visit.
-        self._bell = threading.Event()
+        self._bell, self._lock = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._serve, name="nbdist-maps", daemon=True)
         for action in (Admit, Readmit):
             host.listen(action, lambda _: self._bell.set())
         host.on_close(self._bell.set)
 
     def ring(self) -> None:
-        self._asked += 1
-        self._bell.set()
-        if self._thread.ident is None:
-            self._thread.start()
+        with self._lock:
+            self._asked += 1
+            self._bell.set()
+            if self._thread.ident is None:
+                self._thread.start()
 
     def catch_up(self, seconds: float = math.inf) -> bool:
         """Fetch all that the machines in reach have now. False if that takes too long."""
@@ -67,6 +68,13 @@ class Collector:
             for key, name in sweep.ticket.machines.items()
             if key not in present or self._problems.get(key)
         ]
+
+    def remove_tasks(self, sweep: Sweep) -> None:
+        """From the PCs, where an unfinished map would keep them for ever."""
+        removal = m.RemoveTasks(sweep.id, sweep.ticket.rounds)
+        for member in self._host.membership.machines:
+            if member.present and member.key.hex() in sweep.ticket.machines:
+                self._host.messenger.send_agent(member, removal)
 
     def _serve(self) -> None:
         while not self._host.closed:

@@ -35,6 +35,11 @@ class OpenResults(Request[None], tag="map.open_results"):
     start: int
 
 
+class RemoveTasks(Message, tag="map.remove_tasks"):
+    sweep: str
+    round: int
+
+
 class RemoveSweep(Message, tag="map.remove_sweep"):
     sweep: str
 

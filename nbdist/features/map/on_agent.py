@@ -1,5 +1,7 @@
 """Taking in a map's tasks, and handing out its results, also when the ranks are busy or dead."""
 
+import contextlib
+
 from nbdist.agent.agent_host import AgentHost
 from nbdist.disk.copying import explained
 from nbdist.features.map import folders
@@ -19,12 +21,18 @@ def install(host: AgentHost) -> None:
     host.serve(m.ExpectTasks, expect, aside)
     host.serve(m.ListResults, _list, aside)
     host.serve(m.OpenResults, lambda it: host.transfers.open(it.transfer, _Tail(it), aside))
+    host.serve(m.RemoveTasks, _remove_tasks, aside)
     host.serve(m.RemoveSweep, lambda it: folders.remove(it.sweep), aside)
 
 
 def _list(request: m.ListResults) -> dict[str, dict[str, int]]:
     sweeps = folders.sweeps_of(request.laptop)
     return {sweep: folders.result_sizes(folders.folder_of(sweep)) for sweep in sweeps}
+
+
+def _remove_tasks(request: m.RemoveTasks) -> None:
+    with contextlib.suppress(OSError):
+        (folders.folder_of(request.sweep) / folders.tasks_name(request.round)).unlink()
 
 
 class _Tail(Source):

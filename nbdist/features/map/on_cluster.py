@@ -107,12 +107,16 @@ class Maps:
         if (sweep := find(name, len(listed), fingerprint(listed))) is None:
             host.screen.say(f"Nothing is left to do: `{name}` has all its results.")
             return self.shelf.variables[name]
-        sweep.items, sweep.ticket.line = listed, options.line
-        sweep.ticket.function, sweep.ticket.keep_going = call.name, options.keep_going
-        if options.background and not sweep.is_complete:
-            return self._start_in_background(sweep, call, ranks)
-        self._run_here(sweep, call, ranks)
-        return self.shelf.variables[name]
+        try:
+            sweep.is_in_use, sweep.value_id = True, id(self.shelf.variables.get(name))
+            sweep.items, sweep.ticket.line = listed, options.line
+            sweep.ticket.function, sweep.ticket.keep_going = call.name, options.keep_going
+            if options.background and not sweep.is_complete:
+                return self._start_in_background(sweep, call, ranks)
+            self._run_here(sweep, call, ranks)
+        finally:
+            sweep.is_in_use = False
+        return sweep.as_list()
 
     def _check_name_is_free(self, options: Options) -> None:
         for run in filter(None, map(self._run_of, self.shelf.named(options.name))):
@@ -226,6 +230,9 @@ class Maps:
         Of a round that nobody watched, it is not known whether a rank crashed or its PC left.
         """
         sweep, deaths = watcher.sweep, watcher.run.execution.deaths if watcher.run else {}
+        for rank, end in dict(watcher.run.execution.ends if watcher.run else {}).items():
+            if end.fault and end.is_cause:
+                sweep.faults[rank] = f"{end.fault.name}: {end.fault.message}"
         self._collector.catch_up()
         sweep.read()
         if deaths:  # The run may have ended just before `_note_crash` was called.
@@ -263,13 +270,16 @@ class Maps:
                 self._take_stock(watcher, blames_all=not was_stopped)
         except KeyboardInterrupt as error:
             trouble = _as_trouble(error)
+        if (lost := _lost_ranks(run)) and sweep.untried():
+            who = name_with_hosts(lost, self._host.membership.host_names)
+            self._host.screen.say(f"The map lost {who}. Items taken there are left for --rest.")
         is_expected = was_stopped and not isinstance(trouble, Stopped)
         self._conclude(sweep, trouble, progress, is_expected=is_expected)
 
     def report_unattended(self) -> bool:
         """For `%dist_wait`: results that no cell leads to, as after a worker's restart."""
         self._host.check_open()
-        if not (sweeps := [it for it in self.shelf.sweeps.values() if not self._run_of(it)]):
+        if not (sweeps := [it for it in self.shelf.unused() if not self._run_of(it)]):
             return False
         self._collector.catch_up()
         has_news = False
@@ -280,7 +290,10 @@ class Maps:
                 self.shelf.hand_over(sweep, 0, bool(self._collector.obstacles(sweep)))
                 continue
             has_news, is_expected = True, sweep.ticket.reported >= 0 or not size
+            is_expected |= bool(self._host.runs.awaiting_wait())  # An error would hide those.
             self._host.screen.say(f"From the disks, the map into `{sweep.ticket.name}`:")
+            if size:
+                self.shelf.spare_variable(sweep)
             self._conclude(sweep, None, self._progress(sweep, ""), is_expected=is_expected)
         return has_news
 
@@ -305,10 +318,12 @@ class Maps:
         away += [] if is_here else ["Not every machine has answered yet"]
         with held_interrupts:
             news = self.shelf.hand_over(sweep, size, may_get_more=bool(away))
-        lines = [reporting.summary(sweep, seconds), remark if sweep.is_complete else "", *news]
+        hosts = self._host.membership.host_names
+        setbacks = [remark, *reporting.faults(sweep, hosts)] if sweep.is_complete else []
+        lines = [reporting.summary(sweep, seconds), *setbacks, *news]
         error = None
         if not sweep.is_complete or (trouble and not isinstance(trouble, RemoteError)):
-            error = reporting.error_for(sweep, trouble, self._host.membership.host_names, away)
+            error = reporting.error_for(sweep, trouble, hosts, away)
         sweep.items = ()
         if error and is_expected:
             lines.append(str(error))
@@ -326,6 +341,11 @@ class Maps:
                 f"The finished results for {names} are kept on disk: %dist_wait fetches them, "
                 "also in a later cluster."
             )
+
+
+def _lost_ranks(run: Run) -> set[int]:
+    ends = list(run.execution.ends.values())
+    return set(run.execution.deaths).union(*(end.group.left_behind for end in ends))
 
 
 def _as_trouble(error: NbdistError | KeyboardInterrupt) -> Trouble:

@@ -53,12 +53,17 @@ def _run(host: RankHost, job: m.MapItems, dealers: MutableMapping[int, Dealer]) 
             with explained("open the map's files in", folder):
                 tasks = stack.enter_context(open(folder / folders.tasks_name(job.round), "rb"))
                 name = folders.results_name(job.round, rank)
-                log = stack.enter_context(open(folder / name, "xb"))
+                stack.callback(_close, log := open(folder / name, "xb"))  # noqa: SIM115
             _MapWorker(host, job, peers, records.TaskFile(tasks), log).work()
         except BaseException:
             if not job.keep_going:
                 dealer.halt()
             raise
+
+
+def _close(log: BinaryIO) -> None:
+    with contextlib.suppress(OSError):  # It tries a write again that has already been reported.
+        log.close()
 
 
 class _MapWorker:

@@ -32,6 +32,14 @@ def summary(sweep: Sweep, seconds: float | None) -> str:
     return "\n".join(lines)
 
 
+def faults(sweep: Sweep, hosts: Mapping[int, str]) -> list[str]:
+    """For a map that was finished all the same, and so raises none of them."""
+    return [
+        f"The others took over from {name_with_hosts([rank], hosts)}, which failed: {fault}"
+        for rank, fault in sorted(sweep.faults.items())
+    ]
+
+
 def error_for(sweep: Sweep, trouble: Trouble, hosts: Mapping[int, str], away: Sequence[str]) -> Any:
     """It names the items at fault. `away` says why machines may have more results."""
     failures = [it for it in sweep.failures if not all(item in sweep.results for item in it.items)]
@@ -65,7 +73,7 @@ def line_for_the_rest(sweep: Sweep, name: str) -> str:
 
 
 def _what_is_kept(sweep: Sweep, away: Sequence[str]) -> list[str]:
-    name, lines = sweep.ticket.name, ["No item was finished."]
+    name, lines = sweep.ticket.name, [] if sweep.has_unreadable else ["No item was finished."]
     if sweep.results:
         lines = [f"Kept: {counted(len(sweep.results), 'result')}."]
         missing = list(map(str, sweep.missing()))
@@ -73,6 +81,11 @@ def _what_is_kept(sweep: Sweep, away: Sequence[str]) -> list[str]:
         place = f"`{name}`" if sweep.ticket.line else f"the cluster's results[{name!r}]"
         lines.append(f"The results are in {place}.")
         lines[1] += f" To finish the rest: {line_for_the_rest(sweep, name)}" if missing else ""
+    if sweep.has_unreadable and not sweep.is_complete:
+        lines.append(
+            "What the notebook could not unpack is kept on disk. Once it can, this takes those "
+            f"results without running their items again: {line_for_the_rest(sweep, name)}"
+        )
     return lines + [
         f"{why}. If more results wait there, a later %dist_wait adds them." for why in away
     ]

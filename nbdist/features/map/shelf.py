@@ -34,9 +34,10 @@ class Shelf:
                         f"A map into `{ticket.name}` was under way: %dist_wait sets the variable."
                     )
 
-    def _adopt(self, ticket: SweepTicket) -> Sweep:
+    def _adopt(self, ticket: SweepTicket, is_in_use: bool = False) -> Sweep:
         ticket.notebook = self._notebook
         (sweep := Sweep(ticket)).save()
+        sweep.is_in_use = is_in_use
         self.sweeps[sweep.id] = sweep
         self.collector.ring()
         return sweep
@@ -52,8 +53,11 @@ class Shelf:
         tickets = (ticket for ticket in unheld_tickets() if ticket.sweep == sweep)
         return self.sweeps.get(sweep) or next(map(self._adopt, tickets), None)
 
+    def unused(self) -> list[Sweep]:
+        return [sweep for sweep in list(self.sweeps.values()) if not sweep.is_in_use]
+
     def named(self, name: str) -> list[Sweep]:
-        return [sweep for sweep in self.sweeps.values() if sweep.ticket.name == name]
+        return [sweep for sweep in self.unused() if sweep.ticket.name == name]
 
     def add(self, name: str, count: int, fingerprint: str) -> Sweep:
         for earlier in self._read(name):
@@ -63,10 +67,11 @@ class Shelf:
                     f"{counted(earlier.ticket.count, 'result')}, and --rest would finish it. "
                     "This one starts afresh, and those move to another variable."
                 )
-        sweep = f"{this_laptop()}-{secrets.token_hex(6)}"
-        return self._adopt(
-            SweepTicket(sweep, self._notebook, name, count, fingerprint, time.time())
-        )
+        for orphan in itertools.filterfalse(has_ticket, folders.sweeps_of(laptop := this_laptop())):
+            folders.remove(orphan)
+        sweep = f"{laptop}-{secrets.token_hex(6)}"
+        ticket = SweepTicket(sweep, self._notebook, name, count, fingerprint, time.time())
+        return self._adopt(ticket, is_in_use=True)
 
     def to_finish(self, name: str, count: int, fingerprint: str) -> Sweep | None:
         """The sweep that `--rest` means. None if that is finished."""
@@ -103,6 +108,7 @@ class Shelf:
         """Set its variable, from `size` bytes of results. Says what became of the old value."""
         ticket, lines = sweep.ticket, []
         folders.remove_tasks(sweep.folder)
+        self.collector.remove_tasks(sweep)
         has_value = bool(sweep.results) or sweep.is_complete
         for other in self.named(ticket.name):
             if other.ticket.started < ticket.started and (has_value or not other.size):
@@ -111,7 +117,8 @@ class Shelf:
             old, is_new = self.variables.get(ticket.name), not ticket.was_set
             if ticket.line and is_new and not lines and isinstance(old, list) and old:
                 lines.append(f"These replace the {counted(len(old), 'value')} in `{ticket.name}`.")
-            self.variables[ticket.name], ticket.was_set = sweep.as_list(), True
+            self._set_variable(sweep)
+            ticket.was_set = True
             self._finished.pop(ticket.name, None)
         ticket.reported = size
         if sweep.results and not sweep.is_complete:
@@ -120,34 +127,53 @@ class Shelf:
             self._release(sweep, may_get_more)
         return lines
 
+    def spare_variable(self, sweep: Sweep) -> None:
+        """For results that nobody asked for: the user may have another use for the name by now."""
+        name = sweep.ticket.name
+        if name in self.variables and id(self.variables[name]) != sweep.value_id:
+            other = sweep.ticket.name = self._other_name(name)
+            self._host.screen.say(f"`{name}` has another value now, so the map takes `{other}`.")
+
+    def _set_variable(self, sweep: Sweep) -> None:
+        self.variables[sweep.ticket.name] = value = sweep.as_list()
+        sweep.value_id = id(value)
+
+    def _other_name(self, name: str) -> str:
+        names = (f"{name}_earlier{number if number > 1 else ''}" for number in itertools.count(1))
+        return next(it for it in names if it not in self.variables and not self.named(it))
+
     def _set_aside(self, sweep: Sweep, loses_name: bool) -> list[str]:
         size, name = sweep.size, sweep.ticket.name
         sweep.read()
-        may_get_more = bool(self.collector.obstacles(sweep))
+        may_get_more = bool(self.collector.obstacles(sweep)) or sweep.has_unreadable
         if not (sweep.results or may_get_more):
             self._drop(sweep)
         if sweep.id not in self.sweeps or not loses_name:
             return []
-        names = (f"{name}_earlier{number if number > 1 else ''}" for number in itertools.count(1))
-        other = next(it for it in names if it not in self.variables and not self.named(it))
+        other = self._other_name(name)
         sweep.ticket.name, sweep.ticket.reported, lines = other, size, []
         if sweep.results:
-            self.variables[other] = sweep.as_list()
+            self._set_variable(sweep)
             lines.append(
                 f"The {counted(len(sweep.results), 'result')} of the earlier map into `{name}`: "
                 f"now in `{other}`."
             )
             if not sweep.is_complete:
                 lines[0] += f" To finish that map: {line_for_the_rest(sweep, other)}"
+        elif sweep.has_unreadable:
+            lines.append(
+                f"The earlier map into `{name}` has results on disk. To finish that map: "
+                f"{line_for_the_rest(sweep, other)}"
+            )
         self._release(sweep, may_get_more)
         return lines
 
     def _release(self, sweep: Sweep, may_get_more: bool) -> None:
-        """Its files go, unless a machine may have more for it. `--rest` still knows it."""
+        """Its files go, unless they or a machine may have more for it. `--rest` still knows it."""
         if sweep.is_complete:
             self._finished[sweep.ticket.name] = sweep.ticket.fingerprint
             self._drop(sweep)
-        elif may_get_more:
+        elif may_get_more or sweep.has_unreadable:
             sweep.save()
         else:
             sweep.remove()

@@ -57,9 +57,12 @@ class Sweep:
     def __init__(self, ticket: SweepTicket) -> None:
         self.ticket, self.id, self.folder = ticket, ticket.sweep, folders.folder_of(ticket.sweep)
         self.items: Sequence[Any] = ()  # While a command of this process is at work on them.
+        self.is_in_use = False  # By a command, whose thread alone may touch it.
+        self.value_id: int | None = None  # Of the value in its variable that it may replace.
         self.results: dict[int, Any] = {}
         self.running: dict[tuple[int, int], list[int]] = {}  # By round and rank.
-        # These three are about the latest command.
+        # These four are about the latest command.
+        self.faults: dict[int, str] = {}  # The errors with which ranks gave up.
         self.failures: list[Failure] = []
         self.counts: Counter[int] = Counter()
         self.passed_on: set[int] = set()
@@ -81,13 +84,18 @@ class Sweep:
         return len(self.results) == self.ticket.count
 
     @property
+    def has_unreadable(self) -> bool:
+        """Results that this process could not unpack. They are only on disk."""
+        return bool(self._unreadable)
+
+    @property
     def size(self) -> int:
         return sum(folders.result_sizes(self.folder).values())
 
     def begin_again(self) -> None:
         """For `--rest`. A result that could not be unpacked gets another try."""
         self.ticket.first_round, self.ticket.reported = self.ticket.rounds + 1, -1
-        self.failures, self.counts, self.passed_on = [], Counter(), set()
+        self.faults, self.failures, self.counts, self.passed_on = {}, [], Counter(), set()
         while self._unreadable:
             self._offsets.pop(self._unreadable.pop(), None)
         self.read()

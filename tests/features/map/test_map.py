@@ -248,6 +248,8 @@ def test_a_deadly_item_ends_one_rank_and_a_pc_that_leaves_is_replaced(notebook, 
             "%dist_map deadly [0, 1]"
         )
         assert "True" in notebook.on_ranks("print('kept' in globals())").text
+        notebook.run("%dist_map deadly [1, 0] --ranks 0 --as cut --background")
+        assert "The map lost rank 0 (" in notebook.begin("%dist_wait").wait().text
         go = tmp_path / "go"
         notebook.on_ranks(
             f"{WAIT}\ndef held(x):\n"
