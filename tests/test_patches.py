@@ -121,6 +121,19 @@ def test_a_changed_library_is_reported_once_and_still_imports(library, capsys, o
     assert report.startswith("tiny 2.0 on ") and f"count the steps ({PATH} {problem})" in report
 
 
+@pytest.mark.parametrize(("versions", "is_reported"), [("1", False), ("[2-9]", True)])
+def test_a_row_for_some_versions_is_not_missed_in_others(library, capsys, versions, is_reported):
+    library.write_text("")
+    target = table.TARGETS[PATH] = Target(PATH, versions=versions)
+    with Patches() as patches, pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setitem(table.REASONS, target, "count the steps")
+        patches.wrap(PATH, lambda step, *args: step(*args))
+
+        importlib.import_module("tiny.trainer")
+
+    assert ("is gone" in capsys.readouterr().err) == is_reported
+
+
 def test_a_module_that_has_moved_is_reported_when_its_library_is_imported(library, capsys):
     library.rename(library.with_name("learner.py"))
     with Patches() as patches:

@@ -45,6 +45,9 @@ def check(target: Target) -> None:
 
 def misfit(target: Target) -> str:
     """Empty if it fits. Before its module is imported, only the file can be looked for."""
+    version = str(getattr(sys.modules.get(target.library), "__version__", ""))
+    if not re.match(target.versions, version):
+        return ""
     module = sys.modules.get(target.module)
     if module is None:
         folders = getattr(sys.modules.get(target.library), "__path__", ())

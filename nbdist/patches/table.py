@@ -7,6 +7,7 @@ class Target(NamedTuple):
     path: str  # "module:Class.attribute", "module:attribute" or "module".
     parameters: str = ""  # Their names. After a closing ", ...", any others may follow.
     text: str = ""  # A regular expression that the module's source must match.
+    versions: str = ""  # If the row is not for all: one that the library's version must begin with.
 
     @property
     def module(self) -> str:
@@ -114,7 +115,13 @@ _TABLE = {
         Target(f"{_TRAINER}._load_optimizer_and_scheduler", "self, checkpoint"),
     ],
     "load an uploaded model or data set without the hub": [
-        Target("huggingface_hub.utils._http:hf_request_event_hook", "request"),
+        Target("huggingface_hub.utils._http:hf_request_event_hook", "request", versions="[1-9]"),
+        # transformers 4 needs such a version.
+        Target(
+            "huggingface_hub.utils._http:UniqueRequestIdAdapter.send",
+            "self, request, ...",
+            versions="0",
+        ),
         Target("huggingface_hub.hf_api:file_exists", "repo_id, filename, ..."),
         Target("datasets.load:dataset_module_factory", "path, revision, ..."),
     ],

@@ -27,6 +27,7 @@ _UPLOADED = "was sent by %dist_upload"
 
 def install(patches: Patches) -> None:
     patches.wrap("huggingface_hub.utils._http:hf_request_event_hook", _before_request)
+    patches.wrap("huggingface_hub.utils._http:UniqueRequestIdAdapter.send", _before_sending)
     patches.wrap("huggingface_hub.hf_api:file_exists", _file_exists)
     patches.wrap("datasets.load:dataset_module_factory", _find_dataset)
     # It would warn at each load that the hub is out of reach.
@@ -41,6 +42,18 @@ def _uploaded(repository: Repository, revision: str | None) -> cache.UploadedVer
 
 
 def _before_request(plain: Callable[[Any], Any], request: Any) -> Any:
+    _refuse_if_uploaded(request)
+    return plain(request)
+
+
+def _before_sending(
+    plain: Callable[..., Any], adapter: Any, request: Any, *args: Any, **options: Any
+) -> Any:
+    _refuse_if_uploaded(request)
+    return plain(adapter, request, *args, **options)
+
+
+def _refuse_if_uploaded(request: Any) -> None:
     from huggingface_hub import constants, errors
 
     path = str(request.url).removeprefix(constants.ENDPOINT).partition("?")[0]
@@ -54,7 +67,6 @@ def _before_request(plain: Callable[[Any], Any], request: Any) -> Any:
                 "no `cache_dir`. To ask the hub again, delete "
                 f"{cache.cache_folder() / repository.folder / cache.RECORD}."
             )
-    return plain(request)
 
 
 def _file_exists(plain: Callable[..., bool], repo_id: str, filename: str, **options: Any) -> bool:
