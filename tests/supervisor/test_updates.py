@@ -2,16 +2,20 @@
 
 import re
 import socket
-from contextlib import ExitStack
+import threading
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
 from nbdist.machine import own_package
+from nbdist.net import keys
+from nbdist.net.loop import Loop
+from nbdist.net.sockets import ServerSocket
 from nbdist.protocol.frames import PROTOCOL
 from tests.support.notebook import Notebook
 from tests.support.packages import write_wheel
 from tests.support.releases import LaterRelease, earlier_release
-from tests.support.waiting import wait_for
+from tests.support.waiting import START_SECONDS, wait_for
 from tests.support.workers import JOIN_LINE, Worker, has_ended, init_line
 
 pytestmark = pytest.mark.slow
@@ -102,9 +106,41 @@ def test_a_failed_update_is_explained_and_leaves_the_old_one_working(laptop):
     assert set(laptop.updates.iterdir()) == before
 
 
-def test_a_notebook_that_is_not_paired_cannot_update_a_worker_or_install_there(laptop, tmp_path):
-    before = set(laptop.updates.iterdir())
+@contextmanager
+def open_to_any_machine(address, identity):
+    """A notebook's link, with no pairing check of its own. Gives the messages that it gets."""
+    heard, (host, port) = [], address.split(":")
+    link = host, int(port) + 1, identity, lambda key: True, lambda *it: heard.append(it)
+    with closing(Loop()) as loop, closing(ServerSocket(loop, *link)):
+        (thread := threading.Thread(target=loop.run)).start()
+        try:
+            yield heard
+        finally:
+            loop.stop()
+            thread.join()
+
+
+def test_a_worker_opens_no_link_over_which_an_unpaired_notebook_could_update_or_install(
+    laptop, monkeypatch
+):
     laptop.run("%dist_shutdown")
+
+    with open_to_any_machine(laptop.address, keys.KeyPair.random()) as heard:
+        wait_for(lambda: not laptop.worker.agents, "the running worker to give up on that port")
+        with Worker(laptop.worker.folder, laptop.address) as newly_started:
+            assert newly_started.exit_status() == 1
+
+    assert heard == [] and "not paired" in newly_started.output
+    monkeypatch.setenv("NBDIST_HOME", str(laptop.folder / ".nbdist"))
+    with (
+        open_to_any_machine(laptop.address, keys.identity()) as heard,
+        Worker(laptop.worker.folder, laptop.address),
+    ):
+        wait_for(lambda: heard, "a request to the paired key", START_SECONDS)
+
+
+def test_a_notebook_that_is_not_paired_gets_no_ranks_and_sends_no_code(laptop, tmp_path):
+    before = set(laptop.updates.iterdir())
     stranger = LaterRelease(tmp_path / "clone", "a stranger's")
     with Notebook(tmp_path / "stranger", env=stranger.env) as notebook:
         waiting = notebook.begin(laptop.init)
@@ -112,7 +148,6 @@ def test_a_notebook_that_is_not_paired_cannot_update_a_worker_or_install_there(l
 
         with Worker(laptop.worker.folder, laptop.address) as newly_started:
             assert newly_started.exit_status() == 1
-        wait_for(lambda: not laptop.worker.agents, "the running worker to give up on that port")
 
         assert "not paired" in newly_started.output
         assert "0 of 1" in waiting.stop().text and "was sent" not in waiting.text
