@@ -168,7 +168,7 @@ def _update_folder() -> list[Path]:
 
 
 def _hides_site(folder: Path) -> bool:
-    path = [os.path.realpath(it) for it in (*sys.path, _SITE)]
+    path = [os.path.realpath(it) for it in (*sys.path, str(_SITE))]
     return os.path.realpath(folder) in path[: path.index(os.path.realpath(_SITE))]
 
 
