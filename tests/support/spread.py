@@ -99,6 +99,15 @@ def with_one_layer_changed(factor):
     return folder
 
 
+def with_a_head(is_stored):
+    folder = saved("qwen3", name="head")
+    if not is_stored:
+        weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+        weights.pop("lm_head.weight", None)
+        safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 @contextlib.contextmanager
 def spare_memory(size):
     """Allocating more than `size` bytes fails meanwhile. A shared mapping of a file is free."""

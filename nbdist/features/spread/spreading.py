@@ -56,8 +56,9 @@ def spread_over(
         modules.keep_on_host(model.get_submodule(on_host))
     pipeline = Pipeline(members, model.get_submodule(path))
     modules.convert(model, path, pipeline, device)
-    stored = {key: it for key, it in pipeline.shared_weights(model).items() if key not in missing}
-    checksums = loading.sample_checksums(files) | pipeline.checksums(stored)
+    shared = pipeline.checksums(pipeline.shared_weights(model))
+    drawn = dict.fromkeys(missing.intersection(shared))  # All must lack those, or none.
+    checksums = loading.sample_checksums(files) | shared | drawn
     _check_alike(members, connection, name, "weights", checksums)
     connection.flush()
     print(placement.summary(sizes))

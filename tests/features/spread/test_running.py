@@ -117,6 +117,7 @@ def test_each_mistake_gets_a_clear_error_and_the_model_works_again(ranks):
             "has other settings on rank"
         ),
         "nbdist.spread(with_one_layer_changed(1 + rank))": "see model.layers.3.mlp.up_proj.weight",
+        "nbdist.spread(with_a_head(rank == 1))": "see lm_head.weight",
         "model.save_pretrained('no', state_dict=model.state_dict())": "whole state_dict",
     }
 
