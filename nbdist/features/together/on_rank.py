@@ -28,7 +28,7 @@ from nbdist.features.together.peers import Peers
 from nbdist.features.together.progress import ProgressBar, take_over_tqdm
 from nbdist.features.together.randomness import own_draws
 from nbdist.features.together.replica import ModelReplica
-from nbdist.features.together.stream import Stream
+from nbdist.features.together.stream import StreamLoader
 from nbdist.features.together.unmerged import UnmergedWatch, variables_of
 from nbdist.group.channels import Channel
 from nbdist.group.held_interrupts import held_interrupts
@@ -143,7 +143,7 @@ class _SharedLoader:
         assert world
         replica, loader = ModelReplica(*self._trained), self._loader
         is_stream = isinstance(loader.dataset, IterableDataset)
-        stream = Stream(loader, world.channels) if is_stream else None
+        stream = StreamLoader(loader, world.channels) if is_stream else None
         order = [] if stream else list_batches(loader)
         count = None if stream else len(order)
         peers = world.channels.open("nbdist.together", partial(Peers, batches=count))

@@ -16,7 +16,7 @@ from nbdist.features.together.messages import BreakOff, PassStats
 from nbdist.features.together.peers import CLOSING, Peers
 from nbdist.features.together.progress import ProgressBar
 from nbdist.features.together.replica import ModelReplica
-from nbdist.features.together.stream import Stream
+from nbdist.features.together.stream import StreamLoader
 from nbdist.features.together.summary import describe_nan, summarize
 from nbdist.features.together.unmerged import UnmergedWatch
 from nbdist.group.held_interrupts import held_interrupts
@@ -55,7 +55,7 @@ class Pass:
             self._steps += 1
             self._replica.count_step()
 
-    def batches(self, batch_loader: BatchLoader | Stream, bar: ProgressBar) -> Iterator[Any]:
+    def batches(self, batch_loader: BatchLoader | StreamLoader, bar: ProgressBar) -> Iterator[Any]:
         try:
             with (
                 register_optimizer_step_pre_hook(self._before_step),
@@ -65,7 +65,7 @@ class Pass:
         finally:
             bar.close(len(self._dealer.done))
 
-    def _batches(self, batch_loader: BatchLoader | Stream, bar: ProgressBar) -> Iterator[Any]:
+    def _batches(self, batch_loader: BatchLoader | StreamLoader, bar: ProgressBar) -> Iterator[Any]:
         peers, dealer, schedule = self._peers, self._dealer, self._replica.schedule
         while not (peers.is_broken_off or dealer.is_over):
             bar.update(len(dealer.done))
@@ -73,7 +73,7 @@ class Pass:
                 self._channel.raise_if_failed()
                 batch = dealer.begin(time.perf_counter())
             if batch is None:
-                if isinstance(batch_loader, Stream):
+                if isinstance(batch_loader, StreamLoader):
                     batch_loader.read_ahead()
                 self._exchange(is_last=False, starts=False)
                 peers.wait(self._awaited_for_work)

@@ -18,7 +18,7 @@ _AHEAD = 8  # Batches for each rank, which are held until one has taken them.
 _REMEDY = "Give every rank the whole stream, in one order: nbdist.together divides it itself."
 
 
-class Stream:
+class StreamLoader:
     def __init__(self, loader: DataLoader[Any], channels: Channels) -> None:
         """Compares the ranks' first batches."""
         self._held: dict[int, Any] = {}
@@ -39,7 +39,7 @@ class Stream:
                     f"{ranks.name(*odd)} begin with other batches.\n{_REMEDY} {INTACT}"
                 )
 
-    def dealt_by(self, peers: Peers) -> "Stream":
+    def dealt_by(self, peers: Peers) -> "StreamLoader":
         self._peers = peers
         return self
 
