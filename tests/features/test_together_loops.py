@@ -62,7 +62,7 @@ ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
 both = nn.ModuleList([model, ema])
 for epoch in range({}):
     for batch in nbdist.together(loader, both, optimizer):
-        train(*batch); ema.update_parameters(model); time.sleep(0.1 * (rank == 0))
+        train(*batch); ema.update_parameters(model); time.sleep(0.3 * (rank == 0))
 model = ema
 """
 
