@@ -157,8 +157,22 @@ def _rounds_with_deaths(draws, ranks, count):
 def test_the_closing_line_gives_the_gain_and_its_remedy(batches, exchanging, transfer, words):
     tally = Tally()
     tally.count({0: RoundWork(batches[0], batches[0], 0, 0), 1: RoundWork(batches[1], 6, 0, 0)})
-    own = RankTimes(batches[0] + exchanging, exchanging, tally.saved(0))
-    assert words in summarize(1, tally, {0: own, 1: own}, transfer, "accumulate", False)
+    own = RankTimes(batches[0] + exchanging, exchanging, tally.saved(0), "lab-pc cuda:0")
+    other = own._replace(processor="den-pc cuda:0")
+    assert words in summarize(1, tally, {0: own, 1: other}, transfer, "accumulate", False)
+
+
+def test_the_closing_line_doubts_the_gain_of_ranks_on_one_processor():
+    tally = Tally()
+    tally.count({0: RoundWork(4, 4, 0, 0), 1: RoundWork(4, 4, 0, 0)})
+    own = RankTimes(4, 0, tally.saved(0), "laptop cpu")
+    apart, shared = (
+        summarize(1, tally, {0: own, 1: own._replace(processor=it)}, 0, "accumulate", False)
+        for it in ("lab-pc cpu", "laptop cpu")
+    )
+
+    assert apart.endswith("2.00 times rank 0 alone.")
+    assert shared == f"{apart} The true gain may be less: rank 0 shared its processor."
 
 
 def test_batches_may_differ_by_rounding_and_by_paths_but_not_by_a_token():

@@ -44,6 +44,7 @@ class RankTimes(NamedTuple):
     seconds: float
     exchanging: float
     saved: float
+    processor: str  # Equal for the ranks that compute on one CPU, or on one card.
 
 
 def summarize(
@@ -56,7 +57,7 @@ def summarize(
 ) -> str:
     total = tally.batches.total()
     fastest = min(timings, key=lambda rank: tally.pace(rank) or float("inf"))
-    seconds, exchanging, saved = timings[fastest]
+    seconds, exchanging, saved, processor = timings[fastest]
     gain = (seconds - exchanging + saved) / seconds
     shares = [
         f"rank {rank} took {tally.batches[rank] / total:.0%}"
@@ -67,6 +68,8 @@ def summarize(
         f"{counted(steps, 'step')} in {format_duration(seconds)}: {', '.join(shares)}. "
         f"Exchanging: {exchanging / seconds:.0%}. {gain:.2f} times rank {fastest} alone."
     )
+    if gain >= _SMALL_GAIN and sum(it.processor == processor for it in timings.values()) > 1:
+        return f"{line} The true gain may be less: rank {fastest} shared its processor."
     if gain >= _SMALL_GAIN or len(timings) == 1:
         return line
     computing = tally.pace(fastest) * total

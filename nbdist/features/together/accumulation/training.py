@@ -147,6 +147,7 @@ class SharedTraining:
             time.perf_counter() - self._began,
             sum(it.exchanging for it in tallies),
             sum(it.saved(rank) for it in tallies),
+            f"{self.ranks.channel.hosts[rank]} {self.gradients.weights[0].device}",
         )
         timings = self.ranks.values("the end of its loop", own)
         trained = {name: it for name, it in self._replica.weights.items() if it in self._trained}
