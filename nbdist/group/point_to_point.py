@@ -3,6 +3,9 @@
 The sender offers a tensor's shape and dtype, with its data if that is small. The receiver matches
 offers in order, by group, source and tag, and accepts or refuses. As with Gloo, a send completes
 only once its recv has been called.
+
+An offer from another cell may have been withdrawn by a message that is still on its way. So before
+the receiver matches one, it waits for an echo from the sender, which arrives behind that message.
 """
 
 import functools
@@ -18,7 +21,7 @@ from nbdist.group.movers.ring import MeshMover
 from nbdist.group.recorder import sample
 from nbdist.group.rules.calls import Call, Stage
 from nbdist.group.rules.checks import check_send
-from nbdist.group.rules.messages import NO_CELL, Accept, Failed, Key, Message, SendOffer
+from nbdist.group.rules.messages import NO_CELL, Accept, Echo, Failed, Key, Message, SendOffer
 from nbdist.group.transport.staging import Part, Staging, is_direct
 from nbdist.group.work import Work, note_half_written
 from nbdist.machine import clock
@@ -56,9 +59,9 @@ class PointToPoint:
         self._numbers = itertools.count()
         self._unmatched: dict[Key, _SendOrRecv] = {}
         self._offers: dict[Key, tuple[int, SendOffer]] = {}  # Those that no recv has matched yet.
-        self._queues: dict[
-            _Route, dict[Key, _SendOrRecv]
-        ] = {}  # Matched, and waiting for their worker.
+        self._awaited_echoes: set[int] = set()  # By sender. Its offers wait, to keep their order.
+        # Matched, and waiting for their worker.
+        self._queues: dict[_Route, dict[Key, _SendOrRecv]] = {}
         coordinator.deliver = self._receive
         coordinator.matcher.on_failed = self._on_failed
 
@@ -91,7 +94,7 @@ class PointToPoint:
             elif kind == "send":
                 self._offer(end)
             elif found := next((at for at in self._offers.values() if end.wants(*at)), None):
-                self._match(end, *self._offers.pop(found[1].key))
+                self._consider(*found)
             if call.stage is Stage.WAITING and all(rank in matcher.dead for rank in partners):
                 matcher.fail(call, matcher.dead[partners[0]])
         last_step = staging.write_back if staging.needs_callers_thread else None
@@ -104,6 +107,7 @@ class PointToPoint:
         for key in [key for key, (source, _) in self._offers.items() if source == rank]:
             del self._offers[key]
             coordinator.send(rank, Failed(key, fault))  # It may be alive after all, and waiting.
+        self._on_echo(rank)
 
     def _offer(self, end: _SendOrRecv) -> None:
         call, (data, _, spec) = end.call, end.part
@@ -116,11 +120,12 @@ class PointToPoint:
 
     def _receive(self, rank: int, message: Message) -> None:
         if type(message) is SendOffer:
-            end = next((end for end in self._unmatched.values() if end.wants(rank, message)), None)
-            if end:
-                self._match(end, rank, message)
-            else:
-                self._offers[message.key] = (rank, message)
+            self._offers[message.key] = (rank, message)
+            self._consider(rank, message)
+        elif type(message) is Echo and not message.is_answer:
+            self._coordinator.send(rank, Echo(is_answer=True))
+        elif type(message) is Echo:
+            self._on_echo(rank)
         elif type(message) is Accept:
             if end := self._unmatched.pop(message.key, None):
                 self._proceed(end, stream=message.wants_data)
@@ -130,6 +135,22 @@ class PointToPoint:
                 self._coordinator.fail(call, message.fault, tell=False)
         else:
             self._coordinator.matcher.receive(rank, message)
+
+    def _on_echo(self, rank: int) -> None:
+        self._awaited_echoes.discard(rank)
+        for source, offer in list(self._offers.values()):
+            self._consider(source, offer, has_echoed=source == rank)
+
+    def _consider(self, source: int, offer: SendOffer, has_echoed: bool = False) -> None:
+        end = next((end for end in self._unmatched.values() if end.wants(source, offer)), None)
+        if end is None or source in self._awaited_echoes:
+            return
+        if has_echoed or offer.cell == _cell_id(end.call):
+            del self._offers[offer.key]
+            self._match(end, source, offer)
+        else:
+            self._awaited_echoes.add(source)
+            self._coordinator.send(source, Echo())
 
     def _match(self, end: _SendOrRecv, source: int, offer: SendOffer) -> None:
         coordinator, call = self._coordinator, end.call
@@ -142,7 +163,7 @@ class PointToPoint:
             coordinator.fail(call, fault)
             coordinator.finish(call)
             return
-        # A send from another cell, or a thread, may have been withdrawn. Only its sender can tell.
+        # A send from another cell, or a thread, may yet be withdrawn. Only its sender can tell.
         stream = offer.payload is None or not call.cell or offer.cell != _cell_id(call)
         if offer.payload is not None and not stream:
             end.part.data[:] = offer.payload

@@ -160,6 +160,36 @@ def test_a_failed_cell_takes_its_sends_back(two):
     assert results == [3, 3]
 
 
+def test_a_send_is_taken_back_though_the_next_cell_outruns_the_news(two, tmp_path):
+    two.attempt("""
+        if rank == 0:
+            dist.isend(torch.tensor(100), 1)
+            delayed = []
+            world.mesh.send = lambda *it: delayed.append(it)
+            1 / 0
+    """)
+
+    results = two.run(f"""
+        import pathlib, time
+        x, is_receiving = torch.tensor(3 - rank), pathlib.Path({str(tmp_path / "sign")!r})
+        if rank == 1:
+            work = dist.irecv(x, 0)
+            is_receiving.touch()
+            work.wait()
+        else:
+            while not is_receiving.exists():
+                time.sleep(0.01)
+            with world.mesh:
+                del world.mesh.send
+                for it in delayed:
+                    world.mesh.send(*it)
+            dist.send(x, 1)
+        result = x.item()
+    """)
+
+    assert results == [3, 3]
+
+
 @pytest.mark.parametrize(
     "code",
     [

@@ -81,6 +81,12 @@ class Accept(_Message, tag="accept"):
     wants_data: bool
 
 
+class Echo(_Message, tag="echo"):
+    """Once its answer is here, so is all that the other rank had sent before."""
+
+    is_answer: bool = False
+
+
 class Chunk(_Message, tag="chunk"):
     """The next piece of a large transfer."""
 
@@ -187,6 +193,7 @@ Message = (
     Record
     | SendOffer
     | Accept
+    | Echo
     | Chunk
     | StoreValue
     | Failed
