@@ -40,13 +40,13 @@ class LifecycleMagics(NotebookMagics):
         -g 0,1            this machine's GPUs to use
         --device D        auto, cpu, cuda or mps
         --address IP      the one address to listen on and to show
-        --port P          exactly this one and the next (12356, or another if that is taken)
+        --port P          listen on P and P + 1; without it, on 12356 or another free port
         --timeout S       give up waiting for machines after S seconds
         --backend B       auto, gloo, zmq or nccl
         --env NAME=VALUE  set in each rank's environment; may be repeated
         --env NAME        pass on the notebook's own value, without showing it
         --plain           torch's own group, without nbdist's checks
-        --compress        DDP models send 4-bit gradients, unless they have a hook
+        --compress        4-bit gradients for --together, accumulate= and DDP without a hook
         --forget          unpair every machine; alone, it starts nothing
 
         Example::
@@ -79,7 +79,7 @@ class LifecycleMagics(NotebookMagics):
 
     @line_magic
     def dist_status(self, line: str) -> None:
-        """Show each rank's machine, device, memory, link delay and what it is doing.
+        """Show each rank's machine, device, memory, link delay and work, and the queued cells.
 
         --stacks  also show where the busy ranks are
         --live    a dashboard that keeps itself up to date
