@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,6 +18,23 @@ def write_whole(target: Path, draft: Path, write: Callable[[BinaryIO], object]) 
         replace(draft, target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_lasting(target: Path, draft: Path, data: bytes) -> None:
+    """Whole, and on the disk before it returns, so that it outlasts a power cut."""
+
+    def write(stream: BinaryIO) -> None:
+        stream.write(data)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+    write_whole(target, draft, write)
+    with suppress(OSError):  # The name is in the folder, which Windows cannot open.
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def replace(source: Path, target: Path) -> None:

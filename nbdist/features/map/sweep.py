@@ -19,7 +19,7 @@ from nbdist.disk.copying import explained
 from nbdist.errors import NbdistError
 from nbdist.features.map import folders, records
 from nbdist.machine.folders import maps_folder
-from nbdist.machine.whole_files import write_whole
+from nbdist.machine.whole_files import write_lasting
 
 _VERSION = 1
 
@@ -138,8 +138,7 @@ class Sweep:
         self.ticket.holder = (os.getpid(), psutil.Process().create_time()) if is_held else None
         path, encoded = self.folder.with_suffix(".json"), msgspec.json.encode(self.ticket)
         with explained("write", path):
-            draft = path.with_suffix(f".{secrets.token_hex(4)}")
-            write_whole(path, draft, lambda stream: stream.write(encoded))
+            write_lasting(path, path.with_suffix(f".{secrets.token_hex(4)}"), encoded)
 
     def remove(self) -> None:
         """The PCs remove their copies once they are seen to have no ticket here."""
@@ -177,5 +176,5 @@ def this_laptop() -> str:
     with explained("write", path):
         if not path.exists():
             name = secrets.token_hex(6)
-            write_whole(path, path.with_suffix(f".{name}"), lambda it: it.write(name.encode()))
+            write_lasting(path, path.with_suffix(f".{name}"), name.encode())
         return path.read_text().strip()

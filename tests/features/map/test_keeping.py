@@ -1,5 +1,8 @@
 """What a map keeps, frees and leaves alone when things go wrong."""
 
+import os
+
+from nbdist.features.map import folders, sweep
 from tests.features.map.test_map import WAIT, value
 from tests.support.waiting import wait_for
 
@@ -86,3 +89,15 @@ def test_a_full_disk_is_named_even_if_the_other_pc_finishes_the_map(remote, tmp_
     assert (
         "from rank 1" in text and "Cannot write the map's results" in text and "free space" in text
     )
+
+
+def test_a_ticket_and_the_laptops_name_are_synced_to_the_disk(tmp_path, monkeypatch):
+    for module in (folders, sweep):
+        monkeypatch.setattr(module, "maps_folder", lambda: tmp_path)
+    sizes = {}
+    monkeypatch.setattr(os, "fsync", lambda it: sizes.update({(s := os.fstat(it)).st_ino: s}))
+
+    sweep.Sweep(sweep.SweepTicket(f"{sweep.this_laptop()}-1", "book", "x", 1, "", 0)).save()
+
+    name, ticket = (it.stat() for it in tmp_path.iterdir())
+    assert all(sizes[it.st_ino].st_size == it.st_size > 0 for it in (name, ticket))
