@@ -58,8 +58,8 @@ def undo(journal: Path) -> None:
     for source, target in reversed(moves):
         if os.path.lexists(target) and not os.path.lexists(source):
             move(target, source)
+        remove_empty_folders([target])  # At once: an old file or folder may need that name.
     journal.unlink(missing_ok=True)
-    remove_empty_folders(target for _, target in moves)
 
 
 def move(source: str, target: str) -> None:

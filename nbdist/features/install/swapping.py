@@ -32,13 +32,16 @@ def swap(
     spared: Sequence[Package] = (),
 ) -> None:
     """The files of `spared` stay, even those that an old or a new package has too."""
-    moves = _moves(old, new, site, {_key(file) for it in spared for file in it.files()})
-    text = json.dumps({"version": _JOURNAL_VERSION, "moves": moves}).encode()
-    whole_files.write_whole(
-        journal, journal.with_name(secrets.token_hex(4)), lambda it: it.write(text)
-    )
+    aside, arriving = _moves(old, new, site, {_key(file) for it in spared for file in it.files()})
+    text = json.dumps({"version": _JOURNAL_VERSION, "moves": aside + arriving}).encode()
+    whole_files.write_lasting(journal, journal.with_name(secrets.token_hex(4)), text)
     try:
-        for source, target in moves:
+        for source, target in aside:
+            if os.path.lexists(source):  # On a Mac, `Tools.py` and `tools.py` are one file.
+                move(source, target)
+        # Now, or a folder would keep its old letter case there and on Windows.
+        remove_empty_folders(source for source, _ in aside)
+        for source, target in arriving:
             move(source, target)
     except OSError as error:
         undo(journal)
@@ -47,7 +50,7 @@ def swap(
             "has that file open, %dist_restart frees it; otherwise close the program that does."
         ) from None
     journal.unlink()
-    remove_empty_folders(source for source, _ in moves)
+    remove_empty_folders(source for source, _ in arriving)
     for folder in {site, *(it.folder for it in old)}:
         # A DLL that is still loaded stays, until a later installation finds it free.
         shutil.rmtree(folder / _ASIDE, ignore_errors=True)
@@ -55,7 +58,7 @@ def swap(
 
 def _moves(
     old: Sequence[Package], new: Sequence[Package], site: Path, spared: Collection[str]
-) -> list[Move]:
+) -> tuple[list[Move], list[Move]]:
     leaving = {_key(path): (path, it.folder) for it in old for path in _files_to_remove(it, spared)}
     arriving = {}
     for package in new:
@@ -70,7 +73,7 @@ def _moves(
         for number, (path, folder) in enumerate(leaving.values())
         if os.path.lexists(path)
     ]
-    return [*aside, *arriving.values()]
+    return aside, list(arriving.values())
 
 
 def _files_to_remove(package: Package, spared: Collection[str]) -> Iterator[str]:
