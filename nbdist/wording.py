@@ -62,5 +62,6 @@ def progress_line(what: str, done: int, total: int, name: Callable[[int], str] =
 
 
 def without_logins(text: str) -> str:
-    """With the user and the password of each URL hidden. Either may be a token."""
-    return re.sub(r"(\w\w:[/\\]+)[^/\\\s]+@", r"\1****@", text)
+    """With the user, the password and the query of each URL hidden. Any may be a token."""
+    text = re.sub(r"(\w\w:[/\\]+)[^/\\\s]+@", r"\1****@", text)
+    return re.sub(r"""([/\\][^/\\\s?]*\?)[^\s'"]+""", r"\1****", text)

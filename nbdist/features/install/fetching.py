@@ -96,13 +96,14 @@ class Installer:
         (self._scratch / name).write_text("".join(f"{it}\n" for it in lines), "utf-8-sig")
 
     def _run(self, requirements: Sequence[str], *arguments: str) -> list[str]:
-        self._write("wanted.txt", requirements)
         if not has_pip() and any(it.startswith("--extra-index-url") for it in arguments):
             arguments += ("--index-strategy=unsafe-best-match",)  # What that option means to pip.
+        public, private, variables = _apart_from_logins(arguments)
+        self._write("wanted.txt", [*private, *requirements])
         tree = ProcessTree(
-            installer_command("-r", "wanted.txt", *arguments),
+            installer_command("-r", "wanted.txt", *public),
             cwd=self._scratch,
-            env=os.environ | _PLAIN_OUTPUT,
+            env=os.environ | _PLAIN_OUTPUT | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
@@ -129,6 +130,20 @@ class Installer:
                 lines.append(line := data.decode(errors="replace").rstrip())
                 if _PROGRESS.match(line):
                     self._show(without_logins(line.strip().partition(" (from ")[0]))
+
+
+def _apart_from_logins(arguments: Sequence[str]) -> tuple[list[str], list[str], dict[str, str]]:
+    """Those for the command line, which all users can read; for a file; and for the environment."""
+    public, private, variables = [], [], {}
+    for it in arguments:
+        name, _, url = it.partition("=")
+        if name == "--index-url":  # In a file, it would rank otherwise among a machine's settings.
+            variables = {"PIP_INDEX_URL": url, "UV_INDEX_URL": url}
+        elif without_logins(it) == it:
+            public.append(it)
+        else:
+            private.append(it)
+    return public, private, variables
 
 
 def _planned(name: str, version: str, url: str, requirements: Sequence[str]) -> Planned:

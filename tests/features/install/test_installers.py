@@ -49,9 +49,10 @@ class Machine(Environment):
     def has(self, *release, **options):
         unpack(self.site, write_wheel(self.index, *release, **options))
 
-    def begin(self, *typed, notebook=None, urls=(), before=""):
+    def begin(self, *typed, notebook=None, urls=(), before="", options=()):
         versions = NotebookVersions(notebook or {}, list(notebook or {}), [], compiled=["hub"])
-        request = msgspec.json.encode(InstallPackages(0, Wanted(list(typed), urls), versions))
+        wanted = Wanted(list(typed), urls, options=options)
+        request = msgspec.json.encode(InstallPackages(0, wanted, versions))
         command = [self.python, "-c", AGENT.format(before=before), request]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(command, env=self.env, **options)
@@ -174,6 +175,17 @@ def test_no_login_is_shown(pc, url):
     told += pc.install(f"private @ git+{login}/private")
 
     assert "Left out torch" in told and "Nothing was changed" in told and "s3cret" not in told
+
+
+@pytest.mark.parametrize("option", ["--index-url", "--extra-index-url"])
+def test_an_index_gets_its_login(pc, tmp_path, url, option):
+    write_wheel(tmp_path / "private/tokens", "tokens 1")
+    pc.env |= {"PIP_NO_INDEX": "0", "PIP_INDEX_URL": f"{url}/own", "PIP_NO_CACHE_DIR": "1"}
+    (pc.index / "uv.toml").write_text(f"index-url = '{url}/own'\nno-cache = true")
+
+    told = pc.install("tokens", options=[f"{option}={url.replace('//', '//me:word@')}/private"])
+
+    assert pc.versions().get("tokens") == "1", told
 
 
 def test_a_package_that_came_with_an_update_no_longer_hides_the_installed_one(pc, tmp_path):

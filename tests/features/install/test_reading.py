@@ -1,6 +1,10 @@
+import ast
+import sys
+
 import pytest
 
 from nbdist.errors import NbdistError
+from nbdist.features.install import fetching
 from nbdist.features.install.messages import Wanted
 from nbdist.features.install.reading import join_words, read_wanted
 
@@ -90,3 +94,19 @@ def test_spaces_and_commas_on_the_line():
     wanted, _ = read_wanted(join_words(words), [])
 
     assert wanted.requirements == ["peft<1,>=0.10", "rich", "numpy<2"]
+
+
+@pytest.mark.parametrize("url", ["https://me:s3cret@example.test/a", "http://b.test/?key=s3cret"])
+def test_a_token_is_on_no_command_line_and_in_no_message(tmp_path, monkeypatch, url):
+    program = "import os, sys; e = os.environ; open('seen', 'w').write(repr([sys.argv[1:], "
+    program += "e['PIP_INDEX_URL'], e['UV_INDEX_URL']])); sys.exit('No ' + e['PIP_INDEX_URL'])"
+    command = [sys.executable, "-S", "-c", program]
+    monkeypatch.setattr(fetching, "installer_command", lambda *it: [*command, *it])
+    options = [f"--index-url={url}", f"--find-links={url}", "--pre"]
+
+    with pytest.raises(NbdistError, match=r"No http.*\*") as failure:
+        fetching.Installer(tmp_path, lambda: None, print).fetch([], options)
+
+    arguments, *indexes = ast.literal_eval((tmp_path / "seen").read_text())
+    assert "s3cret" not in f"{arguments} {failure.value}" and "--pre" in arguments
+    assert indexes == [url, url] and options[1] in (tmp_path / "wanted.txt").read_text("utf-8")
