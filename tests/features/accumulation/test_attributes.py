@@ -82,6 +82,13 @@ def said(monkeypatch):
         ("torch.zeros(2)", "self.x[n % 2] += n; self.count += 1"),
         ("numpy.zeros((2, 2))", "self.x[n % 2, 1] += 1"),
         ("None", "self.x = {'last': n}"),
+        ("0", "self.y = n if n != 6 else None"),
+        ("{}", "self.x[n > 4] = n if n in (3, 5) else None"),
+        ("defaultdict(lambda: 0.5)", "self.x[n % 2] += n"),
+        ("defaultdict(lambda: torch.ones(2))", "self.x[n % 3][n % 2] += n"),
+        ("defaultdict(lambda: [0])", "self.x[n % 2].append(n)"),
+        ("[Meter(total=1), Meter(total=0)]", "self.x[n % 2].total += n"),
+        ("([], {'sum': 0})", "self.x[0].append(n); self.x[1]['sum'] += n"),
         ("1", "self.x = n"),
         ("6", "self.x = n"),
         ("{}", "self.x[n % 2] = n"),
@@ -117,6 +124,11 @@ def test_sums_lists_and_last_values_are_one_pcs(said, start, code):
         ("0", "self.x = max(self.x, n)", "only its own"),
         ("1.0", "self.x *= 0.9", "only its own"),
         ("0", "self.x += n\nif n == 4:\n    self.x = 0", "only its own"),
+        ("defaultdict(lambda: [0, 0])", "self.x[n % 2][0] += n", "only its own"),
+        ("[Meter(total=0)]", "for it in self.x:\n    it.total += n", "only its own"),
+        ("[torch.zeros(())]", "self.x[0] += n", "only its own"),
+        ("{}", "self.x.setdefault('loss', Meter(total=0)).total += n", "only its own"),
+        ("None", "self.x = n if n != 1 else None", "assigns None again"),
         ("[0, 0]", "self.x[n % 2] += n", "only its own"),
         ("deque(maxlen=2)", "self.x.append(n)", "only its own"),
         ("Meter(total=0)", "vars(self.x).update(total=n)", "only its own"),
@@ -144,3 +156,14 @@ def test_a_new_key_may_hold_a_default_that_cannot_be_pickled(said):
     watch.replay(pickle.loads(pickle.dumps(changes)))
     owner.step(4)
     assert owner.x == {"a": {3: 1, 4: 1}} and not said
+
+
+@pytest.mark.parametrize(
+    "test",
+    ["self.is_world_process_zero()", "self.state.is_local_process_zero", "self.x.is_global_zero"],
+)
+def test_a_batch_that_asks_for_the_first_rank_is_named(said, test):
+    owner, _ = new_rank("0", f"return {test}")
+    attributes.AttributeWatch(owner, ["step"], ()).name_tests_of_rank()
+    (line,) = said
+    assert test.split(".")[-1].strip("()") in line

@@ -42,10 +42,11 @@ def test_frozen_weights_are_copied_only_if_rounding_explains_them_all(local):
     code = """
 build(); model.body.requires_grad_(False); model.head.bias.requires_grad_(False)
 model.head.bias.mul_(1 + 2e-7 * rank); model.body[0].weight[0, 0] += {} * rank
+model.register_buffer("table", torch.ones(3) + 2e-7 * rank)
 before = fingerprint(); train(1)
 """
     local.run(f"%%distributed\n{OWN_LOOP}", START_SECONDS)
     assert "frozen weights differ" in local.fail(f"%%distributed{code.format(1e-4)}")
     assert on_each(local, "fingerprint() == before") == [True, True]
-    local.on_ranks(code.format(1e-7))
+    assert "weights differed" not in local.run(f"%%distributed{code.format(1e-7)}").text
     assert len(set(on_each(local, "fingerprint()"))) == 1

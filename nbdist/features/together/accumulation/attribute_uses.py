@@ -22,7 +22,7 @@ def uses_in(
 ) -> tuple[dict[str, set[Use]], dict[str, Any]]:
     """In those methods and all that they call, by names such as `self.total`; and the globals.
 
-    `self.model.task = 1` also gives `.task`.
+    `self.model.task = 1` also gives `.task`, and so does reading it.
     """
     holders = [it for it in type(owner).__mro__ if it.__module__.partition(".")[0] not in _BASES]
     uses: dict[str, set[Use]] = defaultdict(set)
@@ -80,6 +80,8 @@ def _uses(function: Any) -> Iterator[tuple[str, Use]]:
                 known.setdefault(_root(node), "set")
                 inner = (it for it in ast.walk(node) if isinstance(it, ast.Attribute))
                 yield from ((f".{it.attr}", "set") for it in inner)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+            yield f".{node.attr}", "read"
         if _root(node) is node and (use := known.get(node, "read")):
             yield _name(node), use
 

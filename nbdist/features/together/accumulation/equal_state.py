@@ -24,9 +24,11 @@ def begin_equal(
     _check_optimizer(replica)
     tensors, everyones = _introduce(ranks, replica, settings)
     claim = everyones[ranks.rank][2]
-    untrained = _untrained_weights(replica, {rank: it[0] for rank, it in everyones.items()})
-    if untrained and remove_rounding(ranks, untrained, tensors, claim):
-        tensors, everyones = _introduce(ranks, replica, settings)
+    # Each kind apart: buffers that truly differ may be copied below, and frozen weights may not.
+    for kind in (replica.weights, replica.buffers()):
+        untrained = _untrained(kind, {rank: it[0] for rank, it in everyones.items()})
+        if untrained and remove_rounding(ranks, untrained, tensors, claim):
+            tensors, everyones = _introduce(ranks, replica, settings)
     fingerprints = {rank: fingerprint for rank, (fingerprint, *_) in everyones.items()}
     (first, (_, ours, _)), *others = everyones.items()
     for rank, (_, theirs, _) in others:
@@ -69,8 +71,8 @@ def _introduce(
     return tensors, ranks.values("the start of training", (own, dict(settings), claim))
 
 
-def _untrained_weights(
-    replica: ModelReplica, fingerprints: Mapping[int, Fingerprint]
+def _untrained(
+    tensors: dict[str, torch.Tensor], fingerprints: Mapping[int, Fingerprint]
 ) -> dict[str, torch.Tensor]:
     """Those that are still as each rank drew or loaded them. None, if the ranks are equal."""
     first, *others = everyones = list(fingerprints.values())
@@ -79,9 +81,9 @@ def _untrained_weights(
     ):
         return {}
     if not any(it.passes for it in everyones):
-        return replica.weights
+        return tensors
     fixed = checks.frozen_everywhere(fingerprints).difference(*(it.changed for it in everyones))
-    return {name: it for name, it in replica.weights.items() if name in fixed}
+    return {name: it for name, it in tensors.items() if name in fixed}
 
 
 def copy_parts(

@@ -126,12 +126,8 @@ class _TrainerAdapter:
         if self._counts_tokens:
             for name in ("self._metrics", "self._total_train_tokens"):
                 self._attributes.uses[name] = {"added"}
-        asked = [it for it in _IS_FIRST if f"self.{it}" in self._attributes.uses]
-        for name in asked if self._deals else ():
-            say(
-                f"Batches ask `self.{name}()`, so what they log or count under it misses the "
-                "batches of other ranks. `self.log` needs no such test."
-            )
+        if self._deals:
+            self._attributes.name_tests_of_rank()
         self._patches = stack.enter_context(Patches())
         self._patches.around(trainer, "log", self._log)
         self._patches.around(trainer.callback_handler, "call_event", self._call_event)

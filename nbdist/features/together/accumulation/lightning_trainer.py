@@ -119,6 +119,7 @@ class _LightningAdapter:
         if is_spread(module):
             return original()
         self._attributes = watch(module)
+        self._attributes.name_tests_of_rank()
         for name in ("validation_step", "test_step"):
             patches.around(trainer.strategy, name, self._evaluation_step)
         if trainer.state.fn == "fit":

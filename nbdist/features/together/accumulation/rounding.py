@@ -51,9 +51,8 @@ def remove_rounding(
 
 def differ_by_rounding(one: Tensor, other: Tensor) -> bool:
     chunks = (it.flatten().chunk(1 + it.numel() // _CHUNK) for it in (one, other))
-    return one.is_floating_point() and all(
-        _are_close(a.float(), b.float()) for a, b in zip(*chunks, strict=True)
-    )
+    is_alike = one.is_floating_point() and one.shape == other.shape  # A buffer may grow.
+    return is_alike and all(_are_close(a.float(), b.float()) for a, b in zip(*chunks, strict=True))
 
 
 def _are_close(one: Tensor, other: Tensor) -> bool:
