@@ -19,7 +19,7 @@ from nbdist.features.map import reporting
 from nbdist.features.map.fingerprint import fingerprint
 from nbdist.features.map.reporting import Trouble
 from nbdist.features.map.shelf import Shelf
-from nbdist.features.map.sweep import Failure, Sweep
+from nbdist.features.map.sweep import Failure, Sweep, this_laptop
 from nbdist.features.map.tasks import Tasks
 from nbdist.features.map.watching import RoundWatcher, refuse
 from nbdist.group.held_interrupts import held_interrupts
@@ -165,6 +165,7 @@ class Maps:
 
     def _start_in_background(self, sweep: Sweep, call: _Call, ranks: list[int]) -> None:
         host = self._host
+        members = {it.id: it for it in map(host.membership.member_of, ranks)}
         try:
             _, work, note = self._prepare(sweep, call, ranks)
             host.begin_in_background(work, ranks, note=note, title=f"%dist_map {call.name}")
@@ -172,8 +173,10 @@ class Maps:
             if not self._run_of(sweep):
                 self.shelf.hand_over(sweep, sweep.size, may_get_more=False)
             raise
-        # The answers come after the job has arrived, so the lid may then close.
-        host.messenger.gather(host.messenger.call(ranks, m.HasName("")))
+        # An answer comes after the job has arrived, so the lid may then close. The agents are
+        # asked, because the first item may already have ended a rank.
+        for member in members.values():
+            host.messenger.ask_agent(member, m.ListResults(this_laptop()))
 
     def _run_here(self, sweep: Sweep, call: _Call, ranks: list[int]) -> None:
         progress, started = self._progress(sweep, f"Mapping {call.name}"), time.monotonic()
