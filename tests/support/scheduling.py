@@ -30,6 +30,7 @@ SHARED = {
 # The longest batches start first, so that no process is left to run one alone at the end.
 LONGEST = (
     "waiting",
+    "features/test_long_transfers.py",  # It needs 6 GiB, which the shared clusters take later.
     "pools",
     "features/test_libraries.py",
     "test_first_run.py",
