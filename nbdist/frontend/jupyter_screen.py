@@ -59,11 +59,13 @@ class NotebookScreen(ShellScreen):
         self._drawn_late: WeakSet[_Viewer] = WeakSet()
         self._viewers: list[_Viewer] = []  # Those of the running cell.
         self._shows_only_viewers = False
+        self._has_asked = False
 
     def listeners(self) -> dict[str, Callable[..., None]]:
-        return super().listeners() | {"pre_run_cell": self._on_cell}
+        return {"pre_run_cell": self._on_cell, "post_run_cell": self._after_cell}
 
     def panel(self) -> Panel:
+        self._shows_only_viewers = False
         return _Panel(self)
 
     def viewer(self, output: CellOutput) -> Viewer:
@@ -76,11 +78,11 @@ class NotebookScreen(ShellScreen):
 
     def ask(self, prompt: str, password: bool) -> str:
         answer = super().ask(prompt, password)
-        # Jupyter leaves each prompt below the ranks' output, which has it too, with the reply.
-        # A debugger's latest words would drift ever further from the box that is typed in.
-        if self._shows_only_viewers and len(self._viewers) == 1:
-            self._viewers[0].forget_panels()
-            self.shell.display_pub.clear_output(wait=True)
+        self._has_asked = True
+        # Jupyter leaves each prompt below the ranks' output, so a debugger's latest words would
+        # drift ever further from the box that is typed in.
+        if self._viewers:
+            self._viewers[-1].move_to_end()
         return answer
 
     def publish(self, bundle: Bundle, display_id: str, update: bool) -> None:
@@ -115,7 +117,7 @@ class NotebookScreen(ShellScreen):
 
     def _on_cell(self, info: Any) -> None:
         self._viewers = []
-        self._shows_only_viewers = False
+        self._shows_only_viewers = self._has_asked = False
         if not info.store_history:  # An editor's own request, whose output nobody will see.
             return
         self._request = self._kernel.get_parent("shell")
@@ -124,6 +126,19 @@ class NotebookScreen(ShellScreen):
         for viewer in list(self._drawn_late):
             self._drawn_late.discard(viewer)
             viewer.draw_late(again=True)
+
+    def _after_cell(self, result: Any) -> None:
+        """Clears Jupyter's copies of the prompts, which the ranks' output has too.
+
+        Never sooner: a prompt has a socket of its own, and can overtake a clearing. That would
+        then remove the box, and leave the kernel waiting for an answer that nobody can type.
+        """
+        self._note_number()
+        went_well = result is not None and result.success  # Or a traceback would be cleared.
+        if self._has_asked and self._shows_only_viewers and self._viewers and went_well:
+            self.shell.display_pub.clear_output(wait=True)
+            for viewer in self._viewers:
+                viewer.move_to_end()
 
 
 class _Panel(Panel):
@@ -191,10 +206,13 @@ class _Viewer(Viewer):
         if not again:
             self._screen.note_late(self)
 
-    def forget_panels(self) -> None:
-        """The next frame goes into new displays."""
-        self._draw([])
-        self._panels, self._drawn, self._figure_at = [], (0, ""), None
+    def move_to_end(self) -> None:
+        """Empties its displays, and shows the same in new ones."""
+        with self._late_lock, held_interrupts:
+            shown = [panel.bundle or _EMPTY for panel in self._panels]
+            self._draw([])
+            self._panels = []
+            self._draw(shown)
 
     def _bundles(self) -> list[Bundle]:
         """The plot goes below the displays that exist when it is first drawn, and stays there."""

@@ -45,6 +45,19 @@ def test_a_password_is_not_shown(local, typing):
     assert "hunter2" not in cell.text
 
 
+def test_output_is_cleared_only_after_the_last_prompt(local, typing):
+    """A prompt can overtake a clearing on its way to the browser, which then removes the box."""
+    typing("one", "two")
+    local.messages.clear()
+
+    local.on_ranks("print(input(), input())", "--ranks 1")
+
+    kinds = [message["msg_type"] for message in local.messages]
+    assert kinds.count("clear_output") == 1
+    before = list(local.messages)[: kinds.index("clear_output")]
+    assert any("[rank 1] one two" in str(message["content"].get("data")) for message in before)
+
+
 def test_a_breakpoint_pauses_one_rank_while_its_peer_waits(local, typing):
     prompts = typing("p value", "value += 40", "c")
 

@@ -93,13 +93,16 @@ def test_a_threads_late_output_goes_to_its_own_cell(lab, folder):
 
 def test_the_debugger_takes_commands(lab):
     cell = lab.begin("%%distributed\nif rank == 1: breakpoint()\ndist.barrier()")
+    # An answered box lingers for half a second.
+    box = cell.locator(".jp-OutputArea-child:not(.jp-OutputArea-stdin-hiding) .jp-Stdin-input")
 
     for command, shown in (("p rank + 41", "[rank 1] 42"), ("c", "ipdb> c")):
-        cell.locator(".jp-Stdin-input").fill(command)
-        lab.page.keyboard.press("Enter")
+        box.fill(command)
+        box.press("Enter")
         expect(output_of(cell)).to_contain_text(shown)
 
-    assert output_of(lab.wait(cell)).inner_text().count("ipdb> p rank + 41") == 1
+    output = output_of(lab.wait(cell))
+    wait_for(lambda: output.inner_text().count("p rank + 41") == 1, "each command to stand once")
 
 
 def test_the_dashboard_follows_the_ranks(lab):
