@@ -1,6 +1,7 @@
 """Stop's effect on the processes that the user's code is waiting for."""
 
 import contextlib
+import multiprocessing
 import signal
 import sys
 import weakref
@@ -41,6 +42,16 @@ class Children:
                 for process in doomed:
                     with contextlib.suppress(ValueError):  # Closed already.
                         process.join(_REAP_SECONDS)
+
+
+def end_half_started() -> None:
+    """A spawned child whose start Stop cut short would print an error in a later cell."""
+    started = {process.pid for process in multiprocessing.active_children()}
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if child.pid not in started and "multiprocessing.spawn" in str(child.cmdline()):
+                child.kill()
+                child.wait(_REAP_SECONDS)
 
 
 def end_closing_pools(frames: Iterable[FrameType]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from nbdist.patches import Patches
 from nbdist.rank import stoppable_waits
-from nbdist.rank.children import Children
+from nbdist.rank.children import Children, end_half_started
 from nbdist.rank.kernel import RankKernel
 from nbdist.rank.origins import Origins
 from nbdist.rank.stop import Interrupts
@@ -28,7 +28,11 @@ def patch_python(
         return plain_submit(pool, origins.carried(functools.partial(work, *args, **kwargs)))
 
     def start_process(process: BaseProcess) -> None:
-        plain_start_process(process)
+        try:
+            plain_start_process(process)
+        except KeyboardInterrupt:
+            end_half_started()
+            raise
         children.note(process, started_by=sys._getframe(1))
 
     def on_unraisable(dropped: "sys.UnraisableHookArgs") -> None:

@@ -79,6 +79,34 @@ def test_stop_ends_the_children_that_the_cell_waits_for_and_no_others(local, met
     assert local.on_ranks(same, "--ranks 0").text == "[rank 0] True"
 
 
+STOPPED_IN_START = """%%distributed --ranks 0
+import multiprocessing.util, os, signal, time
+from unittest import mock
+context = multiprocessing.get_context("spawn")
+def spawn_and_wait(*arguments, spawn=multiprocessing.util.spawnv_passfds):
+    os.kill(pid := spawn(*arguments), signal.SIGSTOP)
+    print("pid", pid, ".")
+    time.sleep(600)
+with mock.patch("multiprocessing.util.spawnv_passfds", spawn_and_wait):
+    context.Process(target=print).start()"""
+
+
+@posix
+def test_stop_ends_a_child_whose_start_it_cuts_short(local):
+    local.on_ranks(
+        "import multiprocessing; kept = multiprocessing.get_context('spawn').Pool(1)", "--ranks 0"
+    )
+    worker = local.on_ranks("kept.apply(__import__('os').getpid)", "--ranks 0").text
+    cell = local.begin(STOPPED_IN_START)
+    pid = int(cell.wait_for_text(r"pid (.+) \.")[1])
+
+    cell.stop().settle()
+
+    wait_for(lambda: has_ended(pid), "the child to end")
+    assert local.on_ranks("kept.apply(os.getpid)", "--ranks 0").text == worker
+    local.on_ranks("kept.terminate()", "--ranks 0")
+
+
 @posix
 @pytest.mark.parametrize("ending", ["tree.end()", "os.kill(os.getpid(), 9)"])
 def test_a_daemon_ends_with_the_tree_that_started_it(ending):
