@@ -13,7 +13,8 @@ from nbdist.cluster.membership import Member, Membership
 from nbdist.cluster.messenger import Messenger
 from nbdist.cluster.queueing import describe_drops, name_cells, title_of, warn_of_sleep
 from nbdist.cluster.roster_events import GroupWanted
-from nbdist.cluster.runs import Run, Runs, Solo, Work
+from nbdist.cluster.run_table import RunTable
+from nbdist.cluster.runs import Run, Solo, Work
 from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError, RemoteError, Stopped
@@ -40,7 +41,7 @@ class ClusterHost:
         server: Server,
         messenger: Messenger,
         formation: Formation,
-        runs: Runs,
+        runs: RunTable,
         closing: ExitStack,
     ) -> None:
         self.settings, self.screen, self.messenger = settings, screen, messenger

@@ -9,7 +9,8 @@ from concurrent.futures import wait
 from queue import Empty
 
 from nbdist.cluster import diagnosis
-from nbdist.cluster.runs import Run, Runs, Work
+from nbdist.cluster.run_table import RunTable
+from nbdist.cluster.runs import Run, Work
 from nbdist.cluster.server import Server
 from nbdist.errors import Stopped, describe
 from nbdist.output.merge import label
@@ -25,7 +26,7 @@ class Follower:
     def __init__(
         self,
         server: Server,
-        runs: Runs,
+        runs: RunTable,
         screen: Screen,
         run: Run,
         silent: bool = False,

@@ -1,12 +1,12 @@
 """Filing what the ranks print, show and ask under the run that it belongs to. On the I/O thread."""
 
-from nbdist.cluster.runs import Runs
+from nbdist.cluster.run_table import RunTable
 from nbdist.net.dispatcher import Caller, Dispatcher
 from nbdist.protocol import messages as m
 
 
 class RunReports:
-    def __init__(self, runs: Runs, dispatcher: Dispatcher) -> None:
+    def __init__(self, runs: RunTable, dispatcher: Dispatcher) -> None:
         self._runs = runs
         dispatcher.on(m.Text, self._on_text)
         dispatcher.on(m.Display, self._on_display)

@@ -19,7 +19,7 @@ from nbdist.cluster.queueing import name_cells
 from nbdist.cluster.rendezvous import RendezvousStore
 from nbdist.cluster.roster_events import GrowthAsked, RemovalAsked, RemovalDone, RestartAsked
 from nbdist.cluster.run_reports import RunReports
-from nbdist.cluster.runs import Runs
+from nbdist.cluster.run_table import RunTable
 from nbdist.cluster.server import Server
 from nbdist.cluster.settings import Settings
 from nbdist.errors import NbdistError, Stopped
@@ -45,7 +45,7 @@ class Session:
         self._server = server = Server(settings)
         self._messenger = Messenger(server)
         self._formation = Formation(server, self._messenger, settings)
-        self._runs = Runs(server, self._messenger)
+        self._runs = RunTable(server, self._messenger)
         RunReports(self._runs, server.dispatcher)
         server.loop.on_bug = self._formation.on_news = self._runs.notices.append
         self._is_listening = bool(settings.remote)
