@@ -96,6 +96,11 @@ class Coordinator:
             while messages and self.has_room(rank):
                 self.mesh.send(rank, messages.popleft())
 
+    def forget(self, rank: int) -> None:
+        """The rank was replaced. The new one must get, and count, nothing meant for the old."""
+        self.queued.pop(rank, None)
+        self.watch.forget(rank)
+
     def _on_tick(self) -> None:
         self.send_queued()
         self.watch.tick(clock.now())

@@ -150,7 +150,7 @@ class World:
                 self._note_gone(rank, "was replaced")
                 self._retire_subgroups_of(rank)
             self.mesh.remove(rank)
-            self._coordinator.watch.forget(rank)
+            self._coordinator.forget(rank)
             self.mesh.add(peer)
         self._peers[rank], self._matcher.hosts[rank] = peer, peer.host
         if self.mesh.is_open(rank):

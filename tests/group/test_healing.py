@@ -26,6 +26,11 @@ COUNT_REBUILDS = """
     call_queue.build_group = lambda *arguments: builds.append(1) or real_build(*arguments)
     call_queue.build_group.real = real_build
 """
+MORE_THAN_A_LINK_TAKES = """
+    channel = world.channels.open("a test", lambda it: it)
+    with channel.lock:
+        channel.send([1], bytes(5 << 20))
+"""
 RESOURCES = """
     import gc, psutil
     gc.collect()
@@ -142,10 +147,13 @@ def test_a_killed_rank_is_noticed_and_replaced(rank_pool, transport):
     in_subgroup = "x = torch.ones(10**5); dist.all_reduce(x, group={}); result = x[0].item()"
     assert ranks.run(in_subgroup.format("without_1"), [0, 2]) == [2, 2]
     assert "rank 1 (pc1) has died" in ranks.attempt("dist.recv(x, 1)", [0])[0].message
+    ranks.run(MORE_THAN_A_LINK_TAKES, [0])
 
     ranks.replace(1, spare)
 
     assert ranks.sums_are_right()
+    for end in ranks.attempt("dist.recv(torch.ones(1), 1 - rank)", [0, 1]):
+        assert "wait for each other" in end.message
     assert ranks.everywhere("lost_peers") == [[], [], []]
     assert ranks.run(in_subgroup.format("without_1"), [0, 2]) == [2, 2]
     assert "Create it again" in ranks.attempt("dist.barrier(with_1)", [0])[0].message
