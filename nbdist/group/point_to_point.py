@@ -59,7 +59,8 @@ class PointToPoint:
         self._numbers = itertools.count()
         self._unmatched: dict[Key, _SendOrRecv] = {}
         self._offers: dict[Key, tuple[int, SendOffer]] = {}  # Those that no recv has matched yet.
-        self._awaited_echoes: set[int] = set()  # By sender. Its offers wait, to keep their order.
+        # By sender. Its offers wait, to keep their order.
+        self._awaited_echoes = coordinator.watch.awaited_echoes
         # Matched, and waiting for their worker.
         self._queues: dict[_Route, dict[Key, _SendOrRecv]] = {}
         coordinator.deliver = self._receive

@@ -354,3 +354,20 @@ def test_pasted_script_code_adopts_the_group(two):
     assert results == [[True, True, "gloo", 2]] * 2
     assert all("of the cluster's 2" in end.message for end in refused)
     assert two.sums_are_right()
+
+
+def test_a_recv_gets_an_earlier_cells_isend_that_a_slow_link_delivers_late(two):
+    delay_until_asked = """
+        from unittest import mock
+        mesh, hear = world.mesh, world.mesh.on_message
+        with mock.patch.object(mesh, "send") as send:
+            work = dist.isend(torch.tensor([7]), 1)
+        def offer_first(*arguments):
+            mesh.on_message = hear
+            mesh.send(*send.call_args.args)
+            hear(*arguments)
+        mesh.on_message = offer_first
+    """
+    two.run(delay_until_asked, [0])
+
+    assert two.run("x = torch.tensor([0]); dist.recv(x, 0); result = x.item()", [1]) == [7]

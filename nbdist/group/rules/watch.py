@@ -33,6 +33,7 @@ class DeadlockWatch:
         self._wait = 0  # Numbers the waits, so that a late answer is not taken for a fresh one.
         self._next_probe = 0.0
         self._unanswered: set[int] = set()
+        self.awaited_echoes: set[int] = set()  # From ranks whose isend may yet be matched.
         self._statuses: dict[int, ProbeReply] = {}
 
     def forget(self, rank: int) -> None:
@@ -110,7 +111,7 @@ class DeadlockWatch:
             return
         faults: list[Fault] = []
         for rank in call.ranks:
-            status = self._statuses.get(rank)
+            status = None if rank in self.awaited_echoes else self._statuses.get(rank)
             fault = self._matcher.dead.get(rank) or (status.left if status else None)
             if status and not fault:
                 fault = run.left.get(rank)  # It died in this cell, and its replacement answered.
