@@ -14,7 +14,7 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from nbdist.errors import CollectiveError
-from nbdist.group import torch_autograd, torch_internals
+from nbdist.group import cell_calls, torch_autograd, torch_internals
 from nbdist.group.alone import not_alone
 from nbdist.group.channels import Channels
 from nbdist.group.coordinator import SLICE, Coordinator
@@ -28,7 +28,7 @@ from nbdist.group.notices import Notices
 from nbdist.group.point_to_point import PointToPoint
 from nbdist.group.process_group import GuardedGroup
 from nbdist.group.recorder import Recorder
-from nbdist.group.rules.calls import Call, CellRun, Stage
+from nbdist.group.rules.calls import CellRun
 from nbdist.group.rules.messages import MESH_PROTOCOL, Bye
 from nbdist.machine import clock
 from nbdist.patches import Patches
@@ -42,10 +42,9 @@ from nbdist.protocol.reports import (
     Transport,
     Wait,
 )
-from nbdist.ranks import name_ranks, name_with_hosts
+from nbdist.ranks import name_with_hosts
 
 _AFTER_A_DEATH = "The other ranks keep their variables. Run the cell again once it is back."
-_UNWIND_SECONDS = 5  # How long a cancelled call may take to let go of its tensors.
 
 
 class World:
@@ -281,44 +280,22 @@ class World:
                 knows_of_a_fault = outcome != "finished"
                 if outcome == "stopped":
                     self._restore_modes()
-                if outcome == "finished" and not self._await_collectives(run):
+                if outcome == "finished" and not cell_calls.await_all(self._coordinator, run):
                     outcome = "stopped"
                 if outcome != "finished":
                     self._coordinator.cancel_cell(outcome)
-                    self._await_unwinding(run)
+                    cell_calls.await_unwinding(self._coordinator, run)
                     torch_internals.forget_unfinished_coalescing()
                 self._matcher.end_cell(outcome)
                 self._coordinator.recorder.ended = clock.now()
                 self._report = replace(
-                    _report_on(run, knows_of_a_fault),
+                    cell_calls.report_on(run, knows_of_a_fault),
                     models=self._models.end_cell(),
                     left_behind=self.channels.end_cell(run.cell.id),
                 )
                 run.unseen, run.released = [], None
             held_interrupts.take()
             return self._report
-
-    def _unfinished(self, run: CellRun) -> list[Call]:
-        return [
-            call
-            for call in self._matcher.calls.values()
-            if call.cell is run and (call.is_collective or call.fault)
-        ]
-
-    def _await_collectives(self, run: CellRun) -> bool:
-        if self._unfinished(run) or run.callbacks:
-            blocked = self._coordinator.block(None)
-            while (self._unfinished(run) or run.callbacks) and not run.ended:
-                if held_interrupts.pending():
-                    run.ended = self._matcher.stopped()
-                self.mesh.pause(SLICE)
-            self._coordinator.unblock(blocked)
-        return not run.ended
-
-    def _await_unwinding(self, run: CellRun) -> None:
-        deadline = time.monotonic() + _UNWIND_SECONDS
-        while (self._unfinished(run) or run.callbacks) and time.monotonic() < deadline:
-            self.mesh.pause(SLICE)
 
     def abort(self) -> None:
         """Stop: free whatever the running cell is blocked in, and fail its later calls."""
@@ -331,27 +308,7 @@ class World:
     def waiting(self) -> Wait | None:
         with held_interrupts, self.mesh:
             run = self._matcher.running
-            if not run:
-                return None
-            call = run.blocked.call if run.blocked else None
-            if call is None or call.stage is Stage.PREPARING:
-                # It is behind another call, or waits where we cannot see: on a future or a thread.
-                pending = (
-                    other
-                    for other in self._matcher.calls.values()
-                    if (other.is_collective and other.cell is run)
-                    or (other.thread and other.thread not in run.older_threads)
-                )
-                call = next(pending, None)
-            if call is None or call.stage is Stage.DONE:
-                return None
-            operation = call.kind
-            if strays := self._matcher.called_from_thread(call):
-                operation += (
-                    f" (which cannot pair with the call in a thread of {name_ranks(strays)})"
-                )
-            since = run.blocked.since if run.blocked else call.called
-            return Wait(operation, call.missing(), call.where, clock.now() - since)
+            return cell_calls.current_wait(self._matcher, run) if run else None
 
     def timeline(self) -> Timeline:
         return self._coordinator.recorder.timeline()
@@ -392,15 +349,3 @@ class World:
             self._patches.close()
             self._coordinator.workers.close()
             self.mesh.close()
-
-
-def _report_on(run: CellRun, knows_of_a_fault: bool) -> GroupReport:
-    unseen = next((call for call in run.unseen if not call.seen), None)
-    error = "" if knows_of_a_fault or not unseen else str(unseen.error())
-    released = run.released
-    return GroupReport(
-        error=error,
-        released=released.summary() if released else "",
-        released_by=released.fault.ranks if released and released.fault else (),
-        half_written=tuple(dict.fromkeys(run.half_written)),
-    )
