@@ -56,6 +56,32 @@ def test_what_changes_beside_the_model_is_named_at_the_first_step(pair, before, 
     assert "teacher" not in cell.text and "`view`" not in cell.text
 
 
+def test_a_variable_that_hides_its_attributes_is_passed_over(pair):
+    pair.on_ranks(f"import asyncio\nlater = asyncio.Future()\n{NO_STEPS}")
+
+
+_WRAPPER = """
+from nbdist.features.together.replica import ModelReplica
+
+class Wrapper(torch.optim.Optimizer):  # As SAM is.
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, {})
+        self.inner, inner.param_groups = inner, self.param_groups
+    def step(self):
+        self.inner.step()
+
+wrapper = Wrapper(optimizer)
+for _ in nbdist.together(DataLoader(range(4)), model, wrapper):
+    wrapper.step(); optimizer.step(); seen += [0, 0]
+"""
+
+
+def test_the_steps_inside_a_wrapped_optimizer_count_once(pair):
+    pair.on_ranks(_WRAPPER)
+
+    assert on_each(pair, "ModelReplica(model, wrapper, None).age") == on_each(pair, "len(seen)")
+
+
 _AVERAGING = """
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
@@ -106,6 +132,34 @@ def test_after_stop_a_frozen_average_is_made_equal_and_a_loaded_checkpoint_wins(
 
     assert_equal(pair)
     assert on_each(pair, "model[2].bias.tolist()") == [[1, 1]] * 2
+
+
+@pytest.mark.parametrize(
+    "spoil", ["model.average.fill_(torch.nan)", "model.average.copy_(model[2].bias.div_(0))"]
+)
+def test_a_frozen_average_that_is_not_finite_replaces_no_clean_one(pair, spoil):
+    text = pair.fail(
+        "%%distributed\nmodel.average = nn.Parameter(torch.zeros(2), requires_grad=False)\n"
+        "for _ in nbdist.together(DataLoader(range(1)), model, optimizer):\n"
+        f"    with torch.no_grad(): {spoil}"
+    )
+
+    assert "All ranks hold the last finite weights." in text
+    assert on_each(pair, "model.average.tolist()") == [[0, 0]] * 2
+
+
+def test_frozen_weights_may_differ_by_rounding_and_by_nothing_more(pair):
+    code = (
+        "torch.manual_seed(0); model[0].requires_grad_(False).reset_parameters()\n"
+        "model[0].bias.mul_(1 + 2e-7 * rank); model[0].weight[0, 0] += {} * rank\n"
+        f"before = fingerprint()\n{NO_STEPS}"
+    )
+
+    assert "frozen weights differ" in pair.fail(f"%%distributed\n{code.format(1e-4)}")
+    assert on_each(pair, "fingerprint() == before") == [True, True]
+    pair.on_ranks(code.format(0))
+    assert on_each(pair, "fingerprint() == before") == [True, False]
+    assert_equal(pair)
 
 
 _TABLE = """
@@ -258,6 +312,17 @@ def test_breaking_out_of_both_loops_names_the_counter(pair):
 
     assert "`max_steps`, counts only its own rank's batches" in text
     assert_equal(pair)
+
+
+def test_a_stream_that_one_rank_begins_once_more_names_the_counter_too(pair):
+    text = pair.fail(
+        "%%distributed\nclass Empty(torch.utils.data.IterableDataset):\n"
+        "    def __iter__(self): return iter(())\n"
+        "for epoch in range(1 + rank):\n"
+        "    for _ in nbdist.together(DataLoader(Empty()), model, optimizer): pass"
+    )
+
+    assert "`max_steps`, counts only its own rank's batches" in text
 
 
 def test_one_rank_of_the_cell_leads(pair):

@@ -129,13 +129,15 @@ def frozen_everywhere(fingerprints: Mapping[int, Fingerprint]) -> set[str]:
     return set.intersection(*(set(fingerprint.frozen) for fingerprint in fingerprints.values()))
 
 
+def fixed_weights(fingerprints: Mapping[int, Fingerprint]) -> set[str]:
+    """The frozen ones that must be equal. One that has changed, as an average does, is copied."""
+    return frozen_everywhere(fingerprints).difference(*(it.changed for it in fingerprints.values()))
+
+
 def compare(fingerprints: Mapping[int, Fingerprint], hosts: Mapping[int, str]) -> None:
     """Every rank reaches the same verdict."""
     (first, one), *rest = sorted(fingerprints.items())
-    # One that has changed, such as an average of the others, is copied as a trained one is.
-    fixed = frozen_everywhere(fingerprints).difference(
-        *(fingerprint.changed for fingerprint in fingerprints.values())
-    )
+    fixed = fixed_weights(fingerprints)
     for second, other in rest:
         if difference := _difference(one, other, fixed):
             forget_samples()

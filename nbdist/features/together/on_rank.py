@@ -146,12 +146,15 @@ class _SharedLoader:
         stream = StreamLoader(loader, world.channels) if is_stream else None
         order = [] if stream else list_batches(loader)
         count = None if stream else len(order)
-        peers = world.channels.open("nbdist.together", partial(Peers, batches=count))
+        new_peers = partial(world.channels.open, "nbdist.together", partial(Peers, batches=count))
+        peers = new_peers()
         bar = ProgressBar((length_hint(loader) or None) if stream else count, leads, tqdm)
         failure, trouble, cause = "raised an error", "", None
         with contextlib.ExitStack() as ending:
             try:
-                open_pass(peers, None if stream else loader, order, replica)
+                indexed = None if stream else loader
+                while not open_pass(world.channels, peers, indexed, order, replica):
+                    peers = new_peers()
                 ending.callback(replica.end_pass)
                 work = Pass(peers, replica, UnmergedWatch(replica, variables), began)
                 variables.clear()

@@ -33,8 +33,9 @@ class Pass:
         self._replica, self._unmerged, self._began = replica, unmerged, began
         self._merger = WeightMerger(peers.rank, list(replica.trained.values()), replica.frozen)
         self._frozen_names = {id(weight): name for name, weight in replica.frozen.items()}
-        self._old_nans = replica.buffers_with_nan()
+        self._old_nans = replica.untrained_with_nan()
         self._steps = self._steps_at_last_turn = 0
+        self._counted: torch.optim.Optimizer | None = None
         self._exchange_seconds = 0.0
         self._not_finite = ""
         self._broke_off = False
@@ -51,7 +52,10 @@ class Pass:
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._unmerged.after_step(optimizer)
-        if optimizer is self._replica.optimizer:
+        # A wrapper, such as SAM, shares its groups with an inner optimizer. Either may be stepped.
+        if self._counted is None and optimizer.param_groups is self._replica.optimizer.param_groups:
+            self._counted = optimizer
+        if optimizer is self._counted:
             self._steps += 1
             self._replica.count_step()
 
@@ -160,15 +164,16 @@ class Pass:
         merger.free()
         self._keep_schedule(is_over=True)
         self._unmerged.check()
-        new_nans = sorted(replica.buffers_with_nan() - self._old_nans)
+        new_nans = sorted(replica.untrained_with_nan() - self._old_nans)
         not_finite = self._not_finite or next(iter(new_nans), "")
         seconds, taken = time.perf_counter() - self._began, self._dealer.taken
         stats = PassStats(
             taken, seconds, peers.waited, self._broke_off, not_finite, peers.gone_before
         )
-        # The buffers to keep, such as batch statistics, are those that have seen the most data.
+        # The batch statistics and frozen averages to keep are the clean ones that saw most data.
+        claim = int(not new_nans), int(not not_finite), taken
         parts = replica.tensor_parts() | {"the schedule": replica.schedule_part()}
-        _, all_stats, agreed = peers.agree(CLOSING, (int(not new_nans), taken), stats, parts)
+        _, all_stats, agreed = peers.agree(CLOSING, claim, stats, parts)
         replica.earlier.after_last = agreed
         hosts = self._channel.hosts
         gone_before = set.intersection(*(set(it.gone_before) for it in all_stats.values()))
@@ -179,8 +184,8 @@ class Pass:
         if not_finite:
             replica.clean_optimizer()
         kept = "All ranks hold the last finite weights"
-        if replica.buffers_with_nan() - self._old_nans:
-            kept += ", but no rank's buffers are clean"
+        if replica.untrained_with_nan() - self._old_nans:
+            kept += ", but no rank's buffers and frozen weights are all clean"
         return (
             f"nbdist.together ended the pass: {where}. {kept}. "
             "Lower the learning rate, clip the gradients or check the data, then train on."

@@ -92,9 +92,9 @@ class ModelReplica:
     def weight_not_finite(self) -> str:
         return next((name for name, it in self.trained.items() if not it.isfinite().all()), "")
 
-    def buffers_with_nan(self) -> set[str]:
-        """A mask may rightly hold infinities."""
-        return {name for name, it in self.buffers().items() if it.isnan().any()}
+    def untrained_with_nan(self) -> set[str]:
+        """Buffers and frozen weights. A mask may rightly hold infinities."""
+        return {name for name, it in (self.frozen | self.buffers()).items() if it.isnan().any()}
 
     def clean_optimizer(self) -> None:
         self.model.zero_grad()

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from nbdist.errors import CollectiveMismatch, NbdistError
 from nbdist.features.together.accumulation.batches import figures_of
 from nbdist.features.together.accumulation.lockstep import lockstep
+from nbdist.features.together.opening import naming_counters
 from nbdist.features.together.peers import Peers
 from nbdist.features.together.randomness import seeded
 from nbdist.group.channels import Channels
@@ -25,9 +26,9 @@ class StreamLoader:
         self._count, self._has_ended = 0, False
         with lockstep(channels) as ranks:
             # One seed for all, or a stream that shuffles would come in each rank's own order.
-            self._seed = ranks.leaders(
-                "a stream's seed", int(torch.randint(1 << 31, (), device="cpu"))
-            )
+            own_seed = int(torch.randint(1 << 31, (), device="cpu"))
+            with naming_counters(ranks.channel):
+                self._seed = ranks.leaders("a stream's seed", own_seed)
             with seeded(self._seed):
                 self._batches: Iterator[Any] = iter(loader)
             self._read()

@@ -51,9 +51,11 @@ def _members(value: Any) -> list[tuple[str, Any]]:
         return [(f"[{index}]", it) for index, it in enumerate(value[:_MEMBERS])]
     if issubclass(kind, Module | ModuleType | type) or not kind.__dictoffset__:
         return []
-    return [
-        (f".{key}", it) for key, it in object.__getattribute__(value, "__dict__").copy().items()
-    ]
+    try:
+        attributes = object.__getattribute__(value, "__dict__").copy()
+    except AttributeError:  # Some built-in types hide it, such as asyncio's futures.
+        return []
+    return [(f".{key}", it) for key, it in attributes.items()]
 
 
 def _tensors(holder: Any) -> list[Tensor]:

@@ -82,7 +82,7 @@ def _untrained(
         return {}
     if not any(it.passes for it in everyones):
         return tensors
-    fixed = checks.frozen_everywhere(fingerprints).difference(*(it.changed for it in everyones))
+    fixed = checks.fixed_weights(fingerprints)
     return {name: it for name, it in tensors.items() if name in fixed}
 
 
