@@ -59,7 +59,7 @@ def test_the_core_names_no_magic_of_a_feature():
     magic = re.compile(r"%dist_(push|pull|resync|upload|download|share|run|map|output|timeline)")
     naming = [
         module
-        for folder in ("agent", "cluster", "disk", "group", "rank")
+        for folder in ("agent", "cluster", "disk", "frontend", "group", "pictures", "rank")
         for module, tree in modules_in(f"nbdist/{folder}").items()
         if magic.search(ast.unparse(tree))
     ]

@@ -9,7 +9,6 @@ from nbdist.output.merge import Bundle
 from nbdist.output.tables import table
 from nbdist.pictures.plot import Axis, Box, draw_x_axis, linear_axis
 from nbdist.pictures.svg import MARGIN, Canvas, path_through, printable, text_width
-from nbdist.pictures.verdict import verdict
 from nbdist.protocol.reports import Timeline
 from nbdist.wording import counted, format_duration
 
@@ -71,14 +70,17 @@ def stretches(timeline: Timeline) -> list[Stretch]:
 
 
 def draw_timeline(
-    timelines: Mapping[int, Timeline], hosts: Mapping[int, str], title: str, note: str = ""
+    timelines: Mapping[int, Timeline],
+    hosts: Mapping[int, str],
+    title: str,
+    sentence: str,
+    note: str = "",
 ) -> Bundle:
     """The timelines must be on one clock."""
     origin = min(timeline.started for timeline in timelines.values())
     length = max(1e-6, max(timeline.ended for timeline in timelines.values()) - origin)
     busiest = max(timelines.values(), key=lambda timeline: timeline.count)
     title = f"{title}: {format_duration(length)}, {counted(busiest.count, 'operation')}"
-    sentence = verdict(timelines, hosts)
     if busiest.count > len(busiest.operations):
         note += f" After the first {len(busiest.operations):,} operations, lanes show averages."
     several = len({hosts[rank] for rank in timelines}) > 1

@@ -1,6 +1,7 @@
 import pytest
 
-from nbdist.frontend.routing import is_plain, rank_code_at
+from nbdist.features.completion.rank_code import rank_code_at
+from nbdist.frontend.routing import is_plain
 
 
 def found(marked, automatic=False):

@@ -1,6 +1,6 @@
 import pytest
 
-from nbdist.pictures.verdict import verdict
+from nbdist.features.timeline.verdict import verdict
 from tests.support.pictures import hosts, lockstep
 
 

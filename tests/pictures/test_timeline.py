@@ -6,9 +6,9 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
+from nbdist.features.timeline.verdict import verdict
 from nbdist.pictures.timeline import draw_timeline, stretches, totals
 from nbdist.pictures.trace import chrome_trace
-from nbdist.pictures.verdict import verdict
 from tests.support.pictures import (
     HOSTILE,
     SVG,
@@ -146,7 +146,8 @@ def test_a_lane_adds_up_to_its_totals(listed):
 def test_a_long_cell_makes_a_small_picture_and_keeps_names_as_text():
     timelines = lockstep([[0.1, 0.4, 0.1, 0.1]] * 2500)
 
-    svg = draw_timeline(timelines, hosts(4, HOSTILE), "Cell 1").data[SVG]
+    names = hosts(4, HOSTILE)
+    svg = draw_timeline(timelines, names, "Cell 1", verdict(timelines, names)).data[SVG]
 
     assert len(svg) < 30_000
     assert '<script>alert("&")' in words(svg) and "lanes show averages" in words(svg)

@@ -7,8 +7,8 @@ from IPython.core.completer import Completion
 
 from nbdist.errors import NbdistError
 from nbdist.features.completion.messages import Complete, Inspect
+from nbdist.features.completion.rank_code import RankCode, rank_code_at
 from nbdist.frontend.notebook_host import NotebookHost
-from nbdist.frontend.routing import RankCode, rank_code_at
 from nbdist.protocol.encoding import Request
 from nbdist.ranks import parse_ranks
 

@@ -7,6 +7,7 @@ from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.runs import Run, Work
 from nbdist.errors import NbdistError
 from nbdist.features.timeline.messages import GetTimeline, RunApart
+from nbdist.features.timeline.verdict import verdict
 from nbdist.output.merge import Bundle
 from nbdist.pictures.diagram import draw_cell, draw_scene
 from nbdist.pictures.scenes import scenes_of
@@ -47,7 +48,8 @@ def show_timeline(host: ClusterHost, save: str | Path | None) -> None:
     (timelines, note), hosts = _timelines(host, run), host.membership.host_names
     if not run.done:
         note += " A wait that has not ended counts as computing: %dist_status shows those."
-    host.screen.panel().show(draw_timeline(timelines, hosts, title, note))
+    sentence = verdict(timelines, hosts)
+    host.screen.panel().show(draw_timeline(timelines, hosts, title, sentence, note))
     if save is None:
         return
     trace = json.dumps(chrome_trace(timelines, hosts, run.cell.number))
