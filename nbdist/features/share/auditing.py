@@ -47,10 +47,14 @@ class Auditor:
         }
 
     def watch(self, sites: Iterable[m.Site]) -> None:
+        known = self._shares
         self._shares = {
-            it: self._shares.get(it) or _Watched(it.name, FileEvents(it.ledger), Rescuer(it))
+            it: known.get(it) or _Watched(it.name, FileEvents(it.ledger), Rescuer(it))
             for it in sites
         }
+        for site, share in known.items():
+            if all(site.ledger != it.ledger for it in self._shares):
+                share.rescuer.aside.clear()
         folders = [
             (os.path.normcase(os.path.join(folder, "")), share)
             for site, share in self._shares.items()
@@ -65,24 +69,25 @@ class Auditor:
             with contextlib.suppress(NbdistError):  # The next scan reports it.
                 share.events.add("cell", cell)
 
-    def note_in_step(self, since: int) -> None:
-        """All ranks have the files and the renames from before that time."""
-        with self.paused():
-            for share in self._shares.values():
-                with contextlib.suppress(NbdistError):
-                    share.events.clear("moved", since)
-                share.rescuer.note_in_step(since)
-
     def on_rename_elsewhere(self, rename: m.Renamed) -> None:
         with self.paused(), contextlib.suppress(NbdistError, OSError):
             for share in self._shares.values():
                 if share.name == rename.share:
                     share.rescuer.on_rename_elsewhere(rename)
 
-    def settle(self, after_sync: bool = False) -> list[str]:
-        """Call before and after a sync, and at a cell's end. Returns notes for the user."""
+    def settle(self, in_step: int = 0) -> list[str]:
+        """Call before and after a sync, and at a cell's end. Returns notes for the user.
+
+        All ranks have the files and the renames from before `in_step`.
+        """
+        notes = []
         with self.paused():
-            return [note for it in self._shares.values() for note in it.rescuer.settle(after_sync)]
+            for share in self._shares.values():
+                notes += share.rescuer.settle(in_step)
+                if in_step:
+                    with contextlib.suppress(NbdistError):
+                        share.events.clear("moved", in_step)
+        return notes
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

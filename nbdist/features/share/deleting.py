@@ -59,6 +59,7 @@ class Deleter:
 
     def _unlink(self, held: LedgerEntry) -> None:
         self.check_closed(held.path)
+        self._copy.aside.forget(held.version)
         with dated(self._copy, held.version):
             self.delete_companions(held.path)
             (self._folder / held.path).unlink()

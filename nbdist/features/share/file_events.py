@@ -73,9 +73,13 @@ class FileEvents:
         rows = self._run("SELECT time FROM events WHERE kind = ? AND key = ?", kind, key_of(path))
         return rows[0][0] if rows else 0
 
+    def has_moved(self, source: str, target: str) -> bool:
+        """As when every machine writes a draft, and gives it the same final name."""
+        return bool(self.time_of("moved", f"{source}*{target}"))
+
     def begin(self) -> None:
-        """Only a deletion still counts once the copy has been out of the share."""
-        self._run("DELETE FROM events WHERE kind != 'removed'")
+        """After time out of the share, only removals count, and the renames that limit them."""
+        self._run("DELETE FROM events WHERE kind NOT IN ('removed', 'moved')")
         self.add("began")
 
     def _run(self, statement: str, *values: object) -> list[Any]:

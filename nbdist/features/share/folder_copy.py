@@ -16,6 +16,7 @@ from nbdist.disk.walking import is_clutter
 from nbdist.errors import NbdistError
 from nbdist.features.share import messages as m
 from nbdist.features.share import rule
+from nbdist.features.share.aside import AsideCopies
 from nbdist.features.share.describing import QUIET, Describer
 from nbdist.features.share.file_events import FileEvents
 from nbdist.features.share.ledger import Ledger, LedgerEntry
@@ -34,6 +35,7 @@ class Copy:
         self.folder = without_length_limit(folder)
         self.shown = site.shown
         self.events, self.open_files = FileEvents(site.ledger), OpenFiles()
+        self.aside = AsideCopies(site, self.events, self.open_files)
         ours = [it.resolve() for it in (config_folder(), log_folder())]  # Keys are among them.
         inner = [it.relative_to(folder) for it in ours if it.is_relative_to(folder)]
         self.without = [*site.without, *(it.as_posix() for it in inner)]
@@ -101,13 +103,15 @@ class Copy:
     def scan(self, pulse: Pulse, amid_writes: bool = False) -> m.State:
         ledger = self.ledger
         with self.turn(pulse):
+            self.check_drive()
+            notes = [] if amid_writes else self.aside.settle()  # Their rank may have crashed.
             if self.note_changes(pulse, amid_writes):
                 self.note_removals(amid_writes)
             for path, _ in [] if amid_writes else self.events.all("named"):
                 if not self.open_files.is_open(self.folder / path):  # Its next wait is news.
                     self.events.drop("named", path)
             unsaid, self._unsaid = self._unsaid, {}
-            notes = [f"Not shared: {first_few(paths)}. {why}" for why, paths in unsaid.items()]
+            notes += [f"Not shared: {first_few(paths)}. {why}" for why, paths in unsaid.items()]
             return m.State(ledger.copy, ledger.serial, notes, self.renames())
 
     def renames(self) -> list[rule.Rename]:

@@ -78,13 +78,12 @@ class _Shares:
             shares, arrived = self._expected.popleft()
         if shares:
             self._adopt(shares)
-            self._settle(after_sync=True)
             if cell.after and self.active and (world := self._host.world):
                 # The notebook may be away, so the ranks bring what the cells ahead have written.
                 with world.cell_group() as group:
                     self._sync(group, cell.ranks, torch.device("cpu"))
             else:
-                self._auditor.note_in_step(arrived)
+                self._settle(in_step=arrived)
             self._auditor.begin_cell(shares.cell)
         try:
             yield
@@ -100,8 +99,8 @@ class _Shares:
             others = [rank for rank in world.hosts if self._machines[rank : rank + 1] != [own]]
             world.notices.send(others, rename)
 
-    def _settle(self, after_sync: bool = False) -> None:
-        for note in self._auditor.settle(after_sync):
+    def _settle(self, in_step: int = 0) -> None:
+        for note in self._auditor.settle(in_step):
             print(note, file=sys.stderr)
 
     def _adopt(self, shares: m.Shares) -> None:
@@ -149,6 +148,4 @@ class _Shares:
         replicas = [(Replica(copy, lambda: None, self._on_laptop), heard) for copy, heard in copies]
         with self._auditor.paused():
             GroupSync(group, ranks, device, replicas, f"rank {me} ({socket.gethostname()})").run()
-        self._settle(after_sync=True)
-        if len(ranks) == size:
-            self._auditor.note_in_step(began)
+        self._settle(in_step=began if len(ranks) == size else 0)

@@ -67,7 +67,8 @@ class Receiver:
 
     def sweep(self) -> None:
         """Remove the drafts of processes that were killed."""
-        for place in self._folder.glob(f".*{PARTIAL_SUFFIX}"):
+        pattern = f".*{PARTIAL_SUFFIX}"
+        for place in *self._folder.glob(pattern), *self._copy.aside.folder.glob(pattern):
             with contextlib.suppress(OSError):
                 if time.time() - place.stat().st_mtime > _ABANDONED_SECONDS:
                     place.unlink()
@@ -292,6 +293,7 @@ class Receiver:
         version = ruling.version
         if old:
             self._deleter.check_closed(old.path)
+            self._copy.aside.forget(old.version)
         if old and draft.start:
             end = draft.place.read_bytes()
             shutil.copyfile(self._folder / old.path, draft.place)

@@ -9,7 +9,8 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.shares import contents, settle
+from tests.support.shares import Shared, contents, settle
+from tests.support.workers import init_line, joined
 
 IN_TURN = "dist.all_reduce(torch.ones(1))"  # It orders the ranks, and carries no files.
 
@@ -67,6 +68,27 @@ def test_a_rename_elsewhere_saves_a_file_from_its_own_writer(shared):
     first, y = sorted(it for it in files if "conflict" in it)
     assert b"first" in files[first] and files[y] == b"y" and b"second" in files["d/x.pt"]
     assert f"kept as {shared.name}/{first}" in cell.text
+
+
+@pytest.mark.slow
+def test_a_rename_elsewhere_saves_a_file_whose_writer_crashes(notebook, tmp_path):
+    init = init_line(1, "-n 1 --device cpu")
+    with joined(notebook, init, tmp_path, {"arguments": ["--procs", "1"]}) as (*workers, _):
+        notebook.workers = workers
+        shared = Shared(notebook)
+
+        cell = notebook.begin(
+            f"%%distributed\nimport os; d = '{shared.name}/d'; os.mkdir(d)\n"
+            f"if rank == 1: torch.save('first', d + '/x.pt')\n{IN_TURN}\n"
+            f"if rank == 0: os.rename(d, d + '-moved')\n{IN_TURN}\n"
+            "if rank == 1: torch.save('second', d + '/x.pt'); os._exit(1)"
+        ).wait()
+        said = cell.text + shared.run("pass").text
+
+        files = shared.everywhere()
+        (first,) = (it for it in files if "conflict" in it)
+        assert b"first" in files[first] and b"second" in files["d/x.pt"]
+        assert cell.error and f"kept as {shared.name}/{first}" in said
 
 
 def test_a_rename_after_a_barrier_leaves_no_copy(shared):

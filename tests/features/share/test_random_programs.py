@@ -13,7 +13,7 @@ from functools import partial
 import psutil
 import pytest
 
-from nbdist.features.share import deleting
+from nbdist.features.share import deleting, rescuing
 from nbdist.features.share import messages as m
 from nbdist.features.share.auditing import Auditor
 from tests.support.shares import Machine, settle, tree
@@ -41,9 +41,9 @@ class Cluster:
         self.disk, self.laptop = folder / "disk", Machine(folder / "laptop", laptop=True)
         self.pcs = [Machine(folder / f"pc{rank}") for rank in range(3)]
         self.notes, self.handles, self._cells = [], [], itertools.count()
-        self._auditors = {pc: Auditor(pc.folder, partial(self._tell, pc)) for pc in self.pcs}
-        for pc, auditor in self._auditors.items():
-            auditor.watch([pc.site])
+        self._auditors = {}
+        for pc in self.pcs:
+            self.start_rank(pc)
         self.disk.mkdir()
         self.next_cell()
 
@@ -51,6 +51,11 @@ class Cluster:
         self.close_handles()
         for machine in self.laptop, *self.pcs:
             machine.desk.close()
+
+    def start_rank(self, pc):
+        """The one before it ends without a word, as in a crash."""
+        self._auditors[pc] = Auditor(pc.folder, partial(self._tell, pc))
+        self._auditors[pc].watch([pc.site])
 
     def _tell(self, renamer, rename):
         for pc in set(self.pcs) - {renamer}:
@@ -80,7 +85,9 @@ class Cluster:
 
     def _spread(self, trips):
         self.notes += [note for auditor in self._auditors.values() for note in auditor.settle()]
-        renames = [it for pc in self.pcs for it in pc.desk(m.Scan("", False)).renames]
+        states = [pc.desk(m.Scan("", False)) for pc in self.pcs]
+        self.notes += [note for it in states for note in it.notes]
+        renames = [rename for it in states for rename in it.renames]
         for _ in range(4):
             done = [target.fetch(source, renames=renames) for source, target in trips]
             self.notes += [note for it in done for note in it.notes]
@@ -88,7 +95,7 @@ class Cluster:
             if not any(it.has_news for it in done):
                 break
         for auditor in self._auditors.values():
-            auditor.note_in_step(time.time_ns())
+            self.notes += auditor.settle(in_step=time.time_ns())
 
     def barrier(self):
         self._spread(list(itertools.permutations(self.pcs, 2)))
@@ -159,6 +166,7 @@ def play(cluster, chance):
             if deed == "restart":
                 for machine in cluster.laptop, *cluster.pcs:
                     machine.restart()
+                cluster.start_rank(pc)
             cluster.barrier() if deed == "barrier" else cluster.next_cell()
             seen = set(pc.files())
             if cluster.notes:
@@ -193,6 +201,50 @@ def test_a_file_that_a_rename_saves_on_one_disk_is_kept(cluster, order, then, re
 
     assert marks(cluster.outcome()) == marks(tree(cluster.disk))
     assert cluster.notes
+
+
+@pytest.mark.parametrize("with_agents", [False, True])
+@pytest.mark.parametrize("last", [0, 1])
+def test_a_file_that_a_rename_saves_outlasts_a_crash(cluster, last, with_agents):
+    writer, renamer, _ = cluster.pcs
+    write(cluster, writer, "d/x", b"old")
+    cluster.next_cell()
+    write(cluster, writer, "d/x", b"<1>")
+    cluster.rename(renamer, "d/x", "moved")
+    cluster.remove(cluster.pcs[last], "d")
+
+    cluster.start_rank(cluster.pcs[last])
+    if with_agents:
+        cluster.pcs[last].restart(trusted=False)
+
+    assert b"<1>" in cluster.outcome().values() and cluster.notes
+    assert not list(cluster.disk.parent.glob("*.aside/*"))
+
+
+def test_a_name_that_is_rotated_twice_keeps_each_of_its_files(cluster):
+    writer, renamer, _ = cluster.pcs
+    for step in range(2):
+        write(cluster, renamer, "d/model", b"weights")
+        write(cluster, writer, "d/x", b"<%d>" % step)
+        cluster.rename(renamer, "d", "last")
+        cluster.rename(renamer, "last", f"kept{step}")
+    write(cluster, writer, "d/x", b"<2>")
+
+    assert marks(cluster.outcome()) == {b"<0>", b"<1>", b"<2>"}
+
+
+def test_a_file_that_its_renamer_had_is_not_saved_again_after_a_crash(cluster, monkeypatch):
+    writer, renamer, _ = cluster.pcs
+    monkeypatch.setattr(rescuing, "time_lag", lambda _: 10**12)  # It may be newer than the barrier.
+    write(cluster, writer, "d/x", b"1")
+    cluster.barrier()
+    cluster.rename(renamer, "d", "moved")
+    assert list(cluster.disk.parent.glob("*.aside/*"))
+    writer.fetch(renamer)
+
+    cluster.start_rank(writer)
+
+    assert cluster.outcome() == tree(cluster.disk) and not cluster.notes
 
 
 @pytest.mark.parametrize("then", ["remove", "write"])
