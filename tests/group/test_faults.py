@@ -323,6 +323,19 @@ def test_a_failed_call_does_not_keep_its_tensor(two, call):
     assert two.run("del x; result = reference() is None; gc.enable()") == [True, True]
 
 
+def test_a_call_that_had_to_wait_does_not_keep_its_tensor(two):
+    freed = two.run("""
+        import time, weakref
+        reference = weakref.ref(x := torch.ones(10))
+        time.sleep(0.3 * rank)  # Meanwhile the deadlock watch takes note of rank 0's call.
+        dist.all_reduce(x)
+        del x
+        result = reference() is None
+    """)
+
+    assert freed == [True, True]
+
+
 def test_the_call_that_builds_a_gloo_group_does_not_keep_its_tensor(two):
     two.run("""
         import weakref

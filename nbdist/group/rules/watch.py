@@ -4,6 +4,7 @@ The answers release a send or recv whose partner has left, and reveal deadlocks.
 arrives through `tick`.
 """
 
+import weakref
 from collections.abc import Callable
 
 from nbdist.group.rules.calls import Blocked, Call, CellRun, Stage
@@ -29,7 +30,8 @@ class DeadlockWatch:
         self._matcher = matcher
         self._send = send
         self._has_busy_threads = has_busy_threads
-        self._blocked: Blocked | None = None
+        # Weakly, or a finished call's tensors would keep their memory until the next tick.
+        self._blocked: Callable[[], Blocked | None] = lambda: None
         self._wait = 0  # Numbers the waits, so that a late answer is not taken for a fresh one.
         self._next_probe = 0.0
         self._unanswered: set[int] = set()
@@ -45,10 +47,10 @@ class DeadlockWatch:
     def tick(self, now: float) -> None:
         run = self._matcher.running
         blocked = run.blocked if run else None
-        if blocked is not self._blocked:
-            self._blocked, self._statuses = blocked, {}
+        if blocked and blocked is not self._blocked():
+            self._blocked, self._statuses = weakref.ref(blocked), {}
             self._wait += 1
-            self._next_probe = blocked.since + _PATIENCE if blocked else 0.0
+            self._next_probe = blocked.since + _PATIENCE
         if not run or not blocked or now < self._next_probe:
             return
         self._next_probe = now + min(now - blocked.since, _LONGEST_INTERVAL)
@@ -66,7 +68,7 @@ class DeadlockWatch:
             return
         self._unanswered.discard(rank)
         run = self._matcher.running
-        if run and run.blocked and run.blocked is self._blocked and message.wait == self._wait:
+        if run and run.blocked and run.blocked is self._blocked() and message.wait == self._wait:
             if rank not in run.cell.ranks:
                 message.left = self._matcher.not_selected([rank])
             self._statuses[rank] = message
