@@ -48,6 +48,7 @@ def library(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
+@pytest.mark.timeout(300)  # It imports every library that nbdist patches.
 def test_all_rows_fit_the_installed_libraries():
     done = subprocess.run([sys.executable, "-c", CHECK_THE_TABLE], capture_output=True, text=True)
 

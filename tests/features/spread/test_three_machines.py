@@ -8,6 +8,7 @@ from tests.support import simulated_cuda
 from tests.support.mock_hub import mock_hub
 from tests.support.notebook import Notebook
 from tests.support.spread_cells import Cells
+from tests.support.waiting import START_SECONDS
 from tests.support.workers import init_line, joined
 
 pytestmark = pytest.mark.slow
@@ -33,6 +34,7 @@ def cluster(tmp_path_factory):
             joined(notebook, init, folder, {"env": hub, "arguments": ["--procs", "1"]}) as started,
         ):
             assert started[-1].error is None, started[-1].traceback
+            notebook.patience = START_SECONDS  # Its cells import transformers, and train.
             notebook.on_ranks(SETUP)
             cells = Cells(notebook)
             cells.hub, cells.fetched = folder / "hub/tiny/model", fetched
