@@ -296,7 +296,11 @@ def test_ranks_that_die_or_fall_silent_are_left_behind(notebook):
 
 @slow
 def test_a_windows_rank_trains_beside_this_one(windows_pc):
-    prepare(windows_pc).on_ranks(f"for epoch in range(2):\n  {LOOP}    time.sleep(0.02)")
+    prepare(windows_pc).on_ranks(
+        "torch.manual_seed(0)  # The two systems draw numbers that differ in their last bits.\n"
+        "model.table = nn.Parameter(torch.randn(999), requires_grad=False)\n"
+        f"for epoch in range(2):\n  {LOOP}    time.sleep(0.02)"
+    )
 
     assert_each_item_once(windows_pc, passes=2)
     assert_equal_and_trained(windows_pc)

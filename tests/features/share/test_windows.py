@@ -51,8 +51,20 @@ def test_an_open_file_waits_and_fails_no_barrier(shared):
     assert shared.everywhere() == {"a": b"new"}
 
 
+# Wine lacks the limit, so this notes whether each long path had the form that Windows needs.
+NOTE_LONG_PATHS = r"""
+import sys
+def note(event, arguments, found=(is_extended := set())):
+    if event.startswith(("open", "os.", "_winapi.CreateFile")):
+        paths = [str(it) for it in arguments if type(it) is str or hasattr(it, "__fspath__")]
+        found.update(it.startswith("\\\\?\\") for it in paths if it.count("d" * 100) == 3)
+sys.addaudithook(note)
+"""
+
+
 def test_a_path_of_over_260_characters_goes_both_ways(shared):
     deep = "/".join(["d" * 100] * 3)
+    shared.run(NOTE_LONG_PATHS, "--ranks 1")
 
     cell = shared.run(
         "far = Path('\\\\\\\\?\\\\' + str(here.resolve())) if rank == 1 else here\n"
@@ -62,6 +74,7 @@ def test_a_path_of_over_260_characters_goes_both_ways(shared):
 
     assert cell.lines == ["[ranks 0-1] ['0', '1']"]
     assert shared.everywhere().keys() == {f"{deep}/0", f"{deep}/1"}
+    assert shared.run("print(is_extended)", "--ranks 1").text == "[rank 1] {True}"
 
 
 def test_memory_maps_databases_and_removed_folders(shared):
