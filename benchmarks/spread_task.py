@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from pathlib import Path
 
 import peft
 import psutil
@@ -11,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import nbdist
-from tests.support.spread import held, saved
+from tests.support.spread import held, memory_to_load, saved
 
 _models = {}
 _optimizers = {}
@@ -42,11 +41,9 @@ def load(name, folder):
             _optimizers[name] = torch.optim.AdamW(model.parameters())
         return []
     _models["tiny"] = nbdist.spread(saved("llama", max_position_embeddings=256))
-    Path("/proc/self/clear_refs").write_text("5")  # The peak counts from here.
-    before = psutil.Process().memory_info().rss
-    model = _models[name] = nbdist.spread(folder, dtype=torch.float32)
-    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
-    return [peak - before, _size(held(model).values()), _size(model.model.layers[0].parameters())]
+    model, peak = memory_to_load(folder, dtype=torch.float32)
+    _models[name] = model
+    return [peak, _size(held(model).values()), _size(model.model.layers[0].parameters())]
 
 
 def add_lora(name):

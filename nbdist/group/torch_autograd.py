@@ -20,8 +20,13 @@ def sign_backward_passes() -> None:
         torch._C._stash_obj_in_tls(key, None)
 
 
+def backward_pass_id() -> int:
+    """A pass that runs inside another, as for a reentrant checkpoint, has its own."""
+    return torch._C._current_graph_task_id()
+
+
 def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass_id() != -1
 
 
 def is_waiting_for_backward(thread: int) -> bool:

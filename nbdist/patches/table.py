@@ -96,6 +96,7 @@ _TABLE = {
         Target("transformers.modeling_utils:_get_resolved_checkpoint_files"),
         Target("transformers.modeling_utils:get_checkpoint_shard_files"),
         Target("transformers.modeling_utils:safe_open"),
+        Target("transformers.core_model_loading:_materialize_copy", "tensor, device, dtype"),
         Target("transformers.modeling_utils:PreTrainedModel._load_pretrained_model"),
     ],
     "clip and unscale all ranks' gradients of a spread model": [

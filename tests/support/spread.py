@@ -34,6 +34,13 @@ TINY = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+SMALL_GEMMA = {  # Each layer takes an embedding of its own, and the last two reuse keys.
+    "num_kv_shared_layers": 2,
+    "sliding_window": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "vocab_size_per_layer_input": 64,
+    "hidden_size_per_layer_input": 8,
+}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "qwen3": {},
@@ -42,6 +49,9 @@ FAMILIES = {
         "sliding_window": 4,
         "layer_types": ["sliding_attention", "full_attention"] * 2,
     },
+    # Its hidden state has four streams. The padding's embedding, all zeros, would give it NaN.
+    "gemma3n_text": SMALL_GEMMA | {"laurel_rank": 4, "pad_token_id": 63},
+    "gemma4_text": SMALL_GEMMA | {"global_head_dim": 8},  # It drops tokens between layers.
     "phi3": {},
     "gpt2": {},  # With dropout.
     "mixtral": {"num_local_experts": 4},
@@ -63,12 +73,6 @@ FAMILIES = {
         "ffn_hidden_size": 48,
         "num_hidden_layers": None,
     },
-}
-SHARED_KEYS = {
-    "num_kv_shared_layers": 2,
-    "layer_types": ["sliding_attention", "full_attention"] * 2,
-    "vocab_size_per_layer_input": 64,
-    "hidden_size_per_layer_input": 0,
 }
 ROUNDING = {"atol": 1e-5, "rtol": 1e-4}
 IDS = [[0, 0, 5, 9, 33, 12], [7, 41, 8, 20, 3, 60]]
@@ -120,6 +124,15 @@ def spare_memory(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, usual)
+
+
+def memory_to_load(folder, **options):
+    """The spread model, and the rise in this process's memory at its peak. Only on Linux."""
+    Path("/proc/self/clear_refs").write_text("5")  # The peak counts from here.
+    before = psutil.Process().memory_info().rss
+    model = nbdist.spread(folder, **options)
+    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
+    return model, peak - before
 
 
 def pair(folder, device="cpu", shares=None, **options):

@@ -8,7 +8,6 @@ import json
 import os
 import re
 import tempfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, core_model_loading, modeling_utils
 
+from nbdist.features.spread import weight_files
 from nbdist.patches import Patches
 
 Load = Callable[[], Any]
-_SAMPLE = 4096
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # Otherwise four threads each hold a stored tensor.
 
 
@@ -88,9 +87,9 @@ def load_part(
             Path(folder, "index.json").write_text(json.dumps(index))
             return all_shards(name, str(Path(folder, "index.json")), **kwargs)
 
-    def open_unmapped(*args: Any, **kwargs: Any) -> Any:
-        """A mapped file would stay in memory beside the converted weights."""
-        return plain_open(*args, **kwargs | ({"backend": "pread"} if "backend" in kwargs else {}))
+    def open_unmapped(file: str, *args: Any, **kwargs: Any) -> Any:
+        unmapped = {"backend": "pread"} if "backend" in kwargs else {}
+        return weight_files.WeightFile(file, plain_open(file, *args, **kwargs | unmapped))
 
     def load_own(model: Any, state: Any, files: Any, options: Any) -> Any:
         layers = model.get_submodule(path)
@@ -113,26 +112,13 @@ def load_part(
             os.environ[_ONE_AT_A_TIME] = "1"
         all_shards = patches.set(modeling_utils, "get_checkpoint_shard_files", own_shards)
         plain_open = patches.set(modeling_utils, "safe_open", open_unmapped)
+        patches.around(core_model_loading, "_materialize_copy", weight_files.read)
         load_all = patches.set(PreTrainedModel, "_load_pretrained_model", staticmethod(load_own))
         model = load()
     layers = model.get_submodule(path)
     for index in set(range(count)).difference(own):
         layers[index] = _as_if_loaded(layers[index].absent.eval())
     return model, missing, opened
-
-
-def sample_checksums(files: list[str]) -> dict[str, int]:
-    """Of the start of each stored tensor, other ranks' too. That tells two trainings apart."""
-    found = {}
-    for name in filter(lambda it: str(it).endswith(".safetensors"), files):
-        with open(name, "rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            for key, entry in json.loads(file.read(length)).items():
-                if key != "__metadata__":
-                    start, stop = entry["data_offsets"]
-                    file.seek(8 + length + start)
-                    found[key] = zlib.crc32(file.read(min(stop - start, _SAMPLE)))
-    return found
 
 
 def _names_in(model: Any, options: Any, keys: list[str]) -> dict[str, str]:

@@ -121,7 +121,11 @@ class _Decoder:
         with pipeline.call("forward", self) as call:
             arguments = call.settings | (call.arguments or _describe(self, plain, args, kwargs))
             call.settings = {}
-            call.forward_pass = ForwardPass(pipeline, call.connection, arguments, self.training)
+            given = *args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")
+            tokens = next((it for it in given if it is not None), None)
+            call.forward_pass = ForwardPass(
+                pipeline, call.connection, arguments, self.training, tokens
+            )
             try:
                 output = plain(*args, **kwargs)
                 call.forward_pass.check_finished()

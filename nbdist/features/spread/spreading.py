@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nbdist.errors import CollectiveMismatch, NbdistError
-from nbdist.features.spread import loading, measuring, modules
+from nbdist.features.spread import loading, measuring, modules, weight_files
 from nbdist.features.spread.connection import Connection
 from nbdist.features.spread.members import Members
 from nbdist.features.spread.pipeline import Pipeline
@@ -58,7 +58,7 @@ def spread_over(
     modules.convert(model, path, pipeline, device)
     shared = pipeline.checksums(pipeline.shared_weights(model))
     drawn = dict.fromkeys(missing.intersection(shared))  # All must lack those, or none.
-    checksums = loading.sample_checksums(files) | shared | drawn
+    checksums = weight_files.sample_checksums(files) | shared | drawn
     _check_alike(members, connection, name, "weights", checksums)
     connection.flush()
     print(placement.summary(sizes))

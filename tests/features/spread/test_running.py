@@ -3,7 +3,7 @@
 import pytest
 
 FAMILIES = ["llama", "qwen3", "mistral", "gemma3_text", "phi3", "gpt2", "mixtral", "lfm2"]
-FAMILIES += ["falcon", "falcon_h1", "longcat_flash"]
+FAMILIES += ["falcon", "falcon_h1", "longcat_flash", "gemma3n_text", "gemma4_text"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -131,7 +131,9 @@ def test_each_mistake_gets_a_clear_error_and_the_model_works_again(ranks):
     ("code", "why"),
     [
         (
-            "m = nbdist.spread(saved('gemma4_text', **SHARED_KEYS)); m(**batch(m))",
+            "m = nbdist.spread(saved('gemma4_text'))\n"
+            "kept = m(**batch(m), return_shared_kv_states=True).shared_kv_states\n"
+            "kept['full_attention'][0] + 1",
             "needed elsewhere",
         ),
         (

@@ -42,7 +42,8 @@ def cluster(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "qwen3", "mistral", "gemma3_text", "phi3", "gpt2", "mixtral"]
+    "family",
+    ["llama", "qwen3", "mistral", "gemma3_text", "gemma4_text", "phi3", "gpt2", "mixtral"],
 )
 def test_each_family_runs_on_two_cards_and_a_cpu(cluster, family):
     cluster.run(f"check_family({family!r}, device, shares=[1, 2, 1], {PLAIN_EXPERTS})")
@@ -172,6 +173,16 @@ def test_a_rank_saves_and_resumes_a_model_that_its_memory_could_not_hold(cluster
         """,
         CARDS,
     )
+
+
+def test_converting_a_large_embedding_takes_less_memory_than_its_file(cluster):
+    cluster.run("""
+        folder = saved("llama", name="wordy", vocab_size=1 << 20)  # 128 MiB, and half as loaded.
+        model, peak = memory_to_load(folder, dtype=torch.bfloat16)
+        assert peak < 128 << 20, peak
+        same_weights(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16), model)
+        del model
+    """)
 
 
 def test_a_lost_rank_is_named_with_its_layers(cluster):

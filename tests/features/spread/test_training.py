@@ -40,6 +40,25 @@ def test_a_rank_with_nothing_to_train_takes_part(ranks):
     """)
 
 
+def test_gradients_of_reused_keys_and_of_each_layers_input_cross_a_cut(ranks):
+    ranks.run("""
+        models = pair(saved("gemma4_text"), shares=[3, 1])
+        same_tokens(models)
+        for model in models:
+            model.gradient_checkpointing_enable()
+        same_gradients(models)
+        for model in models:
+            model.disable_input_require_grads()
+            model.requires_grad_(False).model.embed_tokens_per_layer.requires_grad_()
+        same_gradients(models)
+    """)
+
+    assert "use_reentrant=False" in ranks.fail("""
+        models[1].gradient_checkpointing_enable({"use_reentrant": True})
+        same_gradients(models)
+    """)
+
+
 def test_a_scaler_on_only_one_rank_is_refused_before_any_step(ranks):
     error = ranks.fail("""
         model = nbdist.spread(saved("llama"))
