@@ -57,6 +57,7 @@ def test_bare_pcs_get_libraries_a_model_and_an_upgrade(tmp_path, pytestconfig, s
 
             assert f"[ranks 0-1] Uploaded {MODEL}" in sent
             assert "rank 1 took" in trained and "rank 1 holds 3" in spread
+            assert "Loading weights: 100%" in trained  # tqdm came after the ranks had started.
             assert not re.search("Retrying|Could not reach|Unable to fetch", trained + spread)
             first, _, last = map(float, re.findall(r"'loss': ([0-9.]+)", logged))
             assert last < first - 0.5

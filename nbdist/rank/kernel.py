@@ -16,6 +16,7 @@ from IPython.core.compilerop import CachingCompiler
 from jupyter_client.session import Session
 from traitlets.config import Config
 
+from nbdist.patches.import_hook import on_import
 from nbdist.rank import history
 from nbdist.rank.output_hooks import OutputHooks
 from nbdist.rank.tracebacks import job_traceback
@@ -115,7 +116,7 @@ def _prefer_text_progress_bars() -> None:
 
 
 def start_kernel(publish: Publish) -> RankKernel:
-    _prefer_text_progress_bars()
+    on_import("tqdm", _prefer_text_progress_bars)  # It may be installed only later.
     session = _RelaySession()
     session.publish = publish
     config = Config(
