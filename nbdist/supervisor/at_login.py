@@ -4,6 +4,7 @@ Each system's start-up entry runs one small script, which holds the worker's fla
 """
 
 import os
+import platform
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ import psutil
 from nbdist.errors import NbdistError
 from nbdist.machine import own_package
 from nbdist.machine.folders import config_folder, log_folder
+from nbdist.machine.shell import command_line
 
 VARIABLE = "NBDIST_AT_LOGIN"  # Set for the worker that the script starts.
 
@@ -100,9 +102,10 @@ def turn_on(arguments: Sequence[str]) -> str:
         )
     except OSError as error:
         raise NbdistError(f"Cannot set the worker to start at login: {error}") from None
+    undo = sys.executable, "-m", "nbdist", "worker", "--at-login", "off"  # .venv is not on PATH.
     return (
         f"The worker now runs in the background, and starts at each login, through {entry()}.\n"
-        f"Its log is {log_file()}. `nbdist worker --at-login off` undoes this."
+        f"Its log is {log_file()}. To undo this, run:\n  {command_line(platform.system(), *undo)}"
     )
 
 
