@@ -3,7 +3,6 @@
 import os
 import stat
 import sys
-import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -17,7 +16,6 @@ from nbdist.features.share.ledger import Stamp
 
 _WINDOWS = sys.platform == "win32"
 _ONLY_FILES = "Only files, folders and links to the share's own files are copied."
-_RECENT_NS = 24 * 3600 * 10**9
 
 
 def stamp_of(facts: os.stat_result) -> Stamp:
@@ -49,7 +47,6 @@ class Scanner:
         self._without = {f"{path}/" for path in without}
         self._walker, self._watcher = Walker(folder, self._enters, self._on_error), Watcher(folder)
         self._last: dict[str, Stamp] | None = None
-        self._recent = time.time_ns() - _RECENT_NS
 
     def stamps(self, pulse: Pulse) -> dict[str, Stamp]:
         last, self._last = self._last, None  # In case this scan is cut short.
@@ -91,9 +88,7 @@ class Scanner:
                 if name in databases or not child.is_file(follow_symlinks=False):
                     stamp = self._stamp_of_unusual(path, child)
                 else:
-                    stamp = stamp_of(child.stat())  # On Windows, the listing has brought it along.
-                    if _WINDOWS and stamp[1] > self._recent:
-                        stamp = stamp_of(os.stat(child))  # A listing lags behind an open file.
+                    stamp = stamp_of(os.stat(child.path))  # A listing lags behind an open file.
             except OSError:
                 continue
             if known and stamp == known:

@@ -1,5 +1,7 @@
 """A scan that relies on the system's events finds all that a full one would."""
 
+import contextlib
+import functools
 import mmap
 import os
 import shutil
@@ -69,6 +71,16 @@ def test_a_change_is_seen_at_once_and_so_is_the_next(folder, change):
     scan(), scan()
     (folder / "d/e/f/new").touch()
     assert "d/e/f/new" in scan()
+
+
+def test_an_old_file_that_grows_is_seen_though_the_listing_lags_as_on_windows(folder, monkeypatch):
+    scan, scandir = scanning(folder), os.scandir
+    first_listing = functools.cache(lambda it: list(scandir(it)))  # An entry keeps its first stat.
+    with monkeypatch.context() as patch, open(folder / "a", "ab", 0) as log:
+        patch.setattr(os, "scandir", lambda it: contextlib.nullcontext(first_listing(it)))
+        assert scan()["a"][0] == 4
+        log.write(b"5")
+        assert scan()["a"][0] == 5
 
 
 def test_an_idle_folder_is_not_listed_again(on_linux, folder, monkeypatch):
