@@ -97,14 +97,19 @@ class FileSink(Sink):
     def _begin(self, entry: Entry) -> None:
         self.close()
         self._target = inside(self._folder, portable(entry.path))
-        if self._target.is_dir():
-            raise NbdistError(f"{entry.path} is a folder in {self._folder}: rename one of the two.")
-        self._target.parent.mkdir(parents=True, exist_ok=True)
-        # Always the same name, so the next attempt clears up after a process that was killed.
-        tag = hashlib.sha256(os.fsencode(self._target.name)).hexdigest()[:12]
-        place = self._target.with_name(f".{tag}{PARTIAL_SUFFIX}")
-        place.unlink(missing_ok=True)
-        self._draft, self._digest = Draft(place), entry.digest
+        self._draft, self._digest = draft_for(self._folder, entry.path), entry.digest
+
+
+def draft_for(folder: Path, path: str) -> Draft:
+    target = inside(folder, portable(path))
+    if target.is_dir():
+        raise NbdistError(f"{path} is a folder in {folder}: rename one of the two.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Always the same name, so the next attempt clears up after a process that was killed.
+    tag = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]
+    place = target.with_name(f".{tag}{PARTIAL_SUFFIX}")
+    place.unlink(missing_ok=True)
+    return Draft(place)
 
 
 def _changed(path: str) -> NbdistError:

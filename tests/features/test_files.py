@@ -6,6 +6,8 @@ import time
 import pytest
 import torch
 
+from tests.support.waiting import wait_for
+
 
 def write(folder, files):
     for name, text in files.items():
@@ -146,6 +148,58 @@ def test_the_newest_checkpoint_is_beside_the_notebook_when_the_cell_ends(remote)
 
     assert torch.load(remote.folder / "runs/é 1.pt").unique().tolist() == [4]
     assert not list(remote.workers[1].folder.glob(".nbdist-outbox/*.pt"))
+
+
+SAVE_WITH_A_PAUSE = """
+import nbdist, os, time
+from unittest import mock
+from nbdist.features.checkpoints.on_rank import _ReportingStream as Stream
+def write(self, data, write=Stream.write):
+    if self.told:
+        while not os.path.exists("{0}"): time.sleep(0.01)
+        if "{0}" == "fail": raise OSError(28, "No space left on device")
+    return write(self, data)
+with mock.patch.object(Stream, "write", write):
+    nbdist.save([torch.arange(2**20 + 1), torch.arange(2**21)], "{0}s/large.pt")
+"""
+
+
+@pytest.mark.parametrize("ending", ["finish", "stall", "fail"])
+def test_a_large_checkpoint_travels_while_it_is_written_and_arrives_only_whole(remote, ending):
+    there, here = remote.workers[0].folder, remote.folder / f"{ending}s"
+    write(here, {"large.pt": "old"})
+    os.utime(here / "large.pt", (1, 1))
+    # The notebook is busy with the cell, so a thread of its own ends its patience.
+    remote.run(
+        "import os, threading, time\nimport nbdist.features.checkpoints.on_cluster as collecting\n"
+        "collecting._STALL_SECONDS = 600\ndef tire():\n"
+        f"    while not os.path.exists('{ending}s/tired'): time.sleep(0.01)\n"
+        "    collecting._STALL_SECONDS = 0\n"
+        "(tiring := threading.Thread(target=tire)).start()"
+    )
+    try:
+        cell = remote.begin(f"%%distributed --ranks 0\n{SAVE_WITH_A_PAUSE.format(ending)}")
+        (draft,) = remote.pump_until(lambda: list(here.glob(".*-part")), "it to be on its way")
+        wait_for(lambda: draft.stat().st_size > 2**22, "its beginning to arrive")
+        assert (here / "large.pt").read_text() == "old"
+        os.link(draft, here / "first attempt")
+        if ending != "finish":
+            (here / "tired").touch()
+            wait_for(lambda: not draft.exists(), "the notebook to give up")
+        (there / ending).touch()
+        cell.wait()
+    finally:
+        for signal in there / ending, here / "tired":
+            signal.touch()
+        remote.run("tiring.join(); collecting._STALL_SECONDS = 2")
+
+    if ending == "fail":
+        assert "No space left" in cell.traceback and (here / "large.pt").read_text() == "old"
+    else:
+        whole = [torch.arange(2**20 + 1), torch.arange(2**21)]
+        torch.testing.assert_close(torch.load(here / "large.pt"), whole)
+        assert (here / "large.pt").samefile(here / "first attempt") == (ending == "finish")
+    assert not list(there.glob(".nbdist-outbox/*.pt")) and not draft.exists()
 
 
 def test_the_later_of_two_machines_checkpoints_wins(remote):

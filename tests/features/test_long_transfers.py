@@ -82,14 +82,22 @@ def test_stop_in_mid_upload_leaves_the_old_file_and_no_litter(remote):
 
 
 def test_stop_does_not_wait_for_a_checkpoint_which_arrives_all_the_same(remote):
-    cell = remote.begin(
-        "%distributed --ranks 0 import nbdist; nbdist.save(torch.ones(2**26), 'large.pt')"
+    remote.run(
+        "import threading; from nbdist.disk.copying import Draft\n"
+        "stopped, seal = threading.Event(), Draft.seal\n"
+        "Draft.seal = lambda *it, **options: stopped.wait() and seal(*it, **options)"
     )
-    remote.pump_until(lambda: list(remote.folder.glob(".*.nbdist-part")), "it to be on its way")
-    cell.stop()
+    try:
+        cell = remote.begin(
+            "%%distributed --ranks 0\nimport nbdist; nbdist.save(torch.ones(2**26), 'large.pt')"
+        )
+        cell.wait_for_text("Sending large.pt")
+        cell.stop()
+        assert "The ranks keep their variables" in cell.traceback
+        assert "stopped" in cell.settle()
+    finally:
+        remote.run("Draft.seal = seal; stopped.set()")
 
-    assert "The ranks keep their variables" in cell.traceback
-    assert "stopped" in cell.settle()
     wait_for((remote.folder / "large.pt").exists, "the checkpoint")
     assert torch.load(remote.folder / "large.pt", mmap=True).sum() == 2**26
 

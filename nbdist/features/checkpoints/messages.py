@@ -22,10 +22,26 @@ class OpenCheckpoint(Request[Checkpoint | None], tag="checkpoints.open"):
     name: str
 
 
+class OpenUnfinished(Request[None], tag="checkpoints.open_unfinished"):
+    """Opens one that a rank is still writing."""
+
+    transfer: int
+    file: str
+
+
 class RemoveCheckpoint(Request[None], tag="checkpoints.remove"):
     """It has been delivered, so the older ones of its name go too."""
 
     transfer: int
+
+
+class Saving(Message, tag="checkpoints.saving"):
+    """So much of a large one is written, and can be fetched already."""
+
+    name: str
+    file: str  # Its name in the outbox.
+    size: int
+    saved: float = 0  # Set once it is whole.
 
 
 class Saved(Message, tag="checkpoints.saved"):

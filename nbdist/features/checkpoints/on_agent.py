@@ -18,22 +18,26 @@ def install(host: AgentHost, outbox: Outbox) -> None:
 
 
 class _CheckpointSource(Source):
-    def __init__(self, outbox: Outbox, file: Path, older: list[Path]) -> None:
-        self._outbox, self._file, self._older = outbox, file, older
+    """A checkpoint and then its digest. Each read goes on where the last one ended."""
+
+    def __init__(self, outbox: Outbox, file: Path, older: list[Path], is_whole: bool) -> None:
+        self._outbox, self._file, self._older, self._is_whole = outbox, file, older, is_whole
         # Held open, so that it gets through however fast newer ones are saved.
         self._stream = file.open("rb")
-        self.size, self._sent = os.fstat(self._stream.fileno()).st_size, hashlib.sha256()
+        self.size = os.fstat(self._stream.fileno()).st_size
+        self._sent, self._beyond = hashlib.sha256(), 0
 
     def read(self, offset: int, size: int) -> memoryview:
-        self._stream.seek(offset)
         self._sent.update(data := self._stream.read(size))
-        if (beyond := offset + size - self.size) > 0:  # Its digest follows it.
-            data += self._sent.digest()[max(0, offset - self.size) : beyond]
+        if missing := size - len(data):
+            data += self._sent.digest()[self._beyond :][:missing]
+            self._beyond += missing
         return memoryview(data)
 
     def close(self) -> None:
         self._stream.close()
-        self._outbox.remove_if_replaced(self._file)
+        if self._is_whole:  # One that is being written has no ticket either.
+            self._outbox.remove_if_replaced(self._file)
 
     def remove(self) -> None:
         self._stream.close()
@@ -47,6 +51,7 @@ class _Checkpoints:
         self._aside = host.own_thread("checkpoints")
         host.serve(m.ListCheckpoints, self._list, self._aside)
         host.serve(m.OpenCheckpoint, self._open, self._aside)
+        host.serve(m.OpenUnfinished, self._open_unfinished, self._aside)
         host.serve(m.RemoveCheckpoint, self._remove, self._aside)
 
     def _list(self, _: m.ListCheckpoints) -> list[str]:
@@ -62,12 +67,18 @@ class _Checkpoints:
             *older, file = named
             with copying.explained("read", file):
                 try:
-                    source = _CheckpointSource(self._outbox, file, older)
+                    source = _CheckpointSource(self._outbox, file, older, is_whole=True)
                 except FileNotFoundError:  # A rank has just replaced it.
                     self._outbox.remove(file)
                     continue
                 self._transfers.open(request.transfer, source, self._aside)
             return m.Checkpoint(Entry(request.name, source.size, b""), waiting[file].saved)
+
+    def _open_unfinished(self, request: m.OpenUnfinished) -> None:
+        file = self._outbox.folder / Path(request.file).name
+        with copying.explained("read", file):
+            source = _CheckpointSource(self._outbox, file, [], is_whole=False)
+        self._transfers.open(request.transfer, source, self._aside)
 
     def _remove(self, request: m.RemoveCheckpoint) -> None:
         self._transfers.get(request.transfer, _CheckpointSource).remove()

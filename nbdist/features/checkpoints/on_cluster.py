@@ -13,14 +13,20 @@ from nbdist.cluster.cluster_host import ClusterHost
 from nbdist.cluster.membership import Member, MemberId
 from nbdist.cluster.roster_events import Admit, Readmit
 from nbdist.disk import paths
-from nbdist.errors import describe
+from nbdist.disk.copying import Draft
+from nbdist.errors import NbdistError, describe
 from nbdist.features.checkpoints import messages as m
 from nbdist.features.checkpoints.outbox import checkpoint_name
+from nbdist.machine import whole_files
 from nbdist.net.dispatcher import Caller
 from nbdist.protocol.chunks import Entry
+from nbdist.transfer.channel import BlockingChannel
 from nbdist.transfer.copying import copy, new_transfer
-from nbdist.transfer.files import FileSink
+from nbdist.transfer.files import FileSink, draft_for
+from nbdist.transfer.messages import ReadChunk
 from nbdist.wording import progress_line
+
+_STALL_SECONDS = 2  # A save that writes nothing for so long has probably failed.
 
 
 @dataclass
@@ -42,11 +48,13 @@ class _Collector:
         self._host, self._messenger, self._folder = host, host.messenger, folder
         self._tallies: dict[MemberId, _Tally] = {}
         self._senders: dict[str, MemberId] = {}  # By name: whose checkpoint is here now.
+        self._saving: dict[str, tuple[Member, m.Saving]] = {}  # By file: the latest word of it.
         self._progress = ""
         self._bell = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="nbdist-checkpoints", daemon=True)
         host.listen(Admit, lambda it: self._announce(it.member))  # It may hold some from before.
         host.listen(Readmit, lambda _: self._bell.set())
+        host.on(m.Saving, self._on_saving)
         host.on(m.Saved, self._on_saved)
         host.on(m.AskArrival, self._on_ask)
         host.on_close(self._close)
@@ -58,6 +66,10 @@ class _Collector:
         self._bell.set()
         if self._thread.ident is None:
             self._thread.start()
+
+    def _on_saving(self, saving: m.Saving, caller: Caller) -> None:
+        self._saving[saving.file] = self._host.membership.member_of(caller.rank), saving
+        self._bell.set()
 
     def _on_saved(self, _: m.Saved, caller: Caller) -> None:
         member = self._host.membership.member_of(caller.rank)
@@ -97,6 +109,13 @@ class _Collector:
                     if self._visit(member, outbox):
                         outbox.fetched = announced
                     self._progress = ""
+            for file in list(self._saving):
+                member, saving = self._saving[file]
+                if not saving.saved and self._is_here(member):
+                    with contextlib.suppress(Exception):  # A visit tries again, and says why.
+                        self._collect_while_written(member, saving)
+                    self._progress = ""
+                del self._saving[file]
 
     def _is_here(self, member: Member) -> bool:
         now = self._host.membership.members.get(member.id)
@@ -131,7 +150,7 @@ class _Collector:
         checkpoint = self._messenger.ask_agent(member, m.OpenCheckpoint(transfer, as_held))
         if checkpoint is None:
             return
-        saved = min(checkpoint.saved - self._host.clock_offset(member), time.time())
+        saved = self._on_our_clock(member, checkpoint.saved)
         if path := self._path_for(member, name, saved):
             self._fetch(member, transfer, replace(checkpoint.entry, path=path, executable=False))
             with contextlib.suppress(OSError):
@@ -143,6 +162,49 @@ class _Collector:
                     f"{member.host.name} held an older {name}: it is here as {path}."
                 )
         self._messenger.ask_agent(member, m.RemoveCheckpoint(transfer))
+
+    def _collect_while_written(self, member: Member, saving: m.Saving) -> None:
+        """So that the link does not wait for the disk. Anything unusual is left to a visit."""
+        name, agent = checkpoint_name(saving.name), self._messenger.to_agent(member)
+        target = paths.inside(self._folder, name)
+        with new_transfer(agent) as transfer, contextlib.ExitStack() as ending:
+            agent.ask(m.OpenUnfinished(transfer, saving.file))
+            ending.callback((draft := draft_for(self._folder, name)).discard)
+            saved = self._fetch_until_whole(member, transfer, saving.file, draft)
+            digest = agent.ask(ReadChunk(transfer, draft.size, draft.digest.digest_size))
+            is_newest = not target.is_file() or target.stat().st_mtime <= saved
+            if is_newest and draft.seal(bytes(digest), flush=True):
+                os.utime(draft.place, (saved, saved))
+                whole_files.replace(draft.place, target)
+                self._senders[name] = member.id
+                agent.ask(m.RemoveCheckpoint(transfer))
+
+    def _fetch_until_whole(self, member: Member, transfer: int, file: str, draft: Draft) -> float:
+        """Returns when it was saved."""
+        agent, sink = (
+            self._messenger.to_agent(member),
+            BlockingChannel(lambda it: draft.add(it.data)),
+        )
+
+        def show(_: int) -> None:
+            latest = self._saving[file][1]
+            self._progress = progress_line(f"Sending {latest.name}", draft.size, latest.size)
+
+        grew = time.monotonic()
+        while True:
+            _, saving = self._saving[file]
+            if saving.size > draft.size:
+                copy(transfer, agent, sink, saving.size - draft.size, show)
+                grew = time.monotonic()
+            elif saving.saved:
+                return self._on_our_clock(member, saving.saved)
+            elif time.monotonic() - grew > _STALL_SECONDS or self._host.closed:
+                raise NbdistError(f"{saving.name} has stopped growing.")
+            else:
+                time.sleep(0.005)
+
+    def _on_our_clock(self, member: Member, saved: float) -> float:
+        return min(saved - self._host.clock_offset(member), time.time())
 
     def _path_for(self, member: Member, name: str, saved: float) -> str | None:
         """Where a checkpoint goes. Nowhere, if another machine has just sent a newer one."""

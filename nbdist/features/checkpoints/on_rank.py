@@ -10,13 +10,13 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 import torch
 
 from nbdist.disk import copying, paths, shards
 from nbdist.errors import NbdistError
-from nbdist.features.checkpoints.messages import Arrival, AskArrival, Saved
+from nbdist.features.checkpoints.messages import Arrival, AskArrival, Saved, Saving
 from nbdist.features.checkpoints.outbox import Outbox, checkpoint_name
 from nbdist.machine.whole_files import write_whole
 from nbdist.net.dispatcher import result_of
@@ -27,6 +27,8 @@ if TYPE_CHECKING:  # `save` also works outside a rank, where its kernel would be
 _AWAY_SECONDS = 10  # Silence for so long means that the laptop is away.
 _POLL_SECONDS = 0.01
 _QUIET_SECONDS = 1
+_FRAME_SECONDS = 0.1
+_PIECE_BYTES = 8 * 2**20
 _NOT_THERE_YET = (
     "The notebook was out of reach, so what nbdist.save saved may not be there yet: "
     "it waits on this machine, and follows when the link is back."
@@ -100,6 +102,27 @@ def _register_cpu_tag() -> None:
     torch.serialization.register_package(-12356, tag, lambda storage, location: None)
 
 
+class _ReportingStream:
+    """Tells how much is written. torch never goes back to change it."""
+
+    def __init__(self, tell: Callable[[str, int], object]) -> None:
+        self.file, self.size, self.told, self._tell = "", 0, 0, tell
+
+    def around(self, stream: BinaryIO) -> BinaryIO:
+        self.file, self._stream, self.flush = Path(stream.name).name, stream, stream.flush
+        return cast(BinaryIO, self)
+
+    def write(self, data: bytes | memoryview) -> int:
+        for start in range(0, len(data), _PIECE_BYTES):
+            self.size += self._stream.write(data[start : start + _PIECE_BYTES])
+            # Ever more rarely, as these messages pile up while the laptop sleeps.
+            if self.size - self.told >= max(_PIECE_BYTES, self.told // 4):
+                self.flush()
+                self.told = self.size
+                self._tell(self.file, self.size)
+        return len(data)
+
+
 class Saver:
     """A rank's side of `save`."""
 
@@ -111,8 +134,11 @@ class Saver:
 
     def save(self, path: str | os.PathLike[str], write: Callable[[BinaryIO], None]) -> None:
         name = checkpoint_name(paths.relative(path, self._folder))
-        self._outbox.put(name, write)
+        stream = _ReportingStream(lambda file, size: self._host.send(Saving(name, file, size)))
+        self._outbox.put(name, lambda it: write(stream.around(it)))
         self._has_saved = True
+        if stream.told:
+            self._host.send(Saving(name, stream.file, stream.size, time.time()))
         self._host.send(Saved())
 
     def await_arrival(self) -> None:
@@ -120,13 +146,12 @@ class Saver:
         if not self._has_saved:
             return
         self._has_saved = False
-        started, shown = time.monotonic(), ""
+        next_frame, shown = time.monotonic() + _QUIET_SECONDS, ""
         while (arrival := self._ask()) and arrival.pending:
-            is_slow = time.monotonic() - started > _QUIET_SECONDS
-            if is_slow and arrival.progress and arrival.progress != shown:
+            if time.monotonic() > next_frame and arrival.progress not in ("", shown):
                 print(f"\r{arrival.progress:{len(shown)}}", end="", flush=True)
-                shown = arrival.progress
-            time.sleep(_POLL_SECONDS * (10 if is_slow else 1))
+                next_frame, shown = time.monotonic() + _FRAME_SECONDS, arrival.progress
+            time.sleep(_POLL_SECONDS)
         if shown:
             print(f"\r{'':{len(shown)}}\r", end="", flush=True)
         for problem in arrival.problems if arrival else [_NOT_THERE_YET]:

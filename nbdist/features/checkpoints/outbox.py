@@ -47,7 +47,7 @@ class Outbox:
     """The checkpoints that one notebook may take from a folder."""
 
     def __init__(self, working_folder: Path, notebook: str = "") -> None:
-        self._folder, self._notebook = working_folder / OUTBOX_FOLDER, notebook
+        self.folder, self._notebook = working_folder / OUTBOX_FOLDER, notebook
 
     @classmethod
     def of_worker(cls, notebook_key: bytes, port: int, path: str = "") -> Self:
@@ -68,10 +68,10 @@ class Outbox:
 
     def put(self, name: str, write: Callable[[BinaryIO], object]) -> None:
         """Takes the place of those of this name that are still waiting."""
-        self._folder.mkdir(exist_ok=True)
-        if not (ignore := self._folder / ".gitignore").exists():
+        self.folder.mkdir(exist_ok=True)
+        if not (ignore := self.folder / ".gitignore").exists():
             ignore.write_text("*\n")
-        file = self._folder / f"{secrets.token_hex(8)}.pt"
+        file = self.folder / f"{secrets.token_hex(8)}.pt"
         draft = file.with_suffix(".draft")
         try:
             with file.open("xb") as stream:
@@ -105,7 +105,7 @@ class Outbox:
 
     def _tickets(self) -> dict[Path, Ticket]:
         found = []
-        for path in self._folder.glob("*.json"):
+        for path in self.folder.glob("*.json"):
             with contextlib.suppress(OSError, UnicodeDecodeError, msgspec.DecodeError):
                 ticket = msgspec.json.decode(path.read_bytes(), type=Ticket)
                 if ticket.version <= _VERSION:
@@ -123,7 +123,7 @@ class Outbox:
             self.remove(file)
 
     def sweep(self) -> None:
-        for file in self._folder.glob("*.pt"):
+        for file in self.folder.glob("*.pt"):
             with contextlib.suppress(OSError):
                 if time.time() - os.path.getmtime(file) > _ORPHAN_SECONDS:
                     self.remove_if_replaced(file)
