@@ -72,14 +72,25 @@ class Execution:
     @property
     def trouble(self) -> str:
         """Why the cells that are queued behind it must not run, or ""."""
-        troubles = (end.trouble(self.cell.number) for end in list(self.ends.values()))
+        troubles = (end.trouble(self.cell.number) for end in self._telling_ends())
         deaths = (f"rank {rank} has ended" for rank in list(self.deaths))
         return next(filter(None, (self.drop_reason, *deaths, *troubles)), "")
+
+    @property
+    def has_only_lost_ranks(self) -> bool:
+        """Whether it has no trouble but that."""
+        faults = (it.trouble(self.cell.number, counts_losses=False) for it in self._telling_ends())
+        return not (self.dropped or any(faults))
 
     @property
     def dropped(self) -> str:
         """Why it has left the queue without running, or ""."""
         return "" if self.has_begun else self.trouble
+
+    def _telling_ends(self) -> list[CellEnd]:
+        """Less those of the ranks that it begins without."""
+        goes_on = self.cell.outlasts_loss and (self.waiting or self.has_begun)
+        return [end for end in list(self.ends.values()) if not (goes_on and end.dropped)]
 
     def _leave(self, rank: int) -> None:
         self.waits.pop(rank, None)

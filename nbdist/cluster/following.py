@@ -93,7 +93,7 @@ class Follower:
             unreachable = self._unreachable()
             only_absent = needs_no_more and execution.running.issubset(unreachable)
             if unreachable and (only_absent or execution.is_over(unreachable)):
-                self._runs.stop(run)  # In case that machine does come back.
+                self._runs.stop(run, only_absent=True)  # In case that machine does come back.
                 return True
             if time.monotonic() > deadline:
                 return False

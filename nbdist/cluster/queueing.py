@@ -28,6 +28,13 @@ def ahead_of(ranks: Sequence[int], unfinished: Sequence[Execution]) -> list[Exec
     return [it for it in unfinished if any(last.get(rank) is it for rank in ranks)]
 
 
+def outlasts_loss(cell: Cell, ahead: Sequence[Execution]) -> bool:
+    """With other ranks ahead, a lost one might be the only one to know of a failure."""
+    return cell.keep_going and all(
+        it.cell.keep_going and it.cell.ranks == cell.ranks for it in ahead
+    )
+
+
 def behind(cell: Cell, unfinished: Sequence[Execution]) -> list[Execution]:
     """Those that wait for it, directly or through others."""
     awaited, found = {cell.id}, []
@@ -36,6 +43,13 @@ def behind(cell: Cell, unfinished: Sequence[Execution]) -> list[Execution]:
             awaited.add(execution.cell.id)
             found.append(execution)
     return found
+
+
+def dropped_by(troubled: Execution, unfinished: Sequence[Execution]) -> list[Execution]:
+    """Those behind it, unless they outlast its trouble."""
+    if troubled.has_only_lost_ranks:
+        unfinished = [it for it in unfinished if not it.cell.outlasts_loss]
+    return behind(troubled.cell, unfinished)
 
 
 def warn_of_sleep(cells: Iterable[Cell], local: Collection[int]) -> str:

@@ -59,8 +59,17 @@ class RunTable:
     ) -> Run:
         self._last_id = max(self._last_id + 1, time.time_ns() // 1000)
         together = isinstance(work, Solo) and work.together
+        keep_going = isinstance(work, Solo) and work.keep_going
         packed = pack(note) if note else b""
-        cell = Cell(self._last_id, number, tuple(ranks), capture, together, note=packed)
+        cell = Cell(
+            self._last_id,
+            number,
+            tuple(ranks),
+            capture,
+            together,
+            note=packed,
+            keep_going=keep_going,
+        )
         return self._new_run(cell, ranks)
 
     def begin(self, run: Run, work: Work) -> None:
@@ -73,6 +82,7 @@ class RunTable:
             ahead = self.ahead_of(run.cell.ranks)
             after = tuple(it.cell.id for it in ahead)
             cell = replace(run.cell, background=True, after=after, title=title)
+            cell = replace(cell, outlasts_loss=queueing.outlasts_loss(cell, ahead))
             run.execution.cell, run.execution.waiting = cell, frozenset(after and cell.ranks)
             self._begin(run, work, {it.cell.id: tuple(it.running) for it in ahead})
             if run.refusal:
@@ -83,7 +93,7 @@ class RunTable:
 
     def why_cannot_queue(self, ranks: Sequence[int]) -> str:
         remedy = self._server.advice.for_full_queue
-        queueing.check_room([run.execution for run in self.queue()], remedy)
+        queueing.check_room(self._unfinished(), remedy)
         ahead = [it.cell.id for it in self.ahead_of(ranks)]
         return why_not_idle(ranks, self._server.membership, ahead)
 
@@ -91,12 +101,13 @@ class RunTable:
         """Those that a background cell on these ranks would wait for."""
         return queueing.ahead_of(ranks, [it.execution for it in self.queue() if not it.stopping])
 
-    def stop(self, run: Run) -> None:
+    def stop(self, run: Run, only_absent: bool = False) -> None:
+        """With `only_absent`, it has ended on all the ranks in reach, so this is a loss."""
         run.stopping = run.announced = True
-        self._server.loop.post(lambda: self._stop(run))
+        self._server.loop.post(lambda: self._stop(run, only_absent))
 
     def drop_queue(self, why: str) -> None:
-        self._server.do(lambda: self._drop([run.execution for run in self.queue()], why))
+        self._server.do(lambda: self._drop(self._unfinished(), why))
 
     def await_drops(self) -> None:
         """A rank counts as busy until it has confirmed that it dropped a cell."""
@@ -195,18 +206,22 @@ class RunTable:
         self.latest = self.latest if cell.after else run
         self._server.tell(CellBegan(cell))
 
-    def _stop(self, run: Run) -> None:
+    def _stop(self, run: Run, only_absent: bool) -> None:
         if run.cell.id in self._runs:
             execution, why = run.execution, f"cell {run.cell.number} was stopped"
-            self._drop([execution, *self._behind(run)], why)
+            behind = queueing.behind(run.cell, self._unfinished())
+            self._drop([execution, *(self._dropped_by(run) if only_absent else behind)], why)
             self._messenger.send(execution.running - execution.waiting, m.Interrupt(run.cell.id))
             self._pass_over_if_stopped(run)
         else:  # Stopped before it was sent.
             run.execution.running = frozenset()
             self._finish(run)
 
-    def _behind(self, run: Run) -> list[Execution]:
-        return queueing.behind(run.cell, [it.execution for it in self.queue()])
+    def _unfinished(self) -> list[Execution]:
+        return [run.execution for run in self.queue()]
+
+    def _dropped_by(self, run: Run) -> list[Execution]:
+        return queueing.dropped_by(run.execution, self._unfinished())
 
     def _drop(self, executions: Sequence[Execution], why: str) -> None:
         """The ranks do so by themselves after a failure, but the notebook may know more."""
@@ -288,7 +303,9 @@ class RunTable:
             self.notices.append(_cut_short(run, loss, self._server.advice))
         why = f"rank {loss.rank} {loss.death.how.partition('. ')[0]}"
         for each in runs:
-            self._drop(self._behind(each) + ([] if each is run else [each.execution]), why)
+            if each is not run and not each.cell.outlasts_loss:
+                self._drop([each.execution], why)
+            self._drop(self._dropped_by(each), why)
             each.execution.on_death(loss.rank, loss.death)
             self._finish_if_over(each)
         if loss.is_news and (run is None or run.stopping):
@@ -304,8 +321,9 @@ class RunTable:
 
     def _finish_if_over(self, run: Run) -> None:
         if trouble := run.execution.trouble:
-            self._drop(self._behind(run), trouble)
-            if any(end.dropped for end in run.execution.ends.values()):
+            self._drop(self._dropped_by(run), trouble)
+            is_dropped = any(end.dropped for end in run.execution.ends.values())
+            if is_dropped and not run.cell.outlasts_loss:
                 self._drop([run.execution], trouble)
         if run.execution.running:
             return

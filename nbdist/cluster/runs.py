@@ -26,6 +26,7 @@ class Solo:
 
     work: str | Job[Any]
     together: bool = False  # It is one program, and the ranks share its training.
+    keep_going: bool = False  # Any of the ranks can do the work of all.
 
 
 Work = str | Job[Any] | Solo

@@ -150,10 +150,10 @@ class Channels:
             self._channel = Channel(self._coordinator, run, number, name, self._notice_deaths)
             self._channel.gone = self._gone[run.cell.id]
             listening = listener(self._channel)
-            self._notice_deaths()
             early, self._early = self._early, []
-            for rank, page in early:
+            for rank, page in early:  # Also from a rank that has died since.
                 self._receive(rank, page)
+            self._notice_deaths()
         return listening
 
     def close(self, channel: Channel, failure: str = "") -> None:

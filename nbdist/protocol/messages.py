@@ -217,6 +217,7 @@ class TellEnd(Message, tag="cell.tell_end"):
 
     cell: int
     trouble: str
+    lost: tuple[int, ...] = ()  # The ranks that it went on without, if that is all the trouble.
 
 
 # A rank to the notebook.
@@ -274,13 +275,13 @@ class CellEnd(Message, tag="cell.end"):
     result: bytes = b""  # What its job returned, encoded.
     dropped: str = ""  # Why it never began.
 
-    def trouble(self, number: int) -> str:
+    def trouble(self, number: int, counts_losses: bool = True) -> str:
         """Why the cells that are queued behind it must not run, or ""."""
         if self.dropped:
             return self.dropped
         if self.fault or self.group.error:
             return f"cell {number} {'was stopped' if self.outcome == 'stopped' else 'failed'}"
-        if self.group.left_behind:
+        if self.group.left_behind and counts_losses:
             return f"cell {number} lost a rank"
         if any(use.state.startswith("cut") for use in self.group.models):  # It needs a repair.
             return f"cell {number} left a model in the middle of a step"

@@ -43,6 +43,8 @@ class Cell(Struct, frozen=True):
     after: tuple[int, ...] = ()  # The cells that it is queued behind.
     title: str = ""  # What the queue lists it as.
     note: bytes = b""  # A packed message, by which a feature knows its background job again.
+    keep_going: bool = False  # Any of its ranks can do the work of all.
+    outlasts_loss: bool = False  # It begins without the ranks that are lost while it is queued.
 
 
 class Wait(Struct, frozen=True):

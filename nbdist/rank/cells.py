@@ -67,8 +67,8 @@ class CellRunner:
         self._shell.skip_traceback = self._reports_without_traceback
         kernel.prompt = self._prompt
 
-        self._turns = Turns(link, seating, self._queue)
-        link.dispatcher.on(m.Execute, lambda it, _: self._turns.add(it))
+        self.turns = Turns(link, seating, self._queue)
+        link.dispatcher.on(m.Execute, lambda it, _: self.turns.add(it))
         link.dispatcher.on(m.Drop, self._drop)
         link.dispatcher.on(m.Interrupt, self._interrupt)
         link.dispatcher.serve(m.GetStack, lambda _: self._stack())
@@ -203,7 +203,7 @@ class CellRunner:
         except NbdistError as unsendable:
             fault = m.CellFault("NbdistError", str(unsendable), "")
             self._link.send(end := m.CellEnd(end.cell, "raised", fault))
-        self._turns.on_end(cell, end)
+        self.turns.on_end(cell, end)
 
     def _reports_without_traceback(self) -> bool:
         in_cell = self._main.cell is not None  # Elsewhere, the traceback is the only report.
@@ -213,7 +213,7 @@ class CellRunner:
         return self._main.cell is not None and self._main.cell.id == self._stopped_cell
 
     def _drop(self, drop: m.Drop, caller: Caller) -> None:
-        if not self._turns.drop(drop.cell, drop.why) and self._turns.has_let_through(drop.cell):
+        if not self.turns.drop(drop.cell, drop.why) and self.turns.has_let_through(drop.cell):
             self._interrupt(m.Interrupt(drop.cell), caller)
 
     def _interrupt(self, interrupt: m.Interrupt, _: Caller) -> None:

@@ -41,6 +41,7 @@ class RankHost:
         self.on_new_world = seating.on_new_world.append  # Called before it meets the other ranks.
         self.around_cell = main.around_cell.append  # A context manager, which may fail the cell.
         # For any thread.
+        self.has_queued_cells = cells.turns.has_waiting
         self.send, self.call, self.on_main = link.send, link.call, main.post
         self.to_notebook: RequestChannel = link
         self.transfers = link.transfers

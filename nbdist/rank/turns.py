@@ -31,12 +31,16 @@ class Turns:
         """False if it is not waiting."""
         return self._queue.drop(cell, why)
 
+    def has_waiting(self) -> bool:
+        return not self._queue.is_empty
+
     def has_let_through(self, cell: int) -> bool:
         return cell == self._latest
 
     def on_end(self, cell: Cell, end: m.CellEnd) -> None:
         """From the main thread."""
-        self._post(self._queue.on_end, cell.id, end.trouble(cell.number))
+        lost = () if end.trouble(cell.number, counts_losses=False) else end.group.left_behind
+        self._post(self._queue.on_end, cell.id, end.trouble(cell.number), lost)
 
     def _post(self, task: Callable[..., object], *arguments: object) -> None:
         self._link.loop.post(partial(task, *arguments))

@@ -5,23 +5,27 @@ from collections import defaultdict, deque
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
+from nbdist.cluster import queueing
 from nbdist.cluster.execution import Execution
 from nbdist.cluster.queueing import MAX_QUEUED, ahead_of, behind, check_room, warn_of_sleep
 from nbdist.errors import NbdistError
-from nbdist.protocol.messages import Execute
+from nbdist.protocol.messages import CellEnd, CellFault, Died, Execute
 from nbdist.protocol.reports import Cell
 from nbdist.rank.cell_queue import CellQueue
 
 RANKS = range(3)
 
 
-def queued(rank_sets):
+def queued(rank_sets, keep_going=()):
     """As the notebook would send them, before any has ended."""
     executions = []
     for number, ranks in enumerate(rank_sets, 1):
-        after = tuple(it.cell.id for it in ahead_of(ranks, executions))
-        cell = Cell(number, number, tuple(ranks), background=True, after=after)
+        ahead = ahead_of(ranks, executions)
+        after = tuple(it.cell.id for it in ahead)
+        cell = Cell(number, number, tuple(ranks), after=after, keep_going=number in keep_going)
+        cell = replace(cell, outlasts_loss=queueing.outlasts_loss(cell, ahead))
         executions.append(Execution(cell, frozenset(ranks), waiting=frozenset(after and ranks)))
     return executions
 
@@ -30,6 +34,7 @@ class Ranks:
     def __init__(self, cells, faults):
         self.wires = defaultdict(deque)  # Each keeps its order, and nothing else does.
         self.running, self.ran, self.dropped, self.dead = {}, set(), set(), set()
+        self.cut, self.begun_on = set(), {}
         self._cells, self._faults = cells, faults
         calls = self._send, self._begin, self._drop
         self.queues = [CellQueue(*(partial(it, rank) for it in calls)) for rank in RANKS]
@@ -51,13 +56,19 @@ class Ranks:
         cell = execute.cell
         for earlier in self._cells.values():
             if earlier.id < cell.id and set(earlier.ranks) & set(cell.ranks):
-                assert {(earlier.id, it) for it in earlier.ranks} <= self.ran - self._faults
+                awaited = cell.ranks if cell.outlasts_loss else earlier.ranks
+                assert {(earlier.id, it) for it in awaited} <= self.ran - self._faults
+        self.begun_on[cell.id, rank] = cell.ranks
         assert self.running.setdefault(rank, cell.id) == cell.id
         self.wires["main", rank].append(partial(self._end, rank))
 
     def _end(self, rank):
         self.ran.add(end := (self.running.pop(rank), rank))
-        self.queues[rank].on_end(end[0], "it failed" if end in self._faults else "")
+        if end in self._faults:
+            self.queues[rank].on_end(end[0], "it failed")
+        else:
+            lost = tuple((self.dead | self.cut).intersection(self.begun_on[end]) - {rank})
+            self.queues[rank].on_end(end[0], "it lost a rank" if lost else "", lost)
 
     def _drop(self, rank, execute, why):
         self.dropped.add((execute.cell.id, rank))
@@ -68,7 +79,8 @@ class Ranks:
             self.wires[victim, rank].append(partial(self.queues[rank].on_gone, victim))
 
     def step(self, chance):
-        busy = [wire for (_, to), wire in self.wires.items() if wire and to not in self.dead]
+        away = self.dead | self.cut
+        busy = [wire for (_, to), wire in self.wires.items() if wire and to not in away]
         if busy:
             chance.choice(busy).popleft()()
         return bool(busy)
@@ -95,6 +107,43 @@ def test_a_cell_runs_just_when_all_before_it_have_ended_well_and_none_waits_for_
         if not with_death:
             doomed = {it.cell.id for cell, _ in faults for it in behind(cells[cell], executions)}
             assert ranks.dropped == {it for it in parts if it[0] in doomed}
+
+
+@pytest.mark.parametrize("how", ["dies", "is silent"])
+def test_cells_that_keep_going_outlast_a_lost_rank_but_no_failure(how):
+    for chance in map(random.Random, range(200)):
+        cells = {it.cell.id: it.cell for it in queued([RANKS] * 5, keep_going=[1, 2, 3, 5])}
+        last = chance.choice([1, 2, 3])
+        ranks = Ranks(cells, {(last, 0)} if last < 3 else set())
+        for rank in RANKS:
+            while ranks.wires["notebook", rank]:
+                ranks.wires["notebook", rank].popleft()()
+
+        ranks.kill(2) if how == "dies" else ranks.cut.add(2)
+        while ranks.step(chance):
+            pass
+        ranks.cut.clear()
+        while ranks.step(chance):
+            pass
+
+        for rank in 0, 1:
+            assert {cell for cell, it in ranks.ran if it == rank} == set(range(1, last + 1))
+            assert {cell for cell, it in ranks.dropped if it == rank} == set(range(last + 1, 6))
+        assert {it for (cell, _), it in ranks.begun_on.items() if cell > 1} <= {(0, 1)}
+
+
+def test_the_notebook_drops_only_what_cannot_outlast_a_loss():
+    first, second, third, fourth = cells = queued([[0, 1]] * 3 + [[0]], keep_going=[1, 2, 4])
+    for each in cells:
+        each.on_death(1, Died("died", ""))
+    assert not second.trouble and third.dropped and not fourth.cell.outlasts_loss
+    assert queueing.dropped_by(first, cells) == []
+    assert queueing.dropped_by(second, cells) == [third, fourth]
+
+    first.on_end(0, CellEnd(1, "raised", CellFault("OSError", "", "")))
+    assert queueing.dropped_by(first, cells) == [second, third, fourth]
+    second.on_death(0, Died("died", ""))
+    assert second.dropped
 
 
 def test_a_full_queue_refuses_another_cell():

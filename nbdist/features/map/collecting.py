@@ -11,9 +11,10 @@ from nbdist.cluster.membership import Member
 from nbdist.cluster.roster_events import Admit, Readmit
 from nbdist.disk.copying import explained
 from nbdist.errors import NbdistError, describe
-from nbdist.features.map import folders
+from nbdist.features.map import folders, records
 from nbdist.features.map import messages as m
 from nbdist.features.map.sweep import Sweep, has_ticket, this_laptop
+from nbdist.net.dispatcher import Caller
 from nbdist.transfer.channel import RequestChannel
 from nbdist.transfer.copying import copy, new_transfer
 from nbdist.transfer.ends import Sink
@@ -42,6 +43,7 @@ class Collector:
         for action in (Admit, Readmit):
             host.listen(action, lambda _: self._bell.set())
         host.on_close(self._bell.set)
+        host.on(m.GetUntouched, self._tell_untouched)
 
     def ring(self) -> None:
         with self._lock:
@@ -75,6 +77,17 @@ class Collector:
         for member in self._host.membership.machines:
             if member.present and member.key.hex() in sweep.ticket.machines:
                 self._host.messenger.send_agent(member, removal)
+
+    def _tell_untouched(self, request: m.GetUntouched, caller: Caller) -> None:
+        def find() -> list[int]:
+            sweep = self._sweeps[request.sweep]
+            self.catch_up()
+            if obstacles := self.obstacles(sweep):  # A part of the file would hide the deadly task.
+                raise NbdistError(obstacles[0])
+            name = folders.results_name(request.round, request.rank)
+            return sorted(set(request.hand) - records.begun_tasks(sweep.folder / name))
+
+        threading.Thread(target=caller.answer, args=[find], name="nbdist-maps", daemon=True).start()
 
     def _serve(self) -> None:
         while not self._host.closed:

@@ -33,7 +33,7 @@ class _Rank:
 
 
 class Dealer:
-    """A task is settled, free, in a hand, or waiting for a larger card."""
+    """A task is settled, free, in a hand, waiting for a larger card, or held by a dead rank."""
 
     def __init__(self, rank: int, ranks: Sequence[int], count: int, card: int = 0) -> None:
         self._is_halted = False
@@ -41,6 +41,7 @@ class Dealer:
         self._lane, self._lanes = ranks.index(rank), len(ranks)
         self._own = _Rank(card=card)
         self._others = {other: _Rank() for other in ranks if other != rank}
+        self._dead: dict[int, _Rank] = {}  # Until their hands are released.
         self._free = set(range(count))
         self._order = sorted(map(self._place_of, self._free))  # A heap. Some are no longer free.
         self._settled: set[int] = set()
@@ -132,10 +133,22 @@ class Dealer:
         refused = [it for it in message.hand if it in self._own.hand or it in self._settled]
         return Answer(message.number, refused, self._card)
 
-    def lose(self, rank: int) -> None:
-        """Its process has ended. One of its tasks may have done that, so nobody takes them."""
-        if other := self._others.pop(rank, None):
-            self._note_settled(other.hand)
+    def lose(self, rank: int) -> list[int]:
+        """Its process has ended, perhaps by one of its tasks. Gives those that await `release`."""
+        if (other := self._others.pop(rank, None)) is None:
+            return []
+        self._dead[rank] = other
+        if len(other.hand) > 1:
+            return sorted(other.hand)
+        self.release(rank, [])
+        return []
+
+    def release(self, rank: int, untouched: Iterable[int]) -> None:
+        """Free the tasks that a dead rank is known not to have begun. Nobody takes the others."""
+        dead = self._dead.pop(rank)
+        for task in dead.hand.difference(untouched):
+            self.settle(task)
+        self._replace_hand(dead, [], dead.since)
 
     def _owes_answer(self, other: _Rank) -> bool:
         return other.answered < self._unsaid.number - 1
@@ -158,7 +171,7 @@ class Dealer:
     def _replace_hand(self, rank: _Rank, tasks: Iterable[int], now: float) -> None:
         before, rank.hand, rank.since = rank.hand, set(tasks), now
         self._free -= rank.hand
-        hands = [it.hand for it in (self._own, *self._others.values())]
+        hands = [it.hand for it in (self._own, *self._others.values(), *self._dead.values())]
         for task in (before - self._settled).difference(self._passed_on, *hands):
             self._free.add(task)
             heapq.heappush(self._order, self._place_of(task))

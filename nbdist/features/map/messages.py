@@ -92,6 +92,15 @@ class GetTasks(Request[list[SentTask]], tag="map.get_tasks"):
     transfer: int  # For the last of them, if that is large.
 
 
+class GetUntouched(Request[list[int]], tag="map.get_untouched"):
+    """Answered with the tasks of a dead rank's hand that its file does not show as begun."""
+
+    sweep: str
+    round: int
+    rank: int
+    hand: list[int]
+
+
 # A rank to the other ranks.
 
 

@@ -161,7 +161,7 @@ class Maps:
         tasks.send_ahead(self._host, sweep, ranks, options.background)
         flags = bool(call.packed), options.batch is not None, options.keep_going
         job = m.MapItems(sweep.id, ticket.rounds, tasks.count, call.name, *flags)
-        return tasks, Solo(job), m.MapNote(sweep.id, ticket.rounds)
+        return tasks, Solo(job, keep_going=options.keep_going), m.MapNote(sweep.id, ticket.rounds)
 
     def _start_in_background(self, sweep: Sweep, call: _Call, ranks: list[int]) -> None:
         host = self._host

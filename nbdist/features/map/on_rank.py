@@ -6,6 +6,7 @@ import os
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Set
+from functools import partial
 from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
@@ -28,6 +29,8 @@ from nbdist.wording import counted
 
 _SYNC_SECONDS = 5  # A power cut costs at most so much finished work.
 _FAILURE_CHARS = 300
+_TRIES = 10  # A second apart. The notebook may restart, or reach one PC before another.
+_QUEUE_SECONDS = 30  # How long queued cells are held up for the notebook's answer.
 
 
 def install(host: RankHost) -> None:
@@ -48,7 +51,8 @@ def _run(host: RankHost, job: m.MapItems, dealers: MutableMapping[int, Dealer]) 
     dealer = dealers[cell.id] = Dealer(rank, cell.ranks, job.tasks, _card_size(host.device))
     folder = folders.folder_of(job.sweep)
     with contextlib.ExitStack() as stack:
-        peers = stack.enter_context(dealing_with_peers(world.channels, dealer))
+        find = partial(_find_untouched, host, job) if cell.background else lambda rank, hand: []
+        peers = stack.enter_context(dealing_with_peers(world.channels, dealer, find))
         try:
             with explained("open the map's files in", folder):
                 tasks = stack.enter_context(open(folder / folders.tasks_name(job.round), "rb"))
@@ -59,6 +63,26 @@ def _run(host: RankHost, job: m.MapItems, dealers: MutableMapping[int, Dealer]) 
             if not job.keep_going:
                 dealer.halt()
             raise
+
+
+def _find_untouched(host: RankHost, job: m.MapItems, rank: int, hand: list[int]) -> list[int]:
+    """Only the dead rank's disk shows which task was running, and only the notebook reaches it.
+
+    A map that is not in the background needs none of this: the notebook starts another round.
+    """
+    deadline = time.monotonic() + _QUEUE_SECONDS
+
+    def check_queue() -> None:
+        if time.monotonic() > deadline and host.has_queued_cells():
+            raise TimeoutError
+
+    request = m.GetUntouched(job.sweep, job.round, rank, hand)
+    with contextlib.suppress(TimeoutError):
+        for _ in range(_TRIES):
+            with contextlib.suppress(NbdistError):
+                return host.to_notebook.ask(request, check_queue)
+            time.sleep(1)
+    return []
 
 
 def _close(log: BinaryIO) -> None:
@@ -127,7 +151,7 @@ class _MapWorker:
     def _attempt(self, task: int, record: StoredRecord, function: Callable[[Any], Any]) -> bool:
         """Whether it gave a result."""
         items = record.header.items
-        self._write(Header("began", items))
+        self._write(Header("began", items, task=task))
         try:
             result = function(record.unpack())
             if self._job.is_batched:

@@ -1,8 +1,9 @@
 """Joins a rank's dealer to the other ranks' dealers, over a channel of the mesh."""
 
 import contextlib
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec import msgpack
 
@@ -14,15 +15,19 @@ from nbdist.group.held_interrupts import held_interrupts
 # A rank that takes longer is asleep or holds the GIL, and so is claiming nothing itself.
 _ANSWER_SECONDS = 0.5
 
+FindUntouched = Callable[[int, list[int]], list[int]]  # Of a dead rank's hand. It may block.
+
 _decode = msgpack.Decoder(Claim | Answer).decode
 
 
 @contextlib.contextmanager
-def dealing_with_peers(channels: Channels, dealer: Dealer) -> Iterator["SharedDealer"]:
+def dealing_with_peers(
+    channels: Channels, dealer: Dealer, find_untouched: FindUntouched
+) -> Iterator["SharedDealer"]:
     peers = None
     try:
         with held_interrupts:
-            peers = channels.open("%dist_map", lambda channel: SharedDealer(channel, dealer))
+            peers = channels.open("%dist_map", lambda it: SharedDealer(it, dealer, find_untouched))
         yield peers
     finally:
         with held_interrupts, channels.lock:
@@ -34,8 +39,8 @@ def dealing_with_peers(channels: Channels, dealer: Dealer) -> Iterator["SharedDe
 class SharedDealer:
     """The mesh's thread feeds the dealer while a task runs, so use it only within `dealer`."""
 
-    def __init__(self, channel: Channel, dealer: Dealer) -> None:
-        self.channel, self._dealer = channel, dealer
+    def __init__(self, channel: Channel, dealer: Dealer, find_untouched: FindUntouched) -> None:
+        self.channel, self._dealer, self._find_untouched = channel, dealer, find_untouched
         channel.is_patient = True
         channel.on_message, channel.on_gone = self._hear, self._note_deaths
         self._note_deaths()
@@ -76,4 +81,12 @@ class SharedDealer:
 
     def _note_deaths(self) -> None:
         for rank in self.channel.gone:
-            self._dealer.lose(rank)
+            if hand := self._dealer.lose(rank):
+                threading.Thread(
+                    target=self._release, args=(rank, hand), name="nbdist-maps", daemon=True
+                ).start()
+
+    def _release(self, rank: int, hand: list[int]) -> None:
+        untouched = self._find_untouched(rank, hand)
+        with self.channel.lock:
+            self._dealer.release(rank, untouched)

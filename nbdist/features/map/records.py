@@ -7,6 +7,7 @@ bytes if it has one, and a CRC-32 of those. A file of tasks ends with an index.
 import struct
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO, Literal
 
 import msgspec
@@ -26,6 +27,7 @@ class Header(msgspec.Struct, array_like=True):
     items: list[int]
     layout: Layout | None = None
     text: str = ""  # How they failed.
+    task: int | None = None  # The one that began.
 
 
 _decode = msgspec.msgpack.Decoder(Header).decode
@@ -87,6 +89,16 @@ def read(file: BinaryIO, end: int) -> StoredRecord | None:
         if isinstance(value, Arriving):
             value.write(offset, memoryview(chunk))
     return StoredRecord(header, value) if file.read(_WORD.size) == _WORD.pack(check) else None
+
+
+def begun_tasks(path: Path) -> set[int]:
+    end, begun = path.stat().st_size, set()
+    with open(path, "rb") as file:
+        if check_version(file):
+            while record := read(file, end):
+                if record.header.task is not None:
+                    begun.add(record.header.task)
+    return begun
 
 
 def write_index(file: BinaryIO, offsets: dict[int, int]) -> None:

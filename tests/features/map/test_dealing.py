@@ -22,6 +22,7 @@ class Ranks:
     def __init__(self, count, paces, cards=None, needs=None, on_result=lambda rank, task: None):
         self.now, self.claims, self.calls = 0.0, 0, []
         self.asleep, self.cut = set(), set()
+        self.doubts = []  # What the survivors have asked the notebook.
         self.cards, self.needs = cards or dict.fromkeys(paces, 0), needs or {}
         self.dealers = {it: Dealer(it, list(paces), count, self.cards[it]) for it in paces}
         self._paces, self._on_result, self._links = paces, on_result, defaultdict(deque)
@@ -79,7 +80,12 @@ class Ranks:
         self.deliver()
         self.asleep.add(rank)
         for dealer in self.dealers.values():
-            dealer.lose(rank)
+            if hand := dealer.lose(rank):
+                self.doubts.append((dealer, rank, hand))
+
+    def answer(self, is_known=True):
+        dealer, rank, hand = self.doubts.pop(0)
+        dealer.release(rank, [it for it in hand if is_known and (rank, it) not in self.calls])
 
     def finish(self, chance=None):
         while self.due.keys() - self.asleep:
@@ -139,6 +145,26 @@ def test_a_dead_ranks_item_is_given_to_nobody():
         ranks.deliver()
     ranks.kill(1)
     assert ranks.finish().times_run() == Counter(range(9))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_deadly_item_ends_one_rank_and_the_others_finish_its_hand(seed):
+    chance = random.Random(seed)
+    paces = {rank: chance.choice([0.01, 0.03, 2]) for rank in range(chance.randint(3, 4))}
+    count = chance.randrange(2, 150)
+    ranks, deadly, dead = Ranks(count, paces), chance.sample(range(count), 2), set()
+    gives_up = seed % 4 == 0
+    while ranks.due:
+        assert ranks.now < 1000
+        ranks.step()
+        ranks.deliver()
+        if ranks.calls and (last := ranks.calls[-1])[1] in deadly and last[0] not in dead:
+            dead.add(last[0])
+            ranks.kill(last[0])
+        if ranks.doubts and chance.random() < 0.05:
+            ranks.answer(is_known=not gives_up or chance.random() < 0.5)
+    assert set(ranks.times_run().values()) == {1}
+    assert gives_up or (len(dead), len(ranks.times_run())) == (2, count)
 
 
 def test_what_does_not_fit_is_tried_once_on_the_largest_card():
@@ -216,6 +242,8 @@ def test_every_result_comes_once_and_in_order_whatever_happens(seed):
                 assert sweep.results == before
             elif event < 0.03:
                 fetch_some()
+            elif event < 0.05 and ranks.doubts:
+                ranks.answer(is_known=chance.random() < 0.5)
             is_undisturbed &= not (ranks.asleep or ranks.cut)
         assert known.keys().isdisjoint(wanted[task] for task in ranks.times_run())
         if is_undisturbed:

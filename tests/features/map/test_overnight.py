@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from tests.cluster.test_queue import asleep
 from tests.support.waiting import wait_for
 from tests.support.workers import Worker, init_line, joined
 
@@ -130,3 +131,67 @@ def test_every_result_comes_once_and_in_order_after_a_night_of_mishaps(notebook,
         assert night.calls() == list(range(COUNT))
         assert notebook.run("print(squares)").text == str(expected)
         wait_for(lambda: not night.on_disks(), "the PCs to remove the finished map")
+
+
+# Rank 1's hundredth item is deadly, on any rank. It first lets rank 0 hear of its hand.
+DEADLY = """
+import os, pathlib, time
+folder, calls = pathlib.Path({folder!r}), []
+def gate(name):
+    while not (folder / name).exists(): time.sleep(0.01)
+def trial(x):
+    gate("go" if rank else "begun")
+    calls.append(x)
+    if len(calls) == 100 and rank:
+        (folder / f"deadly-{{x}}").touch(); (folder / "begun").touch(); gate("heard")
+    elif len(calls) == 100:
+        (folder / "heard").touch()
+    if (folder / f"deadly-{{x}}").exists(): os._exit(3)
+    return x
+def fatal(x):
+    if rank:
+        (folder / "holding").touch(); gate("die"); os._exit(3)
+    gate("die")
+def mark(x):
+    (folder / f"mark-{{x}}").touch()
+    return rank
+"""
+
+
+def test_the_other_pc_finishes_a_dead_ranks_items_and_the_maps_behind(notebook, tmp_path):
+    init, options = init_line(2, "--device cpu"), [{"arguments": ["--rank", it]} for it in "01"]
+    flags = "--keep-going --background"
+    with joined(notebook, init, tmp_path, *options) as (_, second_pc, _):
+        notebook.on_ranks(DEADLY.format(folder=str(tmp_path)))
+        notebook.run(f"%dist_map trial range(1000) --as tried {flags}")
+        notebook.kill()
+        (tmp_path / "go").touch()
+        second_pc.wait_for_text("Rank 1 died")
+        notebook.start()
+        notebook.run(init)
+
+        error = notebook.fail("%dist_wait")
+
+        (deadly,) = (int(it.name.removeprefix("deadly-")) for it in tmp_path.glob("deadly-*"))
+        assert f"The item at index {deadly} was running when its rank ended" in error
+        expected = [None if it == deadly else it for it in range(1000)]
+        assert notebook.run("print(tried)").text == str(expected)
+        assert notebook.on_ranks("len(calls)", "--ranks 0").text == "[rank 0] 900"
+
+        notebook.on_ranks(DEADLY.format(folder=str(tmp_path)))
+        notebook.run(f"%dist_map fatal range(2) --as cut {flags}")
+        notebook.run(f"%dist_map mark range(3) --as second {flags}")
+        notebook.run(f"%dist_map mark range(3, 6) --as third {flags}")
+        notebook.on_ranks("print('needs both')", "--background")
+        wait_for((tmp_path / "holding").exists, "rank 1's item")
+        with asleep(notebook):
+            (tmp_path / "die").touch()
+            wait_for(lambda: len(list(tmp_path.glob("mark-*"))) == 6, "the queued maps")
+
+        first = notebook.begin("%dist_wait").wait()
+        rest = notebook.run("%dist_wait").text
+
+        assert "Kept: 1 result" in first.traceback
+        assert "Dropped cell " in first.text and "print('needs both')" in first.text
+        assert "The others took over from rank 1" in rest
+        assert notebook.run("print(second + third)").text == str([0] * 6)
