@@ -60,7 +60,7 @@ class Execution:
 
     @property
     def failed(self) -> bool:
-        ends = list(self.ends.values())
+        ends = self._telling_ends()
         return bool(self.deaths) or any(end.fault or end.group.error for end in ends)
 
     @property

@@ -126,8 +126,10 @@ class Follower:
         self._viewer.finish(run.lingering)
         if not run.done:
             self._runs.leave_for_wait(run)
-        elif not (run.cell.note or run.execution.dropped):  # Those have more to be told.
-            self._runs.forget_if_done(run)
+        elif not run.execution.dropped:  # That has yet to be told.
+            run.announced = True
+            if not run.cell.note:  # Its feature has more to tell.
+                self._runs.forget_if_done(run)
 
     def _recoveries(self, deadline: float) -> dict[int, Recovery]:
         self._runs.await_drops()

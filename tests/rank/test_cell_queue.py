@@ -136,7 +136,8 @@ def test_the_notebook_drops_only_what_cannot_outlast_a_loss():
     first, second, third, fourth = cells = queued([[0, 1]] * 3 + [[0]], keep_going=[1, 2, 4])
     for each in cells:
         each.on_death(1, Died("died", ""))
-    assert not second.trouble and third.dropped and not fourth.cell.outlasts_loss
+    assert not (second.trouble or second.failed)
+    assert third.dropped and not fourth.cell.outlasts_loss
     assert queueing.dropped_by(first, cells) == []
     assert queueing.dropped_by(second, cells) == [third, fourth]
 
