@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 import zmq
+from msgspec.structs import replace
 
 from nbdist.agent.agent_host import AgentHost
 from nbdist.agent.offer import Offer, assign_gpus, rank_environment
@@ -234,7 +235,7 @@ class Agent:
             self._on_text(kernel, "stdout", unsent, lambda: None)
         self._mend_gap(kernel)
         del self._kernels[slot]
-        self._cells.on_death(slot, m.Died(f"died with {death.how}", death.last_output))
+        self._cells.on_death(slot, replace(death, how=f"died with {death.how}"))
         self.say(f"Rank {self._ranks[slot]} died with {death.how}.")
         if kernel.pid:
             self._uplink.send(pack(death, (slot,)))

@@ -160,11 +160,12 @@ class RankProcess:
         self._loop.post(self.end)  # Its children hold the pipes open.
         for reader in self._readers:
             reader.join(0.3)
-        self._loop.post(
-            lambda: self._on_death(
-                self, Died(describe_exit(status) + self._crash_line, self._last_output)
-            )
-        )
+
+        def report() -> None:
+            how = describe_exit(status) + self._crash_line
+            self._on_death(self, Died(how, self._last_output, crashed=True))
+
+        self._loop.post(report)
 
 
 def _start_thread(work: Callable[..., None], *arguments: object) -> threading.Thread:

@@ -103,7 +103,7 @@ class Roster:
                 if self._seats[rank].formed:
                     self._heal()
                 how = f"died with {death.how}. {describe_replacement(self._advice)}"
-                return [self._end_rank(rank, Died(how, death.last_output))]
+                return [self._end_rank(rank, structs.replace(death, how=how))]
             case e.RestartAsked(ranks):
                 self._want_group()
                 return [

@@ -61,6 +61,7 @@ class Shown(Message, tag="agent.shown"):
 class Died(Message, tag="rank.died"):
     how: str
     last_output: str
+    crashed: bool = False  # It ended unasked, and its worker did not.
 
 
 # An agent to its ranks, and back.

@@ -2,7 +2,6 @@
 
 import keyword
 import reprlib
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -11,7 +10,6 @@ from numbers import Integral
 from typing import Any
 
 from nbdist.cluster.cluster_host import ClusterHost
-from nbdist.cluster.roster_events import RankEnded
 from nbdist.cluster.runs import Run, Solo
 from nbdist.errors import NbdistError, RemoteError, Stopped
 from nbdist.features.map import messages as m
@@ -76,7 +74,6 @@ class Maps:
         self._host, self._collector = host, self.shelf.collector
         self._watchers: dict[tuple[str, int], RoundWatcher] = {}
         host.on(m.GetTasks, self._pass_on)
-        host.listen(RankEnded, self._note_crash)
         host.around_wait(m.MapNote, self._around_wait)
 
     def _pass_on(self, request: m.GetTasks, caller: Caller) -> None:
@@ -84,12 +81,6 @@ class Maps:
             watcher.post(request, caller)
         else:
             refuse(caller)
-
-    def _note_crash(self, loss: RankEnded) -> None:
-        for watcher in list(self._watchers.values()):
-            note = pack(m.MapNote(watcher.sweep.id, watcher.round))
-            if loss.cell and loss.cell.note == note and not loss.member.left:
-                watcher.crashed.add(loss.rank)
 
     # Starting.
 
@@ -227,25 +218,19 @@ class Maps:
             finally:
                 del self._watchers[sweep.id, round_number]
 
-    def _take_stock(self, watcher: RoundWatcher, blames_all: bool = False) -> None:
-        """At a round's end. An item that ended its rank counts as failed.
-
-        Of a round that nobody watched, it is not known whether a rank crashed or its PC left.
-        """
-        sweep, deaths = watcher.sweep, watcher.run.execution.deaths if watcher.run else {}
-        for rank, end in dict(watcher.run.execution.ends if watcher.run else {}).items():
+    def _take_stock(self, watcher: RoundWatcher) -> None:
+        """At a round's end. An item that ended its rank counts as failed."""
+        sweep, run = watcher.sweep, watcher.run
+        ends, deaths = (dict(run.execution.ends), dict(run.execution.deaths)) if run else ({}, {})
+        for rank, end in ends.items():
             if end.fault and end.is_cause:
                 sweep.faults[rank] = f"{end.fault.name}: {end.fault.message}"
         self._collector.catch_up()
         sweep.read()
-        if deaths:  # The run may have ended just before `_note_crash` was called.
-            self._host.later(0, (is_noted := threading.Event()).set)
-            is_noted.wait(_CLOSING_SECONDS)
-        for rank in deaths if blames_all else watcher.crashed & deaths.keys():
-            if items := sweep.running.get((watcher.round, rank)):
+        for rank, death in deaths.items():
+            if death.crashed and (items := sweep.running.get((watcher.round, rank))):
                 how = "was running when its rank ended, so no other rank was given it"
-                death = deaths[rank].how.partition(". ")[0]
-                sweep.failures.append(Failure(items, how, rank, f"it {death}"))
+                sweep.failures.append(Failure(items, how, rank, f"it {death.how.split('. ')[0]}"))
 
     @contextmanager
     def _around_wait(self, note: m.MapNote, run: Run) -> Iterator[None]:
@@ -270,7 +255,7 @@ class Maps:
                     trouble = error
                 finally:
                     run.attend = lambda run: False
-                self._take_stock(watcher, blames_all=not was_stopped)
+                self._take_stock(watcher)
         except KeyboardInterrupt as error:
             trouble = _as_trouble(error)
         if (lost := _lost_ranks(run)) and sweep.untried():

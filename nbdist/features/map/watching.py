@@ -31,7 +31,6 @@ class RoundWatcher:
         tasks: Tasks | None = None,
     ) -> None:
         self.run: Run | None = None
-        self.crashed: set[int] = set()  # The ranks that ended although their worker did not.
         self.sweep, self.round = sweep, round_number
         self._host, self._collector, self._tasks = host, collector, tasks
         self._show_progress = show_progress
@@ -57,8 +56,11 @@ class RoundWatcher:
             sweep.read()
             self._show_progress(len(sweep.results))
             self._next_read = time.monotonic() + _READ_SECONDS
-        has_failed = (sweep.failures or self.crashed) and not sweep.ticket.keep_going
-        if (has_failed or sweep.is_complete) and not self._is_halted:
+        # In the background, the ranks do the same whether or not the notebook sees a crash.
+        deaths = [] if run.cell.background else list(run.execution.deaths.values())
+        has_failed = sweep.failures or any(death.crashed for death in deaths)
+        is_over = sweep.is_complete or (has_failed and not sweep.ticket.keep_going)
+        if is_over and not self._is_halted:
             self._is_halted = True
             self._host.messenger.send(run.execution.running, m.Halt(run.cell.id))
         if sweep.is_complete and self._tasks:
