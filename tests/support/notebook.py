@@ -32,6 +32,14 @@ class Cell:
         self.messages = 0
         self.done = False
         self._notebook = notebook
+        self._open_line = None  # Its stream, and the number of outputs up to it.
+
+    def add_stream(self, name, text):
+        """The kernel flushes on a timer, which may fall in the middle of a print."""
+        if self._open_line == (name, len(self.outputs)):
+            text = self.outputs.pop()["text/plain"] + text
+        self.outputs.append({"text/plain": text.removesuffix("\n")})
+        self._open_line = None if text.endswith("\n") else (name, len(self.outputs))
 
     @property
     def text(self):
@@ -205,7 +213,7 @@ class Notebook:
             cell.outputs.append(content["data"])
             self._displays[display_id] = content["data"]
         elif kind == "stream":
-            cell.outputs.append({"text/plain": content["text"].removesuffix("\n")})
+            cell.add_stream(content["name"], content["text"])
         elif kind == "error":
             cell.error = content["ename"]
             cell.traceback = _COLOURS.sub("", "\n".join(content["traceback"]))
