@@ -51,7 +51,7 @@ def _run(host: RankHost, job: m.MapItems, dealers: MutableMapping[int, Dealer]) 
     dealer = dealers[cell.id] = Dealer(rank, cell.ranks, job.tasks, _card_size(host.device))
     folder = folders.folder_of(job.sweep)
     with contextlib.ExitStack() as stack:
-        find = partial(_find_untouched, host, job) if cell.background else lambda rank, hand: []
+        find = partial(_find_untouched, host, job, cell.background)
         peers = stack.enter_context(dealing_with_peers(world.channels, dealer, find))
         try:
             with explained("open the map's files in", folder):
@@ -65,11 +65,12 @@ def _run(host: RankHost, job: m.MapItems, dealers: MutableMapping[int, Dealer]) 
             raise
 
 
-def _find_untouched(host: RankHost, job: m.MapItems, rank: int, hand: list[int]) -> list[int]:
-    """Only the dead rank's disk shows which task was running, and only the notebook reaches it.
-
-    A map that is not in the background needs none of this: the notebook starts another round.
-    """
+def _find_untouched(
+    host: RankHost, job: m.MapItems, is_background: bool, rank: int, hand: list[int]
+) -> list[int]:
+    """Only the dead rank's disk shows which task was running, and only the notebook reaches it."""
+    if not is_background:  # The notebook starts another round.
+        return []
     deadline = time.monotonic() + _QUEUE_SECONDS
 
     def check_queue() -> None:

@@ -1,8 +1,17 @@
 """What a map keeps, frees and leaves alone when things go wrong."""
 
 import os
+from contextlib import closing
+
+import torch
+from msgspec import msgpack
 
 from nbdist.features.map import folders, sweep
+from nbdist.features.map.dealing import Dealer
+from nbdist.features.map.peers import dealing_with_peers
+from nbdist.group.rules.messages import ChannelPage
+from nbdist.group.world import World
+from nbdist.protocol.reports import Cell
 from tests.features.map.test_map import WAIT, value
 from tests.support.waiting import wait_for
 
@@ -89,6 +98,21 @@ def test_a_full_disk_is_named_even_if_the_other_pc_finishes_the_map(remote, tmp_
     assert (
         "from rank 1" in text and "Cannot write the map's results" in text and "free space" in text
     )
+
+
+def test_a_rank_that_starts_after_a_death_is_not_given_the_deadly_item():
+    store, cpu = torch.distributed.HashStore(), torch.device("cpu")
+    with closing(World(0, 2, "pc", "127.0.0.1", store, cpu)) as world:
+        claim = Dealer(1, [0, 1], 2).claim(0)
+        with world.mesh:
+            world.mesh.on_message(1, ChannelPage(7, 0, msgpack.encode(claim)))
+        world.peer_died(1, "")
+        world.begin_cell(Cell(7, 1, (0, 1)))
+        with dealing_with_peers(world.channels, dealer := Dealer(0, [0, 1], 2), None) as peers:
+            assert (claim.hand, peers.next_hand()) == ([1], [0])
+            dealer.settle(0)
+            assert peers.next_hand() == []
+        world.end_cell("finished")
 
 
 def test_a_ticket_and_the_laptops_name_are_synced_to_the_disk(tmp_path, monkeypatch):
