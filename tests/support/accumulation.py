@@ -51,8 +51,8 @@ def train(epochs=2, each=lambda: None, scaler=None):
             losses.append(step.total)
 
 def state():
-    tensors = [*model.state_dict().values(), *ema]
-    return torch.tensor(losses), torch.cat([it.cpu().float().flatten() for it in tensors])
+    tensors = [it.cpu().to_dense() for it in (*model.state_dict().values(), *ema)]
+    return torch.tensor(losses), torch.cat([it.float().flatten() for it in tensors])
 
 def fingerprint():
     return zlib.crc32(repr([it.tolist() for it in model.parameters()]).encode())

@@ -94,7 +94,11 @@ class ModelReplica:
 
     def untrained_with_nan(self) -> set[str]:
         """Buffers and frozen weights. A mask may rightly hold infinities."""
-        return {name for name, it in (self.frozen | self.buffers()).items() if it.isnan().any()}
+        return {
+            name
+            for name, tensor in (self.frozen | self.buffers()).items()
+            if any(it.isnan().any() for it in training_state.dense_parts(tensor))
+        }
 
     def clean_optimizer(self) -> None:
         self.model.zero_grad()

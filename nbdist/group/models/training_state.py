@@ -76,8 +76,17 @@ def checksum(tensors: Iterable[Tensor]) -> int:
     total = 0
     for tensor in tensors:
         local = getattr(tensor, "to_local", tensor.detach)().detach()
-        total = zlib.crc32(memory_of(local.cpu().resolve_conj().contiguous()), total)
+        for part in dense_parts(local.cpu()):
+            total = zlib.crc32(memory_of(part.resolve_conj().contiguous()), total)
     return total
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """A buffer may be sparse, as a graph's adjacency is."""
+    if tensor.layout is torch.strided:
+        return [tensor]
+    entries = tensor.to_sparse_coo().coalesce()
+    return [entries.indices(), entries.values()]
 
 
 def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:

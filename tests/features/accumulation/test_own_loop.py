@@ -38,6 +38,13 @@ def test_a_stream_and_a_cumulative_batch_norm_in_a_together_cell(local):
     assert "repeats" not in compare(prepared(local), code, "--together").text
 
 
+def test_a_model_may_have_a_sparse_buffer(local):
+    code = "build(); model.register_buffer('graph', torch.eye(3).to_sparse{}()); train(1)"
+    for layout in "", "_csr":
+        compare(prepared(local), code.format(layout))
+        local.on_ranks("for _ in nbdist.together(loader, model, optimizer): optimizer.step()")
+
+
 def test_all_ranks_skip_an_overflow_together(local):
     code = "build(); scaler = torch.amp.GradScaler('cpu', 2.0**20); train(scaler=scaler)"
     compare(prepared(local), code)
