@@ -85,6 +85,7 @@ def test_ranks_with_time_to_spare_own_no_slice_of_the_gradients(paces, owners):
 def test_the_owners_pieces_cover_each_value_once():
     for count, owners in ((1, [0, 1, 2]), (1_000_001, [1, 4]), (7, [3])):
         spans = [span for slice_ in divide(count, owners).values() for span in slice_]
+        spans.sort(key=lambda it: it.start)
         assert [it.start for it in spans] == [0, *(it.stop for it in spans[:-1])]
         assert all(spans) and spans[-1].stop == count
 

@@ -155,6 +155,37 @@ for step in nbdist.together(torch.randn(8, 1, 2, 2, 2), model, optimizer, accumu
     compare(prepared(local), code)
 
 
+# The first two steps time the ranks, so each takes one batch. In the second, the two swap pieces.
+CHANGED_AFTER_BACKWARD = """
+from nbdist.features.together.accumulation.training import running
+torch.manual_seed(0); losses = ema = []; early = []
+model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for number, step in enumerate(nbdist.together(torch.randn(4, 8), model, optimizer, accumulate=2)):
+    for x in step:
+        model(x).square().mean().backward()
+        early += [bool(it.gradients._sent) for it in running]
+        if number == {}:
+            {}
+    optimizer.step(); optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "change", "early"),
+    [
+        (0, "model(x).mean().backward()", [True, False]),
+        (1, "model[1].bias.grad.data.add_(1)", [True, True]),
+    ],
+)
+def test_gradients_leave_during_the_backward_pass_and_again_if_the_batch_changes_them(
+    local, number, change, early
+):
+    compare(prepared(local), CHANGED_AFTER_BACKWARD.format(number, change))
+    assert on_each(local, "early") == [early, early]
+    assert len(set(on_each(local, "fingerprint()"))) == 1
+
+
 def test_stop_leaves_equal_weights_when_only_one_rank_has_stepped(local):
     """Rank 1 holds both gradients when Stop comes, and has yet to step."""
     code = """

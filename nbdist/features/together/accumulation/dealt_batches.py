@@ -32,6 +32,7 @@ class _Report:
     trained: int = 0  # Values.
     used: list[int] = field(default_factory=list)
     scale: float = 1  # Of its losses.
+    is_final: bool = True  # Whether the gradients that it sent were.
 
 
 class _Hand(NamedTuple):
@@ -107,6 +108,9 @@ class DealtBatches:
             self.is_finished = True
             return
         hands = dealer.deal(sizes, ranks.members, self._failed)
+        if self.gradients:  # They stay where they are until a round that should be the last.
+            is_last = sum(map(len, hands.values())) == len(sizes)
+            self.gradients.assign(dealer.owners(hands) if is_last else [])
         buffers, began = self._other_buffers(), time.perf_counter()
         yield from self._each(hands[ranks.rank])
         if self.device.type != "cpu":
@@ -114,14 +118,14 @@ class DealtBatches:
                 *[self.device] * (self.device.type == "cuda")
             )
         seconds = time.perf_counter() - began
-        # The gradients stay where they are until a round that should be the last.
-        owners = dealer.owners(hands) if sum(map(len, hands.values())) == len(sizes) else []
-        self._timed(self._exchange, hands[ranks.rank], seconds, self._problem(buffers), owners)
+        self._timed(self._exchange, hands[ranks.rank], seconds, self._problem(buffers))
 
     def _each(self, indices: Sequence[int]) -> Iterator[int]:
         self._too_large, self._ends = None, {}
         for index in indices:
             self.results.pop(index, None)  # Of an earlier attempt.
+            if self.gradients and index == indices[-1]:
+                self.gradients.send_early()
             # By its number, so that dropout does not depend on who takes it.
             with seeded(f"{self.seed} {index}", self.device):
                 yield index
@@ -130,7 +134,7 @@ class DealtBatches:
             if self._too_large is not None:
                 return
 
-    def _exchange(self, done: list[int], seconds: float, problem: str, owners: list[int]) -> None:
+    def _exchange(self, done: list[int], seconds: float, problem: str) -> None:
         ranks, gradients = self.ranks, self.gradients
         if self._too_large is not None or problem:  # Half a backward pass cannot be undone.
             done = []
@@ -143,8 +147,7 @@ class DealtBatches:
         if gradients:
             own.trained, own.used = gradients.count, gradients.used()
             own.scale = gradients.scaler.get_scale() if gradients.scaler else 1
-            if owners and own.used and not problem:
-                gradients.scatter(owners)
+            own.is_final = gradients.scatter()
         received = ranks.gather(self.topic, own, [payload])
         arrived, reports = ranks.take_sums(), {rank: it.value for rank, it in received.items()}
         self._check(reports)
@@ -152,13 +155,11 @@ class DealtBatches:
             self._note(rank, report, theirs)
         self.dealer.learn({rank: it.work for rank, it in reports.items()})
         self.tally.count({rank: it.work for rank, it in reports.items()})
-        if self._left():
+        if self._left() or not all(it.is_final for it in reports.values()):
             return
         senders = [rank for rank, it in reports.items() if it.used]
         used = {at for it in reports.values() for at in it.used}
-        self.is_finished = not gradients or gradients.finish(
-            self.topic, owners, arrived, senders, used
-        )
+        self.is_finished = not gradients or gradients.finish(self.topic, arrived, senders, used)
 
     def _note(self, rank: int, report: _Report, payload: bytes) -> None:
         if report.too_large is not None:

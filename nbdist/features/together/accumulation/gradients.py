@@ -5,27 +5,39 @@ slice, and each owner then sends its sum to all. So every rank gets the same num
 copy of the sums in host memory, however many ranks there are. Its own gradients stay as they are
 until it has every sum, so the ranks can try again when one leaves.
 
-Under --compress a sum would be rounded a second time, so each rank sends all of its own to all.
+A piece leaves as soon as the backward pass of a rank's last batch has been through its weights.
+The batch may still change them, so the rank checks afterwards that it sent the final values.
+
+Two ranks with small gradients swap all their pieces, and both add them up. That is as many bytes,
+and all can leave early. Under --compress a sum would be rounded a second time, so each rank sends
+all of its own to all, after the backward pass.
 """
 
 import bisect
 import functools
 import itertools
+import threading
+import zlib
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.hooks import RemovableHandle
 
 from nbdist.features.together.accumulation.lockstep import Lockstep
 from nbdist.features.together.accumulation.pieces import PieceSums, divide, values_of
 from nbdist.group import four_bits
 from nbdist.group.transport.staging import dtype_name, memory_of
 
+_MOST_SWAPPED = 32 << 20  # Bytes. More would take memory early, and outlast a backward pass.
+_TIMED_EVERY = 8  # Steps. Then two ranks also own slices, since only sums show the link's speed.
+
 
 class GradientSum:
-    """A step is `begin`, its batches, `scatter`, a gather of the caller's, and `finish`."""
+    """After `begin`, a round is `assign`, batches, `scatter`, the caller's gather and `finish`."""
 
     def __init__(self, ranks: Lockstep, compress: bool) -> None:
         self._ranks, self._compress = ranks, compress
@@ -33,6 +45,10 @@ class GradientSum:
         self.scaler: torch.amp.GradScaler | None = None  # The one that scaled this step's losses.
         self.weights: Sequence[Tensor] = ()
         self._earlier: list[Tensor | None] = []
+        self._hooks: list[RemovableHandle] = []
+        self._sent: dict[range, int] = {}  # A checksum of each piece that left early.
+        self._sends_early = True
+        self._steps = 0
 
     def begin(self, weights: Sequence[Tensor]) -> None:
         if list(map(id, weights)) != list(map(id, self.weights)):
@@ -44,9 +60,23 @@ class GradientSum:
             self.count = self._starts[-1]
             self.nbytes = self.count // 2 if self._compress else self.count * widest.itemsize
         self._earlier, self.scaler = [weight.grad for weight in weights], None
+        self._steps += 1
         self.discard()
 
+    def assign(self, owners: Sequence[int]) -> None:
+        """Who adds up the gradients in this round. Nobody does, if another will follow."""
+        self._slices = divide(self.count, owners) if owners and not self._compress else {}
+        is_pair = len(self._slices) == len(self._ranks.members) == 2
+        self._swaps = is_pair and self.nbytes <= _MOST_SWAPPED and self._steps % _TIMED_EVERY != 1
+        if self._swaps:
+            self._slices = self._everything(owners)
+        others = (it for it in self._slices if it != self._ranks.rank)
+        pairs = ((span, owner) for owner in others for span in self._slices[owner])
+        self._owed = dict(sorted(pairs, key=lambda it: it[0].start))
+
     def discard(self) -> None:
+        self.remove_hooks()
+        self._sent = {}
         for weight in self.weights:
             weight.grad = None
 
@@ -54,53 +84,96 @@ class GradientSum:
         """The weights that this rank's batches have reached."""
         return [at for at, weight in enumerate(self.weights) if weight.grad is not None]
 
-    def scatter(self, owners: Sequence[int]) -> None:
-        """Send each of the other owners its slice of this rank's gradients."""
-        slices = {} if self._compress else divide(self.count, owners)
-        slices.pop(self._ranks.rank, None)
-        for spans in itertools.zip_longest(*slices.values()):
-            for owner, span in zip(slices, spans, strict=True):
-                if span:
-                    data = self._encode(span, self._read(span))
-                    self._ranks.send_addend(owner, span, self._kind, data)
+    def send_early(self) -> None:
+        """Before this rank's last batch. Its backward pass never waits for the link."""
+        owed = self._owed if self._sends_early else {}
+        unreached = {span: len(self._covered(span)) for span in owed}
+        spans_of, ready = defaultdict(list), deque[range]()
+        for span in owed:
+            for at in self._covered(span):
+                spans_of[at].append(span)
+        lock = threading.Lock()  # Each device's backward pass has a thread of its own.
+
+        @torch.compiler.disable
+        def on_gradient(at: int, weight: Tensor) -> None:
+            with lock:
+                if weight.grad is not None and not weight.grad.is_sparse:
+                    for span in spans_of.pop(at, ()):
+                        unreached[span] -= 1
+                        if not unreached[span]:
+                            ready.append(span)
+                while ready and self._ranks.has_room(owed[ready[0]]):
+                    span = ready.popleft()
+                    self._sent[span] = zlib.crc32(self._send(span, owed[span]))
+
+        self._hooks += [
+            self.weights[at].register_post_accumulate_grad_hook(functools.partial(on_gradient, at))
+            for at in spans_of
+            if self.weights[at].requires_grad
+        ]
+
+    def remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def scatter(self) -> bool:
+        """Send the owners what they still lack. False if a piece has changed since it left."""
+        self.remove_hooks()
+        sent, self._sent = self._sent, {}
+        if self.used():
+            for span, owner in self._owed.items():
+                if span not in sent:
+                    self._send(span, owner)
+        is_final = all(zlib.crc32(memory_of(self._read(it))) == sent[it] for it in sent)
+        self._sends_early &= is_final  # Such a loop would do it in every step.
+        return is_final
 
     def finish(
-        self,
-        topic: str,
-        owners: Sequence[int],
-        arrived: PieceSums,
-        senders: Collection[int],
-        used: Collection[int],
+        self, topic: str, arrived: PieceSums, senders: Collection[int], used: Collection[int]
     ) -> bool:
         """False if a rank left before its part had arrived. Otherwise Stop is now held back."""
-        ranks, slices, payload = self._ranks, divide(self.count, owners), []
-        if self._compress:
-            slices = {rank: divide(self.count, [rank])[rank] for rank in senders}
+        ranks, totals = self._ranks, []
+        slices = self._everything(senders) if self._compress else self._slices
         own = slices.get(ranks.rank, [])
         others = set() if self._compress else set(senders) - {ranks.rank}
         is_whole = all(arrived.counts[rank] == len(own) for rank in others)
         for span in own:
             total = self._read(span)
-            if (theirs := arrived.sums.pop((span, self._kind), None)) is not None:
-                total = theirs.add_(total)
-            payload.append(self._encode(span, total))
+            if (addends := arrived.sums.pop((span, self._kind), None)) is not None:
+                total = addends.add_(total)
+            totals.append(self._encode(span, total))
         ranks.hold_stop()
         waiting = set(ranks.members).difference(slices) if own else ()
+        payload = [] if self._swaps else totals
         sums = ranks.gather(f"the sum of {topic}", is_whole, payload, last=waiting)
         if not all(owner in sums and sums[owner].value for owner in slices):
             ranks.release_stop()
             return False
+        payloads = {ranks.rank: totals} if self._swaps else {it: sums[it].payload for it in slices}
         pieces: dict[range, list[bytes]] = {}
-        for owner, spans in slices.items():
-            for span, data in zip(spans, sums[owner].payload, strict=True):
+        for owner, theirs in payloads.items():
+            for span, data in zip(slices[owner], theirs, strict=True):
                 pieces.setdefault(span, []).append(data)
         self._write(pieces, used)
         return True
 
+    def _everything(self, ranks: Collection[int]) -> dict[int, list[range]]:
+        return {rank: divide(self.count, [rank])[rank] for rank in ranks}
+
+    def _send(self, span: range, owner: int) -> bytes:
+        data = self._encode(span, self._read(span))
+        self._ranks.send_addend(owner, span, self._kind, data)
+        return data
+
+    def _covered(self, span: range) -> range:
+        """The weights that the piece has values of."""
+        starts = self._starts
+        return range(bisect.bisect(starts, span.start) - 1, bisect.bisect(starts, span[-1]))
+
     def _parts(self, span: range, flat: Tensor) -> Iterator[tuple[Tensor, slice, Tensor]]:
         """Each weight that the piece covers, which of its values, and those in `flat`."""
         starts = self._starts
-        for at in range(bisect.bisect(starts, span.start) - 1, bisect.bisect(starts, span[-1])):
+        for at in self._covered(span):
             start, stop = max(starts[at], span.start), min(starts[at + 1], span.stop)
             within = slice(start - starts[at], stop - starts[at])
             yield self.weights[at], within, flat[start - span.start : stop - span.start]

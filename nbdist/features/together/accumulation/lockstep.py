@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -11,7 +12,7 @@ from msgspec import msgpack
 
 from nbdist.errors import CollectiveError, CollectiveMismatch
 from nbdist.features.together.accumulation import messages as m
-from nbdist.features.together.accumulation.pieces import PieceSums
+from nbdist.features.together.accumulation.pieces import PieceSums, kept
 from nbdist.features.together.accumulation.rounds import Rounds
 from nbdist.group.channels import Channel, Channels
 from nbdist.group.held_interrupts import held_interrupts
@@ -125,15 +126,16 @@ class Lockstep:
                 )
         return {r: Received(pickle.loads(it.header.value), it.payload) for r, it in held.items()}
 
+    def has_room(self, rank: int) -> bool:
+        """Whether `send_addend` would return at once."""
+        with held_interrupts, self.channel.lock:
+            return self._has_room(rank)
+
     def send_addend(self, rank: int, span: range, kind: str, data: bytes) -> None:
         """Before a `gather`, after which that rank has it. Waits until there is room."""
         channel = self.channel
-
-        def has_room() -> bool:  # Ranks hold the last sums until all have them.
-            return self._rounds.all_have(self._last_with_payload) and not channel.is_backed_up(rank)
-
         with held_interrupts, channel.lock:
-            while not (has_room() or held_interrupts.pending()):
+            while not (self._has_room(rank) or held_interrupts.pending()):
                 channel.raise_if_failed()
                 channel.pause()
             addend = m.Addend(self._rounds.number, span.start, span.stop, kind)
@@ -161,6 +163,11 @@ class Lockstep:
         self._send_put_off()
         self.channel.send(self.channel.others, msgpack.encode(m.Leaving()))
         self.release_stop()
+
+    def _has_room(self, rank: int) -> bool:
+        """Ranks hold the last sums until all have them."""
+        is_free = self._rounds.all_have(self._last_with_payload)
+        return is_free and not self.channel.is_backed_up(rank)
 
     def _wait(self, is_last: bool) -> None:
         channel = self.channel
@@ -214,7 +221,8 @@ class Lockstep:
 
     def _on_piece(self, rank: int, piece: bytes) -> None:
         header, payload, since = self._arriving[rank]
-        payload.append(piece)
+        is_own_thread = threading.get_ident() == self.channel.run.thread
+        payload.append(piece if is_own_thread else kept(piece))
         if len(payload) == header.pieces:
             del self._arriving[rank]
             if (size := sum(map(len, payload))) >= _TIMED_BYTES:

@@ -1,24 +1,33 @@
 """Gradients travel in pieces, which are added up as they arrive. Only host memory is touched."""
 
-import itertools
+import mmap
 from collections import Counter
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from nbdist.features.together.accumulation.messages import Addend
 
-_PIECE = 1 << 18  # Values.
+_LEAST_PIECE, _MOST_PIECE = 1 << 15, 1 << 18  # Values.
+_PIECES = 32  # About so many, between those sizes.
+_MAPPED_BYTES = 64 << 10
 
 
 def divide(count: int, owners: Sequence[int]) -> dict[int, list[range]]:
-    """An equal slice of so many values for each owner, in pieces."""
-    edges = [count * at // len(owners) for at in range(len(owners) + 1)]
-    return {
-        owner: [range(at, min(at + _PIECE, stop)) for at in range(start, stop, _PIECE)]
-        for owner, (start, stop) in zip(owners, itertools.pairwise(edges), strict=True)
-    }
+    """Each owner's pieces. They take turns, so a backward pass soon has some for every owner."""
+    size = max(1 << (count // _PIECES).bit_length(), _LEAST_PIECE)
+    size = min(size, _MOST_PIECE, count // len(owners) + 1)
+    spans = [range(at, min(at + size, count)) for at in range(0, count, size)]
+    return {owner: spans[turn :: len(owners)] for turn, owner in enumerate(owners)}
+
+
+def kept(data: bytes) -> bytes:
+    """A writable copy, outside the heap: malloc keeps what was freed, for each thread apart."""
+    memory = mmap.mmap(-1, len(data)) if len(data) >= _MAPPED_BYTES else bytearray(len(data))
+    memory[:] = data
+    return cast(bytes, memoryview(memory))
 
 
 def values_of(data: bytes, kind: str) -> Tensor:
@@ -32,9 +41,9 @@ class PieceSums:
 
     def add(self, rank: int, addend: Addend, data: bytes) -> None:
         span = range(addend.start, addend.stop)
-        values = values_of(data, addend.kind)
         if (total := self.sums.get((span, addend.kind))) is None:
-            self.sums[span, addend.kind] = values
+            dtype = getattr(torch, addend.kind)
+            self.sums[span, addend.kind] = torch.frombuffer(kept(data), dtype=dtype)
         else:
-            total += values
+            total += values_of(data, addend.kind)
         self.counts[rank] += 1

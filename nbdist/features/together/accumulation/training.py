@@ -101,6 +101,7 @@ class SharedTraining:
 
     def close(self) -> None:
         """However it ends, so that the next training can tell which rank is ahead."""
+        self.gradients.remove_hooks()
         if self._has_begun:
             self._replica.earlier.dealt_steps = self.steps
             self._replica.end_pass()
