@@ -5,6 +5,8 @@ import hashlib
 import sys
 import time
 import zipfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,6 +26,9 @@ QUIET = 3 * _SECOND // 2  # A file that has rested so long is taken to be whole.
 _TRICKLE_BYTES = 2**20  # A log grows by less between two scans, and a checkpoint by more.
 _SNAPSHOT_TRIES = 5
 _SAVED_WHOLE = ".pt", ".pth", ".bin", ".ckpt", ".safetensors"  # By code that Python cannot audit.
+
+# Given a version that lacks its digest, and a way to open its file.
+WhileHashing = Callable[[Version, Callable[[], BinaryIO]], contextlib.AbstractContextManager[None]]
 
 
 class Describer:
@@ -58,7 +63,7 @@ class Describer:
         return self._open_files.read(place)
 
     def describe(
-        self, path: str, blank: Version, seen: Stamp, pulse: Pulse
+        self, path: str, blank: Version, seen: Stamp, pulse: Pulse, meanwhile: WhileHashing | None
     ) -> tuple[Stamp, Version]:
         place = self._folder / path
         if 0 <= (age := time.time_ns() - last_modified(seen)) < _TICK:
@@ -69,7 +74,9 @@ class Describer:
         size = self._snapshot_of(path).stat().st_size if has_journal(stamp) else stamp[0]
         modified = last_modified(stamp)
         coarse = modified % _SECOND == 0 and abs(time.time_ns() - modified) < 3 * _SECOND
-        with self.content(path, stamp) as file:
+        content = partial(self.content, path, stamp)
+        beside = meanwhile(replace(blank, size=size), content) if meanwhile else None
+        with content() as file, beside or contextlib.nullcontext():
             digest = hash_stream(file, size, pulse)
         executable = sys.platform != "win32" and bool(place.stat().st_mode & 0o100)
         version = Version(blank.path, blank.clock, digest, size, modified, executable)

@@ -17,7 +17,7 @@ from nbdist.errors import NbdistError
 from nbdist.features.share import messages as m
 from nbdist.features.share import rule
 from nbdist.features.share.aside import AsideCopies
-from nbdist.features.share.describing import QUIET, Describer
+from nbdist.features.share.describing import QUIET, Describer, WhileHashing
 from nbdist.features.share.file_events import FileEvents
 from nbdist.features.share.ledger import Ledger, LedgerEntry
 from nbdist.features.share.open_files import OpenFiles, without_length_limit
@@ -45,6 +45,7 @@ class Copy:
         self._unsaid: dict[str, list[str]] = {}  # What was left out, by the reason.
         self._unsettled: dict[str, int] = {}  # Sizes of the files being written at the last scan.
         self.held_back: dict[str, bytes | None] = {}  # By path: a digest that found it open.
+        self.while_hashing: WhileHashing | None = None
         self._drive = self._find_drive()
 
     @contextlib.contextmanager
@@ -189,7 +190,9 @@ class Copy:
         is_unmapped = mapped and not self.open_files.is_open(place)  # Asked before it is read.
         version = Version(unicodedata.normalize("NFC", path), self._next_clock(path))
         if stamp:
-            stamp, version = self._describer.describe(path, version, stamp, pulse)
+            stamp, version = self._describer.describe(
+                path, version, stamp, pulse, self.while_hashing
+            )
         elif stamp is not None:
             version = replace(version, digest=b"", modified=os.stat(place).st_mtime_ns)
         elif held and not self._went_with_folder(held):

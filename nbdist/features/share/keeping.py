@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from nbdist.cluster.working_folders import works_in
 from nbdist.errors import NbdistError, describe
 from nbdist.features.share import messages as m
 from nbdist.features.share.folder_copy import Copy
+from nbdist.features.share.head_start import HeadStart
 from nbdist.features.share.ledger import ledger_file
 from nbdist.features.share.replica import Replica
 from nbdist.features.share.rule import Rename
@@ -81,15 +83,16 @@ class Share:
 
     def visit(self, visit: Round) -> None:
         try:
-            laptop, machines = self._scan(visit)
-            visit.renames = [it for each in (laptop, *machines) for it in each.state.renames]
-            for _ in range(_PASSES):
-                visit.has_news = False
-                self._pass(visit, laptop, machines)
-                if not visit.has_news:
-                    break
-                for participant in machines:
-                    participant.state.serial = sys.maxsize  # Unknown, until its next scan.
+            with ExitStack() as ending:
+                laptop, machines = self._scan(visit, ending)
+                visit.renames = [it for each in (laptop, *machines) for it in each.state.renames]
+                for _ in range(_PASSES):
+                    visit.has_news = False
+                    self._pass(visit, laptop, machines)
+                    if not visit.has_news:
+                        break
+                    for participant in machines:
+                        participant.state.serial = sys.maxsize  # Unknown, until its next scan.
             self._take_stock()
         except (NbdistError, OSError) as error:
             visit.failures[None] = describe(error)
@@ -125,7 +128,7 @@ class Share:
         self._sites[member.id] = self._messenger.ask_agent(member, request)
         return True
 
-    def _scan(self, visit: Round) -> tuple[_Participant, list[_Participant]]:
+    def _scan(self, visit: Round, ending: ExitStack) -> tuple[_Participant, list[_Participant]]:
         replica, scans, participants = self._open(), {}, []
         members = [it for it in visit.machines if not self._is_laptops(it)]
         for member in members:
@@ -139,9 +142,16 @@ class Share:
                 scans[member.id] = self._messenger.call_agent(member, request)
         own = [it.id for it in visit.machines if self._is_laptops(it)]
         if None in visit.scanned or any(it in visit.scanned and it in visit.updated for it in own):
-            state = replica(
-                m.Scan(self.name, amid_writes=any(it not in visit.updated for it in own))
-            )
+            targets = [
+                it for it in members if it.id in visit.updated and it.id not in visit.failures
+            ]
+            if targets:
+                head_start = HeadStart(self.name, self._messenger.to_agent(targets[0]), ending)
+                replica.copy.while_hashing = head_start.while_hashing
+            try:
+                state = replica(m.Scan(self.name, any(it not in visit.updated for it in own)))
+            finally:
+                replica.copy.while_hashing = None
         else:  # Whatever arrives is checked against the disk all the same.
             ledger = replica.copy.ledger
             state = m.State(ledger.copy, ledger.serial, [], replica.copy.renames())

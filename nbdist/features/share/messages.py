@@ -115,6 +115,14 @@ class ExpectSpans(Request[None], tag="share.expect"):
     spans: list[Span]
 
 
+class ExpectBeginning(Request[None], tag="share.expect_beginning"):
+    """Opens a sink for a file whose digest is not known yet. A span may go on from there."""
+
+    share: str
+    transfer: int
+    version: Version
+
+
 class GetReceipt(Request[Receipt], tag="share.receipt"):
     """What came of the files that the sink has taken."""
 
@@ -141,4 +149,4 @@ class Renamed(Message, tag="share.renamed"):
 
 
 SourceRequest = ListChanges | ReadClock | MatchBeginnings | OfferSpans
-CopyRequest = SourceRequest | Scan | Consider | ExpectSpans | GetReceipt
+CopyRequest = SourceRequest | Scan | Consider | ExpectBeginning | ExpectSpans | GetReceipt

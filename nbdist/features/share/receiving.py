@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from nbdist.disk.copying import PARTIAL_SUFFIX, Draft, Pulse, chunks_of
+from nbdist.disk.copying import PARTIAL_SUFFIX, Draft, Pulse, chunks_of, explained
 from nbdist.disk.paths import portable
 from nbdist.disk.walking import is_clutter, is_environment
 from nbdist.errors import NbdistError
@@ -22,6 +22,7 @@ from nbdist.features.share.ledger import LedgerEntry
 from nbdist.features.share.rule import Ruling, Version, is_laptops_own, key_of, name_aside, rule_on
 from nbdist.features.share.scanning import has_journal, is_link, stamp_at
 from nbdist.machine.whole_files import replace
+from nbdist.transfer.ends import Sink
 from nbdist.wording import first_few
 
 _WORTH_COPYING_BYTES = 2**16  # From a file here with the same content, as after a rename.
@@ -46,6 +47,26 @@ class _VersionDraft(Draft):
         return self.seal(self.version.digest or b"", flush=self.size > _WORTH_COPYING_BYTES)
 
 
+class _Beginning(Sink):
+    """What arrives of a file while its sender is still hashing it."""
+
+    def __init__(self, draft: _VersionDraft) -> None:
+        self.draft: _VersionDraft | None = draft
+        self.is_offered = False  # The sender has been told how long it is, so it grows no more.
+
+    def write(self, offset: int, data: memoryview) -> None:
+        if self.draft and not self.is_offered:
+            try:
+                self.draft.add(data)
+            except OSError:
+                self.close()
+
+    def close(self) -> None:
+        if self.draft:
+            self.draft.discard()
+            self.draft = None
+
+
 class Receiver:
     """`guarded` is for what ranks send to a folder on the laptop."""
 
@@ -53,6 +74,7 @@ class Receiver:
         self._copy, self._ledger, self._folder = copy, copy.ledger, copy.folder
         self._pulse, self._guarded = pulse, guarded
         self._draft: _VersionDraft | None = None
+        self._beginnings: dict[str, _Beginning] = {}  # By path.
         self._receipt = m.Receipt()
         self._deleter = Deleter(copy, pulse, guarded, self._receipt)
 
@@ -72,6 +94,13 @@ class Receiver:
             with contextlib.suppress(OSError):
                 if time.time() - place.stat().st_mtime > _ABANDONED_SECONDS:
                     place.unlink()
+
+    def expect_beginning(self, version: Version) -> Sink:
+        with self._copy.turn(self._pulse), explained("write", self._copy.shown(version.path)):
+            self._copy.check_drive()
+            beginning = _Beginning(_VersionDraft(self._folder, version, 0))
+        self._beginnings[version.path] = beginning
+        return beginning
 
     def consider(self, versions: list[Version]) -> m.Receipt:
         with self._turn(m.Receipt()):
@@ -148,6 +177,9 @@ class Receiver:
             if arrived:
                 return
         start = held.version if held and shorter and held.version.size else None
+        if (begun := self._beginnings.pop(version.path, None)) and begun.draft and not start:
+            self._beginnings[version.path], begun.is_offered = begun, True
+            start = Version(version.path, {}, begun.draft.digest.digest(), begun.draft.size)
         self._receipt.wants.append(m.Want(version, start))
 
     def _chunks(self, path: str, size: int) -> Iterator[bytes]:
@@ -158,20 +190,28 @@ class Receiver:
         version = span.version
         if offset == 0:
             self.close()
-            self._draft = _VersionDraft(self._folder, version, span.start)
-            if span.start and (held := self._ledger.holdings.get(key_of(version.path))):
-                for chunk in self._chunks(held.path, span.start):
-                    self._draft.digest.update(chunk)
-                self._draft.beginning = self._draft.digest.digest()
+            self._begin(span)
         draft = self._draft
-        if draft is None or (draft.version, draft.size) != (version, offset):
+        if not draft or (draft.version, draft.start + draft.size) != (version, span.start + offset):
             self.close()
             return
         draft.add(data)
-        if draft.size == span.size:
+        if draft.start + draft.size == version.size:
             if draft.is_sound() and not self._settle(version, draft):
                 raise OSError(0, "It changed here meanwhile")
             self.close()
+
+    def _begin(self, span: m.Span) -> None:
+        begun = self._beginnings.pop(span.version.path, None)
+        if begun and begun.draft and span.start:
+            self._draft, begun.draft = begun.draft, None
+            self._draft.version = span.version
+            return
+        self._draft = _VersionDraft(self._folder, span.version, span.start)
+        if span.start and (held := self._ledger.holdings.get(key_of(span.version.path))):
+            for chunk in self._chunks(held.path, span.start):
+                self._draft.digest.update(chunk)
+            self._draft.beginning = self._draft.digest.digest()
 
     def _settle(self, theirs: Version, draft: _VersionDraft | None = None) -> bool:
         """False if that takes data which `draft` does not have."""

@@ -41,6 +41,9 @@ class Replica:
             case m.OfferSpans(_, transfer, spans):
                 source = _SpanSource(self.copy, spans, self._pulse)
                 return self._transfers.open(transfer, source, self._executor)
+            case m.ExpectBeginning(_, transfer, version):
+                beginning = self.receiver.expect_beginning(version)
+                return self._transfers.open(transfer, beginning, self._executor)
             case m.ExpectSpans(_, transfer, spans):
                 sink = _SpanSink(self.receiver, spans)
                 return self._transfers.open(transfer, sink, self._executor)

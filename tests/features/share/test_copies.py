@@ -18,7 +18,7 @@ from nbdist.errors import NbdistError
 from nbdist.features.share import messages as m
 from nbdist.features.share.on_agent import check_fit_to_share
 from nbdist.features.share.rule import Version
-from nbdist.transfer.messages import ReadChunk, WriteChunk
+from nbdist.transfer.messages import DropTransfer, ReadChunk, WriteChunk
 from tests.support.shares import Machine, settle
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="links, and names by case")
@@ -64,6 +64,37 @@ def test_a_growing_file_sends_its_new_part_and_a_renamed_one_nothing(machines):
     assert laptop.fetch(pc).sent_bytes == 0
     assert laptop.files() == {"done/log": start + b"more"}
     assert os.listdir(laptop.folder) == ["done"]
+
+
+@pytest.mark.parametrize(
+    ("old", "ahead", "sent"),
+    [
+        (None, b"0123", 6),
+        (None, b"0123456789", 0),
+        (None, b"", 10),
+        (None, b"else", 10),
+        (b"same size.", b"0123", 6),
+        (b"01", b"0123", 8),
+        (b"0123456789", b"0123", 0),
+    ],
+)
+def test_a_beginning_that_was_sent_ahead_counts_only_if_it_matches(machines, old, ahead, sent):
+    laptop, pc, _ = machines
+    if old:
+        laptop.write("a", old)
+        pc.fetch(laptop)
+    laptop.write("a", b"0123456789")
+    pc.desk(m.ExpectBeginning("", 1, Version("a", {}, size=10)))
+    pc.desk(WriteChunk(1, 0, memoryview(ahead)))
+
+    def with_a_late_chunk(request):
+        if isinstance(request, m.OfferSpans):
+            pc.desk(WriteChunk(1, len(ahead), memoryview(b"45")))
+        return laptop.desk(request)
+
+    assert pc.fetch(laptop, source=with_a_late_chunk).sent_bytes == sent
+    pc.desk(DropTransfer(1))
+    assert pc.files() == {"a": b"0123456789"}
 
 
 def test_a_checkpoint_that_is_half_written_waits_and_so_does_the_old_ones_deletion(machines):

@@ -237,6 +237,30 @@ def test_a_pc_gets_the_file_that_the_laptop_has_no_room_for(remote, shared):
     assert shared.everywhere() == {"a": b"new"}
 
 
+def test_a_large_file_is_on_its_way_while_the_laptop_hashes_it(remote, shared):
+    remote.run(
+        "from pathlib import Path; from tests.support.waiting import wait_for\n"
+        "from nbdist.features.share import describing, head_start\n"
+        "usual, begun = (describing.hash_stream, head_start._LARGE_BYTES), []\n"
+        f"pcs = {list(map(str, shared.pcs))}\n"
+        "drafts = lambda: [it for pc in pcs for it in Path(pc).glob('.*')]\n"
+        "def hash_late(*arguments):\n"
+        "    (draft,) = wait_for(lambda: [it for it in drafts() if it.stat().st_size], 'a draft')\n"
+        "    begun.append(draft.stat().st_ino)\n"
+        "    return usual[0](*arguments)\n"
+        "describing.hash_stream, head_start._LARGE_BYTES = hash_late, 0"
+    )
+    try:
+        (shared.laptop / "large").write_bytes(data := os.urandom(2**24))
+        assert shared.run("pass").text == ""
+    finally:
+        remote.run("describing.hash_stream, head_start._LARGE_BYTES = usual")
+
+    assert shared.everywhere() == {"large": data}
+    (inode,) = remote.run("print(*begun)").lines
+    assert int(inode) in [(it / "large").stat().st_ino for it in shared.pcs]
+
+
 @pytest.mark.parametrize("name", [".tmpJJDkrN", "weights"])
 def test_a_file_that_is_filled_in_place_is_not_taken_for_a_log(machines, name):
     laptop, pc, _ = machines
