@@ -144,6 +144,7 @@ def test_values_files_and_checkpoints_cross_to_windows_and_back(notebook, tmp_pa
         notebook.on_ranks(
             "import helpers, nbdist\n"
             "sent, size = sent * 2, path.stat().st_size\n"
+            "nbdist.save(torch.arange(2**22), 'large.pt')\n"
             "for step in range(8): nbdist.save({'step': step, 'x': sent}, 'runs\\\\ckpt.pt')"
         )
         saved = torch.load(notebook.folder / "runs/ckpt.pt")
@@ -154,6 +155,7 @@ def test_values_files_and_checkpoints_cross_to_windows_and_back(notebook, tmp_pa
         assert notebook.on_ranks("helpers.value, size").text == "[rank 0] (2, 3000000)"
         assert notebook.run("torch.equal(doubled, sent * 2) and returned == path").text == "True"
         assert (notebook.folder / "back/my data/é.bin").read_bytes() == data
+        assert torch.equal(torch.load(notebook.folder / "large.pt"), torch.arange(2**22))
         assert saved["step"] == 7 and len(saved["x"]) == 1_000_000
         assert not list(worker.folder.glob(".nbdist-outbox/*.pt"))
         notebook.run("%dist_shutdown")

@@ -181,10 +181,8 @@ class _Collector:
 
     def _fetch_until_whole(self, member: Member, transfer: int, file: str, draft: Draft) -> float:
         """Returns when it was saved."""
-        agent, sink = (
-            self._messenger.to_agent(member),
-            BlockingChannel(lambda it: draft.add(it.data)),
-        )
+        agent = self._messenger.to_agent(member)
+        sink = BlockingChannel(lambda it: draft.add(it.data))
 
         def show(_: int) -> None:
             latest = self._saving[file][1]
