@@ -5,6 +5,7 @@ embedding is as large as many layers. A mapped file would stay in memory whole.
 """
 
 import json
+import mmap
 import zlib
 from collections.abc import Callable
 from typing import Any, BinaryIO
@@ -57,7 +58,8 @@ class _StoredFloats:
     def read(self, device: Any, dtype: torch.dtype | None) -> Tensor:
         stored, place = _FLOATS[self.get_dtype()], "cpu" if device is None else device
         weight = torch.empty(self.get_shape(), dtype=dtype or stored, device=place)
-        buffer = torch.empty(min(weight.numel(), _PIECE), dtype=stored, device="cpu")
+        # From the heap, each buffer would leave a hole between two weights.
+        buffer = torch.frombuffer(mmap.mmap(-1, _PIECE * stored.itemsize), dtype=stored)
         with open(self._path, "rb") as file:
             file.seek(self._start)
             for part in weight.view(-1).split(_PIECE):
