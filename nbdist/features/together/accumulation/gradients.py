@@ -30,6 +30,7 @@ from torch.utils.hooks import RemovableHandle
 from nbdist.features.together.accumulation.lockstep import Lockstep
 from nbdist.features.together.accumulation.pieces import PieceSums, divide, values_of
 from nbdist.group import four_bits
+from nbdist.group.held_interrupts import held_interrupts
 from nbdist.group.transport.staging import dtype_name, memory_of
 
 _MOST_SWAPPED = 32 << 20  # Bytes. More would take memory early, and outlast a backward pass.
@@ -106,15 +107,16 @@ class GradientSum:
                     span = ready.popleft()
                     self._sent[span] = zlib.crc32(self._send(span, owed[span]))
 
-        self._hooks += [
-            self.weights[at].register_post_accumulate_grad_hook(functools.partial(on_gradient, at))
-            for at in spans_of
-            if self.weights[at].requires_grad
-        ]
+        with held_interrupts:  # A later training refuses weights on which a hook was left.
+            for at in spans_of:
+                if (weight := self.weights[at]).requires_grad:
+                    hook = functools.partial(on_gradient, at)
+                    self._hooks.append(weight.register_post_accumulate_grad_hook(hook))
 
     def remove_hooks(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        with held_interrupts:
+            while self._hooks:
+                self._hooks.pop().remove()
 
     def scatter(self) -> bool:
         """Send the owners what they still lack. False if a piece has changed since it left."""

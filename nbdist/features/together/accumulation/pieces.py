@@ -43,7 +43,8 @@ class PieceSums:
         span = range(addend.start, addend.stop)
         if (total := self.sums.get((span, addend.kind))) is None:
             dtype = getattr(torch, addend.kind)
-            self.sums[span, addend.kind] = torch.frombuffer(kept(data), dtype=dtype)
+            with torch.inference_mode(False):  # The user's thread reads too, in any collective.
+                self.sums[span, addend.kind] = torch.frombuffer(kept(data), dtype=dtype)
         else:
             total += values_of(data, addend.kind)
         self.counts[rank] += 1
