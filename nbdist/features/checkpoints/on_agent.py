@@ -20,8 +20,8 @@ def install(host: AgentHost, outbox: Outbox) -> None:
 class _CheckpointSource(Source):
     """A checkpoint and then its digest. Each read goes on where the last one ended."""
 
-    def __init__(self, outbox: Outbox, file: Path, older: list[Path], is_whole: bool) -> None:
-        self._outbox, self._file, self._older, self._is_whole = outbox, file, older, is_whole
+    def __init__(self, outbox: Outbox, file: Path) -> None:
+        self._outbox, self._file = outbox, file
         # Held open, so that it gets through however fast newer ones are saved.
         self._stream = file.open("rb")
         self.size = os.fstat(self._stream.fileno()).st_size
@@ -36,13 +36,11 @@ class _CheckpointSource(Source):
 
     def close(self) -> None:
         self._stream.close()
-        if self._is_whole:  # One that is being written has no ticket either.
-            self._outbox.remove_if_replaced(self._file)
+        self._outbox.remove_if_unwanted(self._file)
 
     def remove(self) -> None:
         self._stream.close()
-        for file in [*self._older, self._file]:
-            self._outbox.remove(file)
+        self._outbox.remove_with_older(self._file)
 
 
 class _Checkpoints:
@@ -64,10 +62,10 @@ class _Checkpoints:
             named = [file for file, ticket in waiting.items() if ticket.name == request.name]
             if not named:
                 return None
-            *older, file = named
+            file = named[-1]
             with copying.explained("read", file):
                 try:
-                    source = _CheckpointSource(self._outbox, file, older, is_whole=True)
+                    source = _CheckpointSource(self._outbox, file)
                 except FileNotFoundError:  # A rank has just replaced it.
                     self._outbox.remove(file)
                     continue
@@ -77,7 +75,7 @@ class _Checkpoints:
     def _open_unfinished(self, request: m.OpenUnfinished) -> None:
         file = self._outbox.folder / Path(request.file).name
         with copying.explained("read", file):
-            source = _CheckpointSource(self._outbox, file, [], is_whole=False)
+            source = _CheckpointSource(self._outbox, file)
         self._transfers.open(request.transfer, source, self._aside)
 
     def _remove(self, request: m.RemoveCheckpoint) -> None:

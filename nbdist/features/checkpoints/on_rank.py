@@ -109,12 +109,14 @@ class _ReportingStream:
         self.file, self.size, self.told, self._tell = "", 0, 0, tell
 
     def around(self, stream: BinaryIO) -> BinaryIO:
-        self.file, self._stream, self.flush = Path(stream.name).name, stream, stream.flush
+        self.file, self._stream = Path(stream.name).name, stream
+        self.flush, self.seek = stream.flush, stream.seek  # Under `skip_data`, it seeks ahead.
         return cast(BinaryIO, self)
 
     def write(self, data: bytes | memoryview) -> int:
         for start in range(0, len(data), _PIECE_BYTES):
-            self.size += self._stream.write(data[start : start + _PIECE_BYTES])
+            self._stream.write(data[start : start + _PIECE_BYTES])
+            self.size = self._stream.tell()
             # Ever more rarely, as these messages pile up while the laptop sleeps.
             if self.size - self.told >= max(_PIECE_BYTES, self.told // 4):
                 self.flush()

@@ -1,8 +1,8 @@
 """Checkpoints that wait on a worker's disk. Its ranks put them in, and its agent takes them out.
 
-Each is an ordinary file, beside a ticket that names it. The ticket is written last, so a checkpoint
-without one is not whole. Agents of several notebooks may work in one folder, so a ticket also says
-which notebook it is for.
+Each is an ordinary file, beside a ticket that names it. The ticket is a draft until the checkpoint
+is whole. Agents of several notebooks may work in one folder, so a ticket also says which notebook
+it is for.
 """
 
 import contextlib
@@ -72,13 +72,16 @@ class Outbox:
         if not (ignore := self.folder / ".gitignore").exists():
             ignore.write_text("*\n")
         file = self.folder / f"{secrets.token_hex(8)}.pt"
-        draft = file.with_suffix(".draft")
-        try:
+        older: list[Path] = []
+
+        def write_both(ticket: BinaryIO) -> None:
             with file.open("xb") as stream:
                 write(stream)
-            older = [other for other, ticket in self.waiting().items() if ticket.name == name]
-            encoded = msgspec.json.encode(Ticket(_VERSION, name, time.time(), self._notebook))
-            write_whole(file.with_suffix(".json"), draft, lambda stream: stream.write(encoded))
+            older.extend(other for other, it in self.waiting().items() if it.name == name)
+            ticket.write(msgspec.json.encode(Ticket(_VERSION, name, time.time(), self._notebook)))
+
+        try:
+            write_whole(file.with_suffix(".json"), file.with_suffix(".draft"), write_both)
         except BaseException:
             self.remove(file)
             raise
@@ -118,15 +121,24 @@ class Outbox:
             with contextlib.suppress(OSError):
                 file.with_suffix(suffix).unlink()
 
-    def remove_if_replaced(self, file: Path) -> None:
-        if not file.with_suffix(".json").exists():
+    def remove_with_older(self, file: Path) -> None:
+        if ticket := (waiting := self.waiting()).get(file):
+            named = [other for other, it in waiting.items() if it.name == ticket.name]
+            for older in named[: named.index(file)]:
+                self.remove(older)
+        self.remove(file)
+
+    def remove_if_unwanted(self, file: Path) -> None:
+        """It was replaced, or its save failed. In this order, as a draft becomes the ticket."""
+        if not any(file.with_suffix(it).exists() for it in (".draft", ".json")):
             self.remove(file)
 
     def sweep(self) -> None:
         for file in self.folder.glob("*.pt"):
             with contextlib.suppress(OSError):
-                if time.time() - os.path.getmtime(file) > _ORPHAN_SECONDS:
-                    self.remove_if_replaced(file)
+                is_old = time.time() - os.path.getmtime(file) > _ORPHAN_SECONDS
+                if is_old and not file.with_suffix(".json").exists():
+                    self.remove(file)
 
 
 def _has_ended(pid: str) -> bool:
