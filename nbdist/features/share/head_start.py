@@ -29,6 +29,8 @@ class HeadStart:
         if version.size < _LARGE_BYTES or self._files == _MOST_FILES:
             yield
             return
+        if not self._files:
+            self._ending.callback(self._await_drops)
         self._files += 1
         transfer, hashed = self._ending.enter_context(new_transfer(self._target)), threading.Event()
 
@@ -49,3 +51,8 @@ class HeadStart:
             finally:
                 hashed.set()
                 thread.join()
+
+    def _await_drops(self) -> None:
+        """The machine answers in order, so the next cell finds no draft that went unused."""
+        with contextlib.suppress(NbdistError):
+            self._target.ask(m.ReadClock(self._share))

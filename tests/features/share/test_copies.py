@@ -8,18 +8,21 @@ import shutil
 import sqlite3
 import sys
 import zipfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
 import nbdist
 from nbdist.errors import NbdistError
+from nbdist.features.share import head_start
 from nbdist.features.share import messages as m
 from nbdist.features.share.on_agent import check_fit_to_share
 from nbdist.features.share.rule import Version
+from nbdist.transfer.channel import BlockingChannel
 from nbdist.transfer.messages import DropTransfer, ReadChunk, WriteChunk
 from tests.support.shares import Machine, settle
+from tests.support.waiting import wait_for
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="links, and names by case")
 
@@ -95,6 +98,26 @@ def test_a_beginning_that_was_sent_ahead_counts_only_if_it_matches(machines, old
     assert pc.fetch(laptop, source=with_a_late_chunk).sent_bytes == sent
     pc.desk(DropTransfer(1))
     assert pc.files() == {"a": b"0123456789"}
+
+
+def test_a_beginning_that_went_unused_is_gone_before_the_cell_begins(machines, monkeypatch):
+    _, pc, _ = machines
+    monkeypatch.setattr(head_start, "_LARGE_BYTES", 0)
+    sent = []
+
+    def answer_in_order(request):
+        while sent:
+            pc.desk(sent.pop(0))
+        return pc.desk(request)
+
+    agent = BlockingChannel(answer_in_order)
+    agent.send = sent.append  # It does not wait for the agent.
+    with ExitStack() as ending:
+        sender = head_start.HeadStart("", agent, ending)
+        with sender.while_hashing(Version("a", {}, size=2), lambda: io.BytesIO(b"01")):
+            wait_for(lambda: os.listdir(pc.folder), "a draft")
+
+    assert os.listdir(pc.folder) == []
 
 
 def test_a_checkpoint_that_is_half_written_waits_and_so_does_the_old_ones_deletion(machines):
