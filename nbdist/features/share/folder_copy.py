@@ -101,11 +101,12 @@ class Copy:
                 return place.stat().st_dev
         return None
 
-    def scan(self, pulse: Pulse, amid_writes: bool = False) -> m.State:
+    def scan(self, pulse: Pulse, amid_writes: bool = False, at_rest: bool = False) -> m.State:
         ledger = self.ledger
         with self.turn(pulse):
             self.check_drive()
-            notes = [] if amid_writes else self.aside.settle()  # Their rank may have crashed.
+            # The rank that put files aside may have crashed, or may run no further cell.
+            notes = [] if amid_writes else self.aside.settle(time.time_ns() if at_rest else 0)
             if self.note_changes(pulse, amid_writes):
                 self.note_removals(amid_writes)
             for path, _ in [] if amid_writes else self.events.all("named"):

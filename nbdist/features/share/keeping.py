@@ -46,6 +46,7 @@ class Round:
     scanned: Collection[MemberId | None]  # Those that may have news. None is the laptop.
     updated: Collection[MemberId]  # Those that are given news. The others are amid a cell.
     on_progress: Callable[[int, int], object] = lambda done, total: None
+    at_rest: bool = False  # No cell runs or waits.
     renames: list[Rename] = field(default_factory=list)
     sent: int = 0
     fetched: int = 0
@@ -138,7 +139,7 @@ class Share:
                 visit.failures[member.id] = str(error)
                 continue
             if opened or member.id in visit.scanned or member.id not in self._states:
-                request = m.Scan(self.name, amid_writes=member.id not in visit.updated)
+                request = m.Scan(self.name, member.id not in visit.updated, visit.at_rest)
                 scans[member.id] = self._messenger.call_agent(member, request)
         own = [it.id for it in visit.machines if self._is_laptops(it)]
         if None in visit.scanned or any(it in visit.scanned and it in visit.updated for it in own):
@@ -149,7 +150,8 @@ class Share:
                 head_start = HeadStart(self.name, self._messenger.to_agent(targets[0]), ending)
                 replica.copy.while_hashing = head_start.while_hashing
             try:
-                state = replica(m.Scan(self.name, any(it not in visit.updated for it in own)))
+                amid_writes = any(it not in visit.updated for it in own)
+                state = replica(m.Scan(self.name, amid_writes, visit.at_rest))
             finally:
                 replica.copy.while_hashing = None
         else:  # Whatever arrives is checked against the disk all the same.

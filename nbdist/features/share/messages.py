@@ -72,6 +72,7 @@ class Close(Message, tag="share.close"):
 class Scan(Request[State], tag="share.scan"):
     share: str
     amid_writes: bool  # A cell may be halfway through a file.
+    at_rest: bool = False  # No cell runs or waits, on any machine.
 
 
 class ListChanges(Request[Changes], tag="share.changes"):

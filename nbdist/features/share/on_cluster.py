@@ -374,9 +374,10 @@ class Sharing:
                 with_news.add(speaker.id)
             if update and (ids.intersection(cells_own) or not ids & busy):
                 updated.add(speaker.id)
+        at_rest = not (busy or self._host.runs.queue())
         for name, share in self._shares.items():
             self._progress = 0, 0
-            visit = rounds[name] = Round(machines, with_news, updated, self._note_progress)
+            visit = rounds[name] = Round(machines, with_news, updated, self._note_progress, at_rest)
             share.visit(visit)
             self._host.notices.extend(visit.notes)
         if update and not any(visit.failures for visit in rounds.values()):

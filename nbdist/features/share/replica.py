@@ -27,8 +27,8 @@ class Replica:
 
     def __call__(self, request: Any, /) -> Any:
         match request:
-            case m.Scan(_, amid_writes):
-                return self.copy.scan(self._pulse, amid_writes)
+            case m.Scan(_, amid_writes, at_rest):
+                return self.copy.scan(self._pulse, amid_writes, at_rest)
             case m.ListChanges(_, since):
                 return self.copy.changes(since, self._pulse)
             case m.ReadClock():

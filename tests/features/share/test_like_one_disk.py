@@ -35,11 +35,16 @@ def test_a_rotated_checkpoint_takes_along_the_file_that_its_remover_never_saw(sh
 def test_a_renamed_folder_loses_no_file_that_was_not_yet_in_it(shared):
     cell = shared.run(
         "(here / 'tmp').mkdir(); (here / 'tmp' / str(rank)).write_text('x')\n"
-        f"{IN_TURN}\nif rank == 0: os.rename(here / 'tmp', here / 'done')"
+        f"{IN_TURN}\nif rank == 0: os.rename(here / 'tmp', here / 'done')\n{IN_TURN}"
     )
 
     assert shared.everywhere().keys() == {"done/0", "tmp/1"}
     assert len(cell.lines) == 1 and f"{shared.name}/tmp/ was renamed" in cell.text
+
+    for pc in shared.pcs:  # What the user tidies away between cells is not brought back.
+        (pc / "tmp/1").unlink()
+    assert shared.run("pass").text == ""
+    assert shared.everywhere().keys() == {"done/0"}
 
 
 @pytest.mark.parametrize("meet", ["dist.barrier()", "pass"])
