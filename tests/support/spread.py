@@ -112,6 +112,24 @@ def with_a_head(is_stored):
     return folder
 
 
+def with_an_end_missing(size):
+    file = saved("llama", name="short") / "model.safetensors"
+    file.write_bytes(file.read_bytes()[: -size or None])
+    return file.parent
+
+
+class ChangesNotes(transformers.LlamaModel):
+    """Calls `change` between its layers, on a dict that they all take."""
+
+    def forward(self, ids, change):
+        hidden, notes = self.embed_tokens(ids), {"old": 1}
+        angles = self.rotary_emb(hidden, torch.arange(ids.shape[1])[None])
+        for layer in self.layers:
+            hidden = layer(hidden, position_embeddings=angles, notes=notes)
+            change(notes)
+        return hidden
+
+
 @contextlib.contextmanager
 def spare_memory(size):
     """Allocating more than `size` bytes fails meanwhile. A shared mapping of a file is free."""

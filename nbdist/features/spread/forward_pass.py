@@ -8,6 +8,7 @@ import operator
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
 
@@ -47,9 +48,11 @@ class RemoteOutput(Tensor):
                 if result is args[0] or not isinstance(result, Tensor):
                     return result
             elif func.__name__ == "__getitem__" and not _tensors(args[1]):
-                part = func(*args).as_subclass(cls)
-                part.slices = *args[0].slices, args[1]
-                return part
+                # It also stands for a layer's other results, whose shape or type differs.
+                with suppress(IndexError, TypeError):
+                    part = func(*args).as_subclass(cls)
+                    part.slices = *args[0].slices, args[1]
+                    return part
         raise cannot_cut("a layer's output is needed elsewhere than at the next layer's input")
 
 
@@ -143,6 +146,7 @@ class ForwardPass:
         self._remote: Tensor
         self._trained: TrainedInputs
         self._dicts: SharedDicts
+        self._after_layer: SharedDicts
 
     def run_layer(self, index: int, layer: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         own, is_last = self._pipeline.own, index == len(self._layers) - 1
@@ -153,6 +157,9 @@ class ForwardPass:
         self._done += 1
         if index == 0:
             self._begin(hidden, others)
+        elif any(self._after_layer.left(with_values=False)):
+            # Each rank would repeat the change, on values that came from a later layer.
+            raise cannot_cut("it changes its layers' shared values between two layers")
         if torch.is_grad_enabled() and not all(map(self._keeps_gradient, others)):
             raise cannot_cut(
                 "its layers take a second input that needs a gradient, which LoRA or "
@@ -177,6 +184,7 @@ class ForwardPass:
             hidden = self._hidden
         elif index not in own[:-1]:
             hidden = self._remote
+        self._after_layer = self._dicts.from_now()
         return (hidden, *extras) if self._width else hidden
 
     def _keeps_gradient(self, value: Any) -> bool:

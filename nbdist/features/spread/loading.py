@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedModel, core_model_loading, modeling_utils
 
+from nbdist.errors import NbdistError
 from nbdist.features.spread import weight_files
 from nbdist.patches import Patches
 
@@ -89,7 +91,12 @@ def load_part(
 
     def open_unmapped(file: str, *args: Any, **kwargs: Any) -> Any:
         unmapped = {"backend": "pread"} if "backend" in kwargs else {}
-        return weight_files.WeightFile(file, plain_open(file, *args, **kwargs | unmapped))
+        try:
+            return weight_files.WeightFile(file, plain_open(file, *args, **kwargs | unmapped))
+        except SafetensorError as error:
+            raise NbdistError(
+                f"{file} is damaged or incomplete ({error}). Copy or download it again."
+            ) from None
 
     def load_own(model: Any, state: Any, files: Any, options: Any) -> Any:
         layers = model.get_submodule(path)

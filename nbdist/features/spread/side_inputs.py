@@ -48,6 +48,9 @@ class SharedDicts:
     def covers(self, value: Any) -> bool:
         return any(value is it for it in self._dicts)
 
+    def from_now(self) -> "SharedDicts":
+        return SharedDicts(self._dicts)
+
     def left(self, with_values: bool) -> Left:
         """An object that may hide a tensor is withheld, since its gradient would be lost."""
         return [
@@ -56,6 +59,7 @@ class SharedDicts:
                 for key, value in shared.items()
                 if key not in original or _ids(original[key]) != _ids(value)
             }
+            | {key: _WITHHELD for key in original if key not in shared}
             for shared, original in zip(self._dicts, self.originals, strict=True)
         ]
 

@@ -118,6 +118,7 @@ def test_each_mistake_gets_a_clear_error_and_the_model_works_again(ranks):
         ),
         "nbdist.spread(with_one_layer_changed(1 + rank))": "see model.layers.3.mlp.up_proj.weight",
         "nbdist.spread(with_a_head(rank == 1))": "see lm_head.weight",
+        "nbdist.spread(with_an_end_missing(10 * rank))": "model.safetensors is damaged",
         "model.save_pretrained('no', state_dict=model.state_dict())": "whole state_dict",
     }
 
@@ -145,6 +146,16 @@ def test_each_mistake_gets_a_clear_error_and_the_model_works_again(ranks):
             "m = peft.get_peft_model(nbdist.spread(saved('llama')), peft.PrefixTuningConfig("
             "task_type='CAUSAL_LM', num_virtual_tokens=2)); m(**batch(m))",
             "prefix tuning",
+        ),
+        ("m = nbdist.spread(saved('rwkv')); m.generate(**batch(m))", "needed elsewhere"),
+        (
+            "m = nbdist.spread(saved('llama'), kind=ChangesNotes)\n"
+            "m(torch.tensor(IDS), lambda notes: notes.update(new=m.norm.weight * 2))",
+            "between two layers",
+        ),
+        (
+            "nbdist.spread(saved('llama'), kind=ChangesNotes)(torch.tensor(IDS), dict.clear)",
+            "between two layers",
         ),
     ],
 )
